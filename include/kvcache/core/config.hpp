@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kvcache/core/model_shape.hpp"
+
+namespace kvcache {
+
+/// What a cache allows its sequences. Tables and batch arrays are sized from it, once.
+struct sequence_limits {
+  /// How many can be live at once.
+  int sequences = 256;
+  /// How many tokens one can hold at once, rounded up to blocks; dropped tokens do not count.
+  /// 0 means as many as the pool holds.
+  int tokens = 0;
+  /// How many committed tokens `truncate` can always take back when a window drops old ones.
+  int rewind = 16;
+};
+
+struct manager_config {
+  model_shape model{};  ///< Only `layers` and `windows` are read.
+  std::size_t blocks = 0;
+  int block_size = 16;  ///< Tokens in a block: a power of two.
+  sequence_limits limits{};
+};
+
+/// The order of one layer's values inside a block.
+enum class block_layout : std::uint8_t {
+  native,           ///< The one that is fastest on the back end.
+  token_major,      ///< [plane][token][head][channel]
+  head_major,       ///< [head][plane][token][channel]
+  transposed_keys,  ///< Like `head_major`, but keys are [channel][token].
+};
+
+/// Give either `pool_bytes` or `memory`.
+struct cache_config {
+  model_shape model{};
+  std::size_t pool_bytes = 0;     ///< The cache allocates and owns a pool of at most this size.
+  std::span<std::byte> memory{};  ///< The cache borrows this: 16-byte aligned, and outliving it.
+  int block_size = 16;            ///< Tokens in a block: a power of two.
+  block_layout layout = block_layout::native;
+  sequence_limits limits{};
+};
+
+namespace detail {
+
+inline constexpr std::size_t most_blocks = std::size_t{1} << 26U;
+
+inline const manager_config& validated(const manager_config& config) {
+  validate_layers(config.model);
+  validate_block_size(config.block_size);
+  require_between("blocks", config.blocks, 1, most_blocks);
+  require_between("limits.sequences", config.limits.sequences, 1, 1 << 16);
+  require_between("limits.tokens", config.limits.tokens, 0, longest_sequence);
+  require_between("limits.rewind", config.limits.rewind, 0, longest_sequence);
+  return config;
+}
+
+}  // namespace detail
+}  // namespace kvcache

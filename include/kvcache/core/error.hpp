@@ -1,0 +1,43 @@
+#pragma once
+
+#include <concepts>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace kvcache {
+
+/// A call broke a rule that the message names. The call changed nothing.
+class usage_error : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+namespace detail {
+
+inline void append(std::string& message, std::string_view text) { message += text; }
+void append(std::string& message, std::integral auto number) { message += std::to_string(number); }
+
+template <class Error = usage_error, class... Parts>
+[[noreturn]] void fail(Parts... parts) {
+  std::string message;
+  (append(message, parts), ...);
+  throw Error(message);
+}
+
+/// Throws the joined parts unless the rule holds. Nothing is allocated when it does.
+template <class Error = usage_error, class... Parts>
+void require(bool holds, Parts... parts) {
+  if (!holds) [[unlikely]] {
+    fail<Error>(parts...);
+  }
+}
+
+template <std::integral Number>
+void require_between(const char* name, Number value, std::type_identity_t<Number> least,
+                     std::type_identity_t<Number> most) {
+  require(least <= value && value <= most, name, " (", value, ") must be between ", least, " and ", most);
+}
+
+}  // namespace detail
+}  // namespace kvcache

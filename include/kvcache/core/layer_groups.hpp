@@ -1,0 +1,104 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/model_shape.hpp"
+
+namespace kvcache {
+
+/// Where a layer's keys and values are: part `index` of each block in the tables of `group`.
+struct layer_place {
+  int group = 0;
+  int index = 0;
+  int window = 0;
+};
+
+namespace detail {
+
+/// The groups of all layers with one window. They hold and drop the same tokens, so the manager
+/// moves their blocks together, as a *bundle*.
+struct layer_family {
+  int index = 0;
+  int window = 0;
+  int layers = 0;
+  int first_group = 0;
+  int groups = 0;
+};
+
+}  // namespace detail
+
+/// Cuts a model's layers into groups of equal size, each with one window and one table. A block
+/// holds one group's layers, so every block has the same bytes and all groups share one pool.
+class layer_groups {
+ public:
+  explicit layer_groups(const model_shape& model) {
+    detail::validate_layers(model);
+    for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
+    layers_per_group_ = families_.front().layers;
+    while (!padding_is_small()) --layers_per_group_;
+
+    places_.resize(static_cast<std::size_t>(model.layers));
+    int index = 0;
+    for (detail::layer_family& family : families_) {
+      family.index = index++;
+      family.first_group = size_;
+      family.groups = detail::ceil_div(family.layers, layers_per_group_);
+      size_ += family.groups;
+      place_layers(model, family);
+    }
+  }
+
+  [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] int layers_per_group() const noexcept { return layers_per_group_; }
+  /// One for each layer.
+  [[nodiscard]] std::span<const layer_place> places() const noexcept { return places_; }
+
+  /// Widest window first, so full attention leads.
+  friend std::span<const detail::layer_family> families_of(const layer_groups& groups) noexcept {
+    return groups.families_;
+  }
+
+ private:
+  detail::layer_family& family_for(int window) {
+    auto family = std::find_if(families_.begin(), families_.end(), [&](const detail::layer_family& other) {
+      return window == 0 || (other.window != 0 && other.window <= window);
+    });
+    if (family == families_.end() || family->window != window) family = families_.insert(family, {.window = window});
+    return *family;
+  }
+
+  /// Wider windows weigh more as a context grows, so padding stays under 5% at every length if it
+  /// does for each leading run of families.
+  [[nodiscard]] bool padding_is_small() const noexcept {
+    int layers = 0;
+    int padded = 0;
+    for (const detail::layer_family& family : families_) {
+      layers += family.layers;
+      padded += detail::round_up(family.layers, layers_per_group_);
+      if (20 * (padded - layers) >= layers) return false;
+    }
+    return true;
+  }
+
+  void place_layers(const model_shape& model, const detail::layer_family& family) {
+    int placed = 0;
+    for (int layer = 0; layer < model.layers; ++layer) {
+      if (detail::window_of(model, layer) != family.window) continue;
+      places_[static_cast<std::size_t>(layer)] = {.group = family.first_group + placed / layers_per_group_,
+                                                  .index = placed % layers_per_group_,
+                                                  .window = family.window};
+      ++placed;
+    }
+  }
+
+  std::vector<detail::layer_family> families_;
+  std::vector<layer_place> places_;
+  int layers_per_group_ = 0;
+  int size_ = 0;
+};
+
+}  // namespace kvcache

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "kvcache/cpu/checks.hpp"
+#include "kvcache/cpu/cpu_context.hpp"
+#include "kvcache/cpu/simd/avx2.hpp"
+#include "kvcache/cpu/simd/avx512.hpp"
+#include "kvcache/cpu/simd/portable.hpp"
+#include "kvcache/view/attend_options.hpp"
+
+namespace kvcache {
+namespace detail::cpu {
+
+template <class Layer>
+[[nodiscard]] auto* attend_kernel([[maybe_unused]] instruction_set instructions) noexcept {
+#if defined(__x86_64__) && defined(__GNUC__)
+  if (instructions == instruction_set::avx512) return &avx512::attend_tasks<Layer>;
+  if (instructions == instruction_set::avx2) return &avx2::attend_tasks<Layer>;
+#endif
+  return &portable::attend_tasks<Layer>;
+}
+
+}  // namespace detail::cpu
+
+/// Causal attention for every token of the batch, over the keys and values that `write` has stored,
+/// this batch's included. `queries` is [token][query head][key size] and `output` is
+/// [token][query head][value size]. A query that sees no key gets zeros.
+///
+/// On one instruction set, a query's result is the same to the bit whatever else is in the batch, how
+/// its prompt was chunked, and how many threads ran.
+template <class Storage, class Table>
+void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor queries,
+            output_tensor output, const attend_options& options = {}) {
+  detail::validate(layer, memory_space::host);
+  const std::int64_t tokens = detail::cpu::check_rows(layer, batch, !options.sink_queries.empty());
+  const detail::attend_arguments arguments = detail::check_attend(layer, tokens, queries, output, options);
+
+  detail::cpu::schedule& work = schedule_of(context);
+  work.plan({.kv_heads = layer.kv_heads, .group_size = layer.queries_per_kv_head(), .key_size = layer.key_size(),
+             .value_size = layer.value_size(), .window = layer.window},
+            batch.rows, context.threads());
+  const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
+  context.parallel_for(work.workers(), [&](int worker) { kernel(layer, arguments, work, worker); });
+}
+
+}  // namespace kvcache

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace kvcache {
+
+enum class instruction_set : std::uint8_t {
+  portable,
+  avx2,    ///< With FMA and F16C.
+  avx512,  ///< The foundation set is enough.
+};
+
+[[nodiscard]] constexpr std::string_view name_of(instruction_set set) noexcept {
+  if (set == instruction_set::avx512) return "avx512";
+  return set == instruction_set::avx2 ? "avx2" : "portable";
+}
+
+/// Whether this CPU, and this build, can run it.
+[[nodiscard]] inline bool is_supported(instruction_set set) noexcept {
+#if defined(__x86_64__) && defined(__GNUC__)
+  __builtin_cpu_init();
+  // Every CPU that has these two has F16C, which clang 14 cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (set == instruction_set::avx2) return has_avx2;
+  if (set == instruction_set::avx512) return has_avx2 && __builtin_cpu_supports("avx512f");
+#endif
+  return set == instruction_set::portable;
+}
+
+[[nodiscard]] inline instruction_set best_instruction_set() noexcept {
+  if (is_supported(instruction_set::avx512)) return instruction_set::avx512;
+  return is_supported(instruction_set::avx2) ? instruction_set::avx2 : instruction_set::portable;
+}
+
+}  // namespace kvcache

@@ -1,0 +1,10 @@
+// The attention kernel, written once. Each header in cpu/simd/ includes this inside its namespace and
+// target region, after the vector operations. It uses no lambda that touches a vector, because
+// compilers disagree on which instruction set a lambda gets.
+
+// clang-format off
+#include "kvcache/cpu/kernel/softmax.inl"
+#include "kvcache/cpu/kernel/products.inl"
+#include "kvcache/cpu/kernel/staging.inl"
+#include "kvcache/cpu/kernel/worker.inl"
+// clang-format on

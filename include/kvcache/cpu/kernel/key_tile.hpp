@@ -1,0 +1,83 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/visibility.hpp"
+#include "kvcache/table/table_view.hpp"
+
+namespace kvcache::detail::cpu {
+
+// Keys are taken a *tile* at a time, and softmaxes are merged a *segment* at a time. Both start at
+// fixed positions, so the order of a query's arithmetic is the same whatever its batch, chunk, block
+// size or number of threads, and so is every bit of its result.
+inline constexpr int strip_tokens = 16;
+inline constexpr int tile_strips = 4;
+inline constexpr int tile_tokens = strip_tokens * tile_strips;
+inline constexpr int segment_tokens = 512;
+
+/// A run of tokens within one block and one strip.
+struct tile_piece {
+  block_id block;
+  int offset;  ///< In the block.
+  int column;  ///< In the tile.
+  int tokens;
+};
+
+struct key_tile {
+  std::int32_t first_position = 0;
+  std::uint64_t present = 0;  ///< A bit for each column that a piece covers.
+  int piece_count = 0;
+  std::array<tile_piece, tile_tokens> piece_list;
+
+  [[nodiscard]] bool empty() const noexcept { return piece_count == 0; }
+  [[nodiscard]] array_ref<const tile_piece> pieces() const noexcept { return {piece_list.data(), piece_count}; }
+
+  /// A bit for each column whose position is in `range`.
+  [[nodiscard]] std::uint64_t columns(position_range range) const noexcept {
+    const position_range inside = intersect(range, {first_position, first_position + tile_tokens});
+    if (inside.empty()) return 0;
+    return (~std::uint64_t{0} >> (tile_tokens - (inside.end - inside.begin))) << (inside.begin - first_position);
+  }
+};
+
+/// Cuts the tokens that a table row holds within a range into tiles.
+template <table_view Table>
+class tile_walker {
+ public:
+  tile_walker(const Table& table, std::int32_t row, int block_size, position_range range) noexcept
+      : table_(table), row_(row), block_size_(block_size), rest_(range), index_(find_entry(table, row, range.begin, block_size)), size_(table.size(row)) {}
+
+  /// Leaves `tile` empty at the end.
+  void next(key_tile& tile) noexcept {
+    tile.piece_count = 0;
+    tile.present = 0;
+    while (index_ < size_) {
+      const table_entry entry = table_.entry(row_, index_);
+      const std::int32_t block_end = entry.first_position + block_size_;
+      const std::int32_t begin = std::max(rest_.begin, entry.first_position);
+      if (tile.empty()) tile.first_position = begin - begin % tile_tokens;
+      if (begin >= rest_.end || begin >= tile.first_position + tile_tokens) return;
+
+      const std::int32_t end = std::min({rest_.end, block_end, begin - begin % strip_tokens + strip_tokens});
+      tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {
+          .block = entry.block, .offset = begin - entry.first_position, .column = begin - tile.first_position, .tokens = end - begin};
+      tile.present |= tile.columns({begin, end});
+      rest_.begin = end;
+      if (end == block_end) ++index_;
+    }
+  }
+
+ private:
+  Table table_;
+  std::int32_t row_;
+  int block_size_;
+  position_range rest_;
+  std::int32_t index_;
+  std::int32_t size_;
+};
+
+}  // namespace kvcache::detail::cpu

@@ -1,0 +1,19 @@
+#pragma once
+
+// What kernel.inl needs. It must be included before a target region opens: a shared inline function
+// first seen inside one would be compiled for that instruction set, and then used by every caller.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "kvcache/cpu/kernel/schedule.hpp"
+#include "kvcache/cpu/kernel/tensor_heads.hpp"
+#include "kvcache/cpu/kernel/tile_operands.hpp"
+#include "kvcache/view/attend_options.hpp"
+#include "kvcache/view/layer_view.hpp"

@@ -1,0 +1,112 @@
+// The running softmax, in base 2. Part of kernel.inl.
+
+inline constexpr int tile_vectors = tile_tokens / lanes;
+
+/// Each leaves the result in every lane.
+template <int Distance = lanes / 2>
+inline vec maximum_of_lanes(vec a) noexcept {
+  a = maximum(a, swap_lanes<Distance>(a));
+  if constexpr (Distance > 1) a = maximum_of_lanes<Distance / 2>(a);
+  return a;
+}
+
+template <int Distance = lanes / 2>
+inline vec sum_of_lanes(vec a) noexcept {
+  a = add(a, swap_lanes<Distance>(a));
+  if constexpr (Distance > 1) a = sum_of_lanes<Distance / 2>(a);
+  return a;
+}
+
+/// (2^x − 1) / x for |x| ≤ 1/2, from its Taylor series, whose terms are ln(2)^n / n!.
+inline vec exp2_slope(vec x) noexcept {
+  vec sum = splat(1.5403530e-4F);
+  sum = multiply_add(sum, x, splat(1.3333558e-3F));
+  sum = multiply_add(sum, x, splat(9.6181291e-3F));
+  sum = multiply_add(sum, x, splat(5.5504109e-2F));
+  sum = multiply_add(sum, x, splat(2.4022651e-1F));
+  return multiply_add(sum, x, splat(ln_2));
+}
+
+/// 2^x for x ≤ 0, to 2e-7. Exactly 1 at 0, exactly 0 from −127 down, and NaN for NaN.
+inline vec exp2(vec x) noexcept {
+  x = maximum(splat(-127), x);
+  const vec whole = nearest(x);
+  const vec fraction = subtract(x, whole);
+  return multiply(multiply_add(exp2_slope(fraction), fraction, splat(1)), power_of_two(whole));
+}
+
+/// cap × tanh(x / cap), through e^2y − 1, which keeps its precision near 0.
+inline vec soft_cap(vec x, float cap) noexcept {
+  const vec exponent = minimum(splat(30), maximum(splat(-30), multiply(x, splat(2 * log2_e / cap))));
+  const vec whole = nearest(exponent);
+  const vec fraction = subtract(exponent, whole);
+  const vec power = power_of_two(whole);
+  const vec less_one = multiply_add(multiply(exp2_slope(fraction), fraction), power, subtract(power, splat(1)));
+  return multiply(splat(cap), divide(less_one, add(less_one, splat(2))));
+}
+
+inline void clear_states(float* states, int queries, const attention_shape& shape) noexcept {
+  for (int query = 0; query < queries; ++query, states += shape.state_stride()) {
+    for (int i = 0; i < shape.maximum_offset(); i += lanes) store(states + i, splat(0));
+    store(states + shape.maximum_offset(), splat(initial_maximum));
+  }
+}
+
+/// Turns one query's logits for a tile into weights, times the values' scales, and counts them in its
+/// state. Returns the factor by which its earlier weighted values must shrink.
+template <bool ScaleValues>
+inline vec weigh(float* logits, std::uint64_t visible, const float* value_scales, float* state, const attention_shape& shape) noexcept {
+  const vec old_maximum = load(state + shape.maximum_offset());
+  vec masked[tile_vectors];
+  vec new_maximum = old_maximum;
+#pragma GCC unroll 4
+  for (int i = 0; i < tile_vectors; ++i) {
+    masked[i] = select(visible >> (i * lanes), load(logits + i * lanes), splat(masked_logit));
+    new_maximum = maximum(masked[i], new_maximum);
+  }
+  new_maximum = maximum_of_lanes(new_maximum);
+
+  const vec correction = exp2(subtract(old_maximum, new_maximum));
+  vec sum = multiply(load(state + shape.sum_offset()), correction);
+#pragma GCC unroll 4
+  for (int i = 0; i < tile_vectors; ++i) {
+    vec weight = exp2(subtract(masked[i], new_maximum));
+    sum = add(sum, weight);
+    if constexpr (ScaleValues) weight = select(visible >> (i * lanes), multiply(weight, load(value_scales + i * lanes)), splat(0));
+    store(logits + i * lanes, weight);
+  }
+  store(state + shape.sum_offset(), sum);
+  store(state + shape.maximum_offset(), new_maximum);
+  return correction;
+}
+
+/// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.
+[[gnu::noinline]] inline void merge_states(float* totals, const float* parts, int queries, const attention_shape& shape) noexcept {
+  for (int query = 0; query < queries; ++query, totals += shape.state_stride(), parts += shape.state_stride()) {
+    const vec total_maximum = load(totals + shape.maximum_offset());
+    const vec part_maximum = load(parts + shape.maximum_offset());
+    const vec new_maximum = maximum(total_maximum, part_maximum);
+    const vec total_factor = exp2(subtract(total_maximum, new_maximum));
+    const vec part_factor = exp2(subtract(part_maximum, new_maximum));
+    for (int i = 0; i < shape.maximum_offset(); i += lanes) {
+      store(totals + i, multiply_add(load(parts + i), part_factor, multiply(load(totals + i), total_factor)));
+    }
+    store(totals + shape.maximum_offset(), new_maximum);
+  }
+}
+
+/// Divides a state's values by its sum, leaving zeros if it saw no key, and returns its log-sum-exp.
+inline float normalise(float* state, const float* sink_logit, const attention_shape& shape) noexcept {
+  float largest = state[shape.maximum_offset()];
+  float sum = first_lane(sum_of_lanes(load(state + shape.sum_offset())));
+  float factor = 1;
+  if (sink_logit != nullptr) {
+    const float logit = *sink_logit * log2_e;
+    factor = std::exp2(std::min(0.0F, largest - logit));
+    largest = std::max(largest, logit);
+    sum = sum * factor + std::exp2(logit - largest);
+  }
+  if (sum == 0) return -std::numeric_limits<float>::infinity();
+  for (int i = 0; i < shape.value_stride(); i += lanes) store(state + i, multiply(load(state + i), splat(factor / sum)));
+  return (largest + std::log2(sum)) * ln_2;
+}

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#if defined(__linux__)
+#include <sched.h>
+#endif
+
+#include "kvcache/core/error.hpp"
+#include "kvcache/cpu/executor.hpp"
+
+namespace kvcache {
+
+/// The default executor. The calling thread works too, and the others poll briefly before they sleep,
+/// because a decode step's kernels follow each other faster than a thread wakes.
+class thread_pool {
+ public:
+  /// 0 means one for each CPU that the process may use.
+  explicit thread_pool(int threads = 0) {
+    detail::require_between("threads", threads, 0, 4096);
+    try {
+      for (int started = 1; started < (threads != 0 ? threads : usable_cpus()); ++started) workers_.emplace_back([this] { serve(); });
+    } catch (...) {
+      stop();
+      throw;
+    }
+  }
+
+  thread_pool(const thread_pool&) = delete;
+  thread_pool& operator=(const thread_pool&) = delete;
+  ~thread_pool() { stop(); }
+
+  [[nodiscard]] int threads() const noexcept { return static_cast<int>(workers_.size()) + 1; }
+
+  /// One call at a time. `task` must not throw.
+  void parallel_for(int count, task_ref task) noexcept {
+    if (count <= 1 || workers_.empty()) {
+      for (int index = 0; index < count; ++index) task(index);
+      return;
+    }
+    task_ = task;
+    count_ = count;
+    unfinished_ = count;
+    unclaimed_ = count;
+    if (sleepers_ > 0) wake();
+    work();
+    while (unfinished_ > 0) std::this_thread::yield();
+  }
+
+ private:
+  static int usable_cpus() noexcept {
+#if defined(__linux__)
+    if (cpu_set_t cpus; ::sched_getaffinity(0, sizeof cpus, &cpus) == 0) return CPU_COUNT(&cpus);
+#endif
+    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  }
+
+  void work() noexcept {
+    for (int left = unclaimed_; left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      task_(count_ - left);  // the claim keeps these two from changing
+      --unfinished_;
+      left = unclaimed_;
+    }
+  }
+
+  void serve() noexcept {
+    using clock = std::chrono::steady_clock;
+    const auto is_needed = [this] { return unclaimed_ > 0 || stopping_; };
+    while (!stopping_) {
+      work();
+      const auto patience = clock::now() + std::chrono::microseconds(500);
+      while (!is_needed() && clock::now() < patience) std::this_thread::yield();
+      if (is_needed()) continue;
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      wakeup_.wait(lock, is_needed);
+      --sleepers_;
+    }
+  }
+
+  void wake() noexcept {
+    const std::scoped_lock lock(mutex_);
+    wakeup_.notify_all();
+  }
+
+  void stop() noexcept {
+    stopping_ = true;
+    wake();
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  task_ref task_;
+  int count_ = 0;
+  std::atomic<int> unclaimed_ = 0;
+  std::atomic<int> unfinished_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::mutex mutex_;
+  std::condition_variable wakeup_;
+  std::vector<std::thread> workers_;
+};
+static_assert(executor<thread_pool>);
+
+}  // namespace kvcache

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kvcache/alloc/block_allocator.hpp"
+#include "kvcache/core/step_plan.hpp"
+#include "kvcache/manager/prefix_cache.hpp"
+
+namespace kvcache::detail {
+
+/// Counts who holds each bundle, and moves it between free, in use and idle. A bundle is one block
+/// for each group of a layer family, chained from the first, which names it.
+template <eviction_policy Eviction, block_allocator Allocator>
+class block_pool {
+ public:
+  block_pool(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
+      : allocator_(config.blocks),
+        prefixes_(config, families, std::move(eviction)),
+        blocks_(static_cast<std::int64_t>(config.blocks)),
+        copy_targets_(blocks_.size()) {}
+
+  [[nodiscard]] prefix_cache<Eviction>& prefixes() noexcept { return prefixes_; }
+  [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return prefixes_; }
+
+  [[nodiscard]] std::int64_t free_blocks() const noexcept { return static_cast<std::int64_t>(allocator_.available()); }
+  [[nodiscard]] std::int64_t available_blocks() const noexcept { return free_blocks() + prefixes_.idle_blocks(); }
+  [[nodiscard]] std::uint64_t reclaimed_blocks() const noexcept { return reclaimed_; }
+
+  /// The next block of a bundle, or `no_block`.
+  [[nodiscard]] block_id next(block_id block) const noexcept { return blocks_[block].next; }
+
+  /// A pending copy from the bundle is no obstacle: copies are made before a step's writes.
+  [[nodiscard]] bool is_writable(block_id bundle) const noexcept {
+    return blocks_[bundle].owners == 1 && !prefixes_.is_published(bundle);
+  }
+
+  /// A new bundle with one owner. Needs `family.groups` available blocks.
+  [[nodiscard]] block_id take(const layer_family& family) noexcept {
+    while (free_blocks() < family.groups) reclaim_one();
+    block_id first = no_block;
+    block_id* link = &first;
+    for (int group = 0; group < family.groups; ++group) {
+      *link = allocator_.take().value_or(no_block);
+      link = &blocks_[*link].next;
+    }
+    *link = no_block;
+    blocks_[first].owners = 1;
+    blocks_[first].copy_source = no_block;
+    return first;
+  }
+
+  /// Trades one hold on `source` for a new bundle that the next step fills with its contents.
+  [[nodiscard]] block_id take_copy(block_id source, const layer_family& family) noexcept {
+    const block_id target = take(family);
+    // If the source is itself waiting for a copy, its contents are still in the original.
+    const block_id original = blocks_[source].copy_source != no_block ? blocks_[source].copy_source : source;
+    blocks_[target].copy_source = original;
+    ++blocks_[original].readers;
+    if (!std::exchange(blocks_[target].is_listed, true)) copy_targets_.push(target);
+    release(source);
+    return target;
+  }
+
+  void share(block_id bundle) noexcept {
+    if (prefixes_.is_idle(bundle)) prefixes_.unpark(bundle);
+    ++blocks_[bundle].owners;
+  }
+
+  void release(block_id bundle, bool slid = false) noexcept {
+    --blocks_[bundle].owners;
+    retire_if_unused(bundle, slid);
+  }
+
+  /// Reclaims idle bundles until the prefix tree has room for a node, or none is left.
+  void make_room_for_node() noexcept {
+    while (prefixes_.tree().room() == 0 && prefixes_.idle_blocks() > 0) reclaim_one();
+  }
+
+  /// The child of `parent` on which to publish a block of `tokens`. None if a longer child serves
+  /// them already, or if the tree is full.
+  [[nodiscard]] node_id node_to_publish(node_id parent, std::span<const token_id> tokens) noexcept {
+    prefix_tree& tree = prefixes_.tree();
+    if (const prefix_tree::match child = tree.closest_child(parent, tokens); child.tokens == std::ssize(tokens)) {
+      if (tree.tokens(child.node).size() == tokens.size()) return child.node;
+      if (prefixes_.is_complete(child.node)) return no_node;
+    }
+    make_room_for_node();
+    return tree.room() > 0 ? tree.add_child(parent, tokens) : no_node;
+  }
+
+  /// Replaces `copies` with those that are due, and lets go of their sources.
+  void take_copies(std::vector<block_copy>& copies) {
+    copies.clear();
+    for (const block_id target : copy_targets_) {
+      for (block_id from = blocks_[target].copy_source, to = target; from != no_block; from = next(from), to = next(to)) {
+        copies.push_back({from, to});
+      }
+    }
+    while (!copy_targets_.empty()) {
+      const block_id target = copy_targets_.pop();
+      blocks_[target].is_listed = false;
+      end_copy(target);
+    }
+  }
+
+ private:
+  /// All but `next` describe a bundle, and are kept in its first block.
+  struct block_state {
+    block_id next;
+    block_id copy_source;
+    std::int32_t owners;   // sequences
+    std::int32_t readers;  // pending copies
+    bool is_listed;        // in copy_targets_
+  };
+
+  void retire_if_unused(block_id bundle, bool slid) noexcept {
+    if (blocks_[bundle].owners > 0 || blocks_[bundle].readers > 0) return;
+    if (prefixes_.is_published(bundle)) {
+      prefixes_.park(bundle, slid);
+    } else {
+      free(bundle);
+    }
+  }
+
+  void end_copy(block_id target) noexcept {
+    const block_id source = std::exchange(blocks_[target].copy_source, no_block);
+    if (source == no_block) return;
+    --blocks_[source].readers;
+    retire_if_unused(source, false);
+  }
+
+  void free(block_id bundle) noexcept {
+    end_copy(bundle);
+    for (block_id block = bundle; block != no_block; block = next(block)) allocator_.give_back(block);
+  }
+
+  void reclaim_one() noexcept {
+    const block_id bundle = prefixes_.evict();
+    for (block_id block = bundle; block != no_block; block = next(block)) ++reclaimed_;
+    free(bundle);
+  }
+
+  Allocator allocator_;
+  prefix_cache<Eviction> prefixes_;
+  fixed_array<block_state> blocks_;
+  fixed_stack<block_id> copy_targets_;
+  std::uint64_t reclaimed_ = 0;
+};
+
+}  // namespace kvcache::detail

@@ -1,0 +1,261 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kvcache/manager/block_pool.hpp"
+#include "kvcache/table/table_store.hpp"
+
+namespace kvcache::detail {
+
+/// What an operation would take. The manager asks first and acts after, so a refusal changes nothing.
+struct demand {
+  std::int64_t blocks = 0;
+  std::int64_t table_room = 0;
+  std::int64_t longest_row = 0;
+};
+
+/// Which sequence holds which blocks: keeps the tables and the pool's counts in step. A sequence is
+/// named by its index. Nothing here checks its arguments or can fail.
+template <eviction_policy Eviction, block_allocator Allocator, block_table Table>
+class holdings {
+ public:
+  holdings(const manager_config& config, const layer_groups& groups, Eviction eviction)
+      : families_(families_of(groups).begin(), families_of(groups).end()),
+        block_size_(config.block_size),
+        rewind_(config.limits.rewind),
+        retention_(retention_of(eviction)),
+        pool_(config, families_, std::move(eviction)),
+        tables_(groups.size(), config.limits.sequences, row_entries(config), static_cast<std::int32_t>(config.blocks)) {}
+
+  [[nodiscard]] auto& pool() noexcept { return pool_; }
+  [[nodiscard]] const auto& pool() const noexcept { return pool_; }
+  [[nodiscard]] auto& tables() noexcept { return tables_; }
+  [[nodiscard]] const auto& tables() const noexcept { return tables_; }
+  [[nodiscard]] token_retention retention() const noexcept { return retention_; }
+
+  [[nodiscard]] bool can_meet(const demand& wanted) const noexcept {
+    return wanted.blocks <= pool_.available_blocks() && wanted.table_room <= tables_.policy().room_left();
+  }
+
+  /// The most that a sequence holds on its way to `length`, if it commits after every `chunk`.
+  [[nodiscard]] demand peak(std::int64_t length, std::int64_t chunk) const noexcept {
+    demand total;
+    for (const layer_family& family : families_) {
+      const std::int64_t window = family.window == 0 || retention_.window == 0 ? std::max(family.window, retention_.window)
+                                                                               : std::min(family.window, retention_.window);
+      std::int64_t entries = blocks_for(length);
+      if (window != 0) entries = std::min(entries, blocks_for(retention_.sinks) + blocks_for(window + rewind_ + chunk - 2) + 1);
+      count(total, family, 0, entries, entries);
+    }
+    return total;
+  }
+
+  [[nodiscard]] demand to_adopt(prefix_hit hit, std::int32_t end) const noexcept {
+    demand total;
+    for (const layer_family& family : families_) {
+      const std::int64_t shared = shared_entries(hit, family);
+      const std::int64_t fresh = blocks_for(end) - blocks_for(hit.tokens);
+      std::int64_t taken = fresh + (hit.tokens % block_size_ != 0 ? 1 : 0);
+      node_id node = hit.last;
+      for (std::int64_t left = shared; left > 0; --left, node = prefixes().tree().parent(node)) {
+        if (prefixes().is_idle(prefixes().bundle_at(node, family))) ++taken;
+      }
+      count(total, family, 0, shared + fresh, taken);
+    }
+    return total;
+  }
+
+  /// Starts an empty sequence on the cached blocks that its next query sees.
+  void adopt(int sequence, prefix_hit hit) noexcept {
+    for (const layer_family& family : families_) {
+      const std::int32_t entries = shared_entries(hit, family);
+      resize(sequence, family, entries);
+      node_id node = hit.last;
+      std::int32_t position = round_up(hit.tokens, block_size_);
+      for (std::int32_t index = entries - 1; index >= 0; --index, node = prefixes().tree().parent(node)) {
+        const block_id bundle = prefixes().bundle_at(node, family);
+        pool_.share(bundle);
+        pool_.prefixes().record_hit(bundle);
+        position -= block_size_;
+        set(sequence, family, index, {bundle, position});
+      }
+    }
+  }
+
+  [[nodiscard]] demand to_grow(int sequence, position_range added) const noexcept {
+    demand total;
+    const std::int64_t fresh = blocks_for(added.end) - blocks_for(added.begin);
+    for (const layer_family& family : families_) {
+      const std::int32_t entries = size(sequence, family);
+      count(total, family, entries, entries + fresh, fresh + (must_copy(sequence, family, added) ? 1 : 0));
+    }
+    return total;
+  }
+
+  /// Makes the positions `added`, which follow the sequence's end, writable.
+  void grow(int sequence, position_range added) noexcept {
+    const auto fresh = static_cast<std::int32_t>(blocks_for(added.end) - blocks_for(added.begin));
+    for (const layer_family& family : families_) {
+      const std::int32_t entries = size(sequence, family);
+      if (must_copy(sequence, family, added)) {
+        const table_entry last = entry(sequence, family, entries - 1);
+        set(sequence, family, entries - 1, {pool_.take_copy(last.block, family), last.first_position});
+      }
+      resize(sequence, family, entries + fresh);
+      for (std::int32_t index = 0; index < fresh; ++index) {
+        set(sequence, family, entries + index, {pool_.take(family), round_up(added.begin, block_size_) + index * block_size_});
+      }
+    }
+  }
+
+  [[nodiscard]] demand to_fork(int parent) const noexcept {
+    demand total;
+    for (const layer_family& family : families_) count(total, family, 0, size(parent, family), 0);
+    return total;
+  }
+
+  void fork(int parent, int child) noexcept {
+    for (const layer_family& family : families_) {
+      resize(child, family, size(parent, family));
+      for (std::int32_t index = 0; index < size(parent, family); ++index) {
+        const table_entry shared = entry(parent, family, index);
+        pool_.share(shared.block);
+        set(child, family, index, shared);
+      }
+    }
+  }
+
+  /// Whether the sequence still holds all that a query at position `length` would see.
+  [[nodiscard]] bool can_cut(int sequence, std::int32_t length) const noexcept {
+    return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
+      const visible_keys keys = visible_from(length, family.window, retention_);
+      const std::int32_t block_start = length - length % block_size_;
+      return holds(sequence, family, intersect(keys.sinks, {0, length})) &&
+             holds(sequence, family, {std::min(keys.recent.begin, block_start), length});
+    });
+  }
+
+  /// Lets go of the blocks past `length`, last first.
+  void cut(int sequence, std::int32_t length) noexcept {
+    for (const layer_family& family : families_) {
+      std::int32_t entries = size(sequence, family);
+      for (; entries > 0 && entry(sequence, family, entries - 1).first_position >= length; --entries) {
+        pool_.release(entry(sequence, family, entries - 1).block);
+      }
+      resize(sequence, family, entries);
+    }
+  }
+
+  /// Lets go of the blocks that no query sees again, even after a rewind from `length`.
+  void slide(int sequence, std::int32_t length) noexcept {
+    const std::int32_t oldest_query = std::max(0, length - rewind_);
+    for (const layer_family& family : families_) {
+      const visible_keys keys = visible_from(oldest_query, family.window, retention_);
+      const position_range sinks{keys.sinks.begin, retention_.sinks};
+      const std::int32_t entries = size(sequence, family);
+      std::int32_t kept = 0;
+      for (std::int32_t index = 0; index < entries; ++index) {
+        const table_entry held = entry(sequence, family, index);
+        const position_range block{held.first_position, held.first_position + block_size_};
+        if (block.end > keys.recent.begin && kept == index) {
+          kept = entries;  // nothing to drop
+          break;
+        }
+        if (block.end <= keys.recent.begin && intersect(block, sinks).empty()) {
+          pool_.release(held.block, family.window != 0);
+        } else if (kept++ != index) {
+          set(sequence, family, kept - 1, held);
+        }
+      }
+      resize(sequence, family, kept);
+    }
+  }
+
+  /// Whether the sequence alone holds, in every family, an unpublished block at `position`.
+  [[nodiscard]] bool owns(int sequence, std::int32_t position) const noexcept {
+    return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
+      return pool_.is_writable(entry(sequence, family, find(sequence, family, position)).block);
+    });
+  }
+
+  /// Hangs the sequence's blocks at `position` on `node`. Where an equal request got there first, the
+  /// sequence takes the published block and frees its own.
+  void publish(int sequence, std::int32_t position, node_id node) noexcept {
+    for (const layer_family& family : families_) {
+      const std::int32_t index = find(sequence, family, position);
+      const block_id own = entry(sequence, family, index).block;
+      if (const block_id published = prefixes().bundle_at(node, family); published == no_block) {
+        pool_.prefixes().publish(own, node, family);
+      } else {
+        pool_.share(published);
+        set(sequence, family, index, {published, position});
+        pool_.release(own);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return pool_.prefixes(); }
+  [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept { return ceil_div(tokens, block_size_); }
+
+  [[nodiscard]] std::int32_t row_entries(const manager_config& config) const noexcept {
+    int fewest_groups = families_.front().groups;
+    for (const layer_family& family : families_) fewest_groups = std::min(fewest_groups, family.groups);
+    const std::int64_t limit = blocks_for(config.limits.tokens != 0 ? config.limits.tokens : longest_sequence);
+    return static_cast<std::int32_t>(std::min(limit, static_cast<std::int64_t>(config.blocks) / fewest_groups));
+  }
+
+  void count(demand& total, const layer_family& family, std::int32_t from, std::int64_t to, std::int64_t bundles) const noexcept {
+    const Table& table = tables_.policy();
+    total.blocks += bundles * family.groups;
+    total.table_room += (table.room_for(static_cast<std::int32_t>(to)) - table.room_for(from)) * family.groups;
+    total.longest_row = std::max(total.longest_row, to);
+  }
+
+  [[nodiscard]] std::int32_t shared_entries(prefix_hit hit, const layer_family& family) const noexcept {
+    return ceil_div(hit.tokens, block_size_) - visible_from(hit.tokens, family.window).recent.begin / block_size_;
+  }
+
+  [[nodiscard]] bool must_copy(int sequence, const layer_family& family, position_range added) const noexcept {
+    return !added.empty() && added.begin % block_size_ != 0 &&
+           !pool_.is_writable(entry(sequence, family, size(sequence, family) - 1).block);
+  }
+
+  [[nodiscard]] bool holds(int sequence, const layer_family& family, position_range range) const noexcept {
+    const std::int32_t end = round_up(range.end, block_size_);
+    return range.empty() ||
+           find(sequence, family, end) - find(sequence, family, range.begin) == end / block_size_ - range.begin / block_size_;
+  }
+
+  // A family's first group has the bundles' names; the tables of the others follow their chains.
+  [[nodiscard]] std::int32_t size(int sequence, const layer_family& family) const noexcept {
+    return tables_.view(family.first_group).size(sequence);
+  }
+  [[nodiscard]] table_entry entry(int sequence, const layer_family& family, std::int32_t index) const noexcept {
+    return tables_.view(family.first_group).entry(sequence, index);
+  }
+  [[nodiscard]] std::int32_t find(int sequence, const layer_family& family, std::int32_t position) const noexcept {
+    return find_entry(tables_.view(family.first_group), sequence, position, block_size_);
+  }
+  void resize(int sequence, const layer_family& family, std::int32_t entries) noexcept {
+    for (int group = 0; group < family.groups; ++group) tables_.resize(family.first_group + group, sequence, entries);
+  }
+  void set(int sequence, const layer_family& family, std::int32_t index, table_entry value) noexcept {
+    for (int group = 0; group < family.groups; ++group, value.block = pool_.next(value.block)) {
+      tables_.set(family.first_group + group, sequence, index, value);
+    }
+  }
+
+  std::vector<layer_family> families_;
+  std::int32_t block_size_;
+  std::int32_t rewind_;
+  token_retention retention_;
+  block_pool<Eviction, Allocator> pool_;
+  table_store<Table> tables_;
+};
+
+}  // namespace kvcache::detail

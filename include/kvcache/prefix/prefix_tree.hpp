@@ -1,0 +1,115 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/prefix/sibling_order.hpp"
+
+namespace kvcache::detail {
+
+/// Salt and adapter: two strings that are compared one by one, and never joined.
+using scope_ref = std::tuple<std::string_view, std::string_view>;
+
+/// The token sequences that are cached, one node a block. Each scope has a root of its own. A node
+/// lives while it has a child or a holder; a node shorter than a block never has children.
+class prefix_tree {
+ public:
+  struct match {
+    node_id node = no_node;
+    std::int32_t tokens = 0;  ///< How many leading tokens agree.
+  };
+
+  /// Node ids stay below `capacity`.
+  prefix_tree(std::int32_t capacity, int block_size) : nodes_(capacity), siblings_(capacity, block_size), free_(capacity - 1), scopes_(capacity) {}
+
+  [[nodiscard]] std::int64_t room() const noexcept { return free_.available(); }
+  [[nodiscard]] node_id parent(node_id node) const noexcept { return nodes_[node].parent; }
+  [[nodiscard]] std::span<const token_id> tokens(node_id node) const noexcept { return siblings_.tokens(node); }
+
+  [[nodiscard]] node_id find_root(scope_ref scope) const noexcept {
+    const auto root = roots_.find(scope);
+    return root == roots_.end() ? no_node : root->second;
+  }
+
+  /// The scope's root, made if need be, or none if there is no room for it. Hold it at once.
+  [[nodiscard]] node_id root(scope_ref scope) {
+    if (const node_id found = find_root(scope); found != no_node || room() == 0) return found;
+    const auto entry = roots_.emplace(scope, no_node).first;
+    entry->second = make_node(no_node);
+    scopes_[entry->second] = &entry->first;
+    return entry->second;
+  }
+
+  /// The child that shares the most leading tokens with `key`, and one equal to it if there is one.
+  [[nodiscard]] match closest_child(node_id node, std::span<const token_id> key) const noexcept {
+    const auto [before, after] = siblings_.find(nodes_[node].children, key);
+    const match first = compare(before, key);
+    const match second = compare(after, key);
+    return first.tokens > second.tokens ? first : second;
+  }
+
+  /// Needs room, and no child with the same tokens. Hold the new node at once.
+  [[nodiscard]] node_id add_child(node_id node, std::span<const token_id> key) noexcept {
+    const node_id child = make_node(node);
+    siblings_.insert(nodes_[node].children, child, key);
+    return child;
+  }
+
+  void hold(node_id node) noexcept {
+    if (node != no_node) ++nodes_[node].holders;
+  }
+
+  /// Removes the node, and then its ancestors, as far as nothing else keeps them.
+  void let_go(node_id node) noexcept {
+    if (node != no_node) --nodes_[node].holders;
+    while (node != no_node && nodes_[node].holders == 0 && nodes_[node].children == no_node) {
+      const node_id above = parent(node);
+      if (above != no_node) {
+        siblings_.erase(nodes_[above].children, node);
+      } else {
+        roots_.erase(roots_.find(*scopes_[node]));
+      }
+      free_.give_back(node - 1);
+      node = above;
+    }
+  }
+
+ private:
+  struct node_state {
+    node_id parent;
+    node_id children;  // the top of their treap
+    std::int32_t holders;
+  };
+  using scope_key = std::tuple<std::string, std::string>;
+  struct scope_order {
+    using is_transparent = void;
+    bool operator()(const scope_ref& a, const scope_ref& b) const noexcept { return a < b; }
+  };
+
+  node_id make_node(node_id above) noexcept {
+    const node_id node = free_.take() + 1;
+    nodes_[node] = {.parent = above, .children = no_node, .holders = 0};
+    return node;
+  }
+
+  [[nodiscard]] match compare(node_id node, std::span<const token_id> key) const noexcept {
+    if (node == no_node) return {};
+    const auto held = tokens(node);
+    const auto agree = std::mismatch(held.begin(), held.end(), key.begin(), key.end()).first - held.begin();
+    return {node, static_cast<std::int32_t>(agree)};
+  }
+
+  fixed_array<node_state> nodes_;
+  sibling_order siblings_;
+  index_pool free_;
+  std::map<scope_key, node_id, scope_order> roots_;
+  fixed_array<const scope_key*> scopes_;  // [node], for roots
+};
+
+}  // namespace kvcache::detail

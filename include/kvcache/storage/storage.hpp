@@ -1,0 +1,33 @@
+#pragma once
+
+#include <concepts>
+
+#include "kvcache/storage/storage_format.hpp"
+
+namespace kvcache {
+
+/// The formats of a layer's two planes, and how they make up its keys and values.
+template <class Storage>
+concept storage_policy = storage_format<typename Storage::first_format> && storage_format<typename Storage::second_format> &&
+                         requires {
+                           { Storage::is_latent } -> std::convertible_to<bool>;
+                         };
+
+/// Ordinary attention: the first plane holds keys and the second values.
+template <storage_format Key, storage_format Value = Key>
+struct kv {
+  using first_format = Key;
+  using second_format = Value;
+  static constexpr bool is_latent = false;
+};
+
+/// Latent attention (MLA): the first plane is the latent vector and the second the rotary part. The
+/// key is the two joined, and the value is the first.
+template <storage_format Latent, storage_format Rotary = Latent>
+struct latent {
+  using first_format = Latent;
+  using second_format = Rotary;
+  static constexpr bool is_latent = true;
+};
+
+}  // namespace kvcache

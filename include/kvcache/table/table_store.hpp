@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "kvcache/table/block_table.hpp"
+#include "kvcache/table/table_view.hpp"
+
+namespace kvcache::detail {
+
+template <block_table Table>
+using group_table_of = group_table<decltype(std::declval<const Table&>().locator())>;
+
+/// The tables of every layer group, in one array: the policy's words, and then each row's size.
+template <block_table Table>
+class table_store {
+ public:
+  table_store(int groups, int sequences, std::int32_t row_entries, std::int32_t blocks)
+      : table_(table_shape{.rows = groups * sequences, .row_entries = row_entries, .blocks = blocks}),
+        first_size_(table_.words()),
+        sequences_(sequences),
+        words_(first_size_ + std::int64_t{groups} * sequences) {}
+
+  [[nodiscard]] const Table& policy() const noexcept { return table_; }
+  [[nodiscard]] std::int64_t words() const noexcept { return words_.size(); }
+
+  /// Reads a copy of the array that the edits have kept current.
+  [[nodiscard]] group_table_of<Table> view(int group, const std::int32_t* words) const noexcept {
+    return group_table_of<Table>(words, words + first_size_, table_.locator(), sequences_).of_group(group);
+  }
+  [[nodiscard]] group_table_of<Table> view(int group) const noexcept { return view(group, words_.data()); }
+
+  void resize(int group, int sequence, std::int32_t size) noexcept {
+    const std::int32_t row = group * sequences_ + sequence;
+    if (size == words_[first_size_ + row]) return;
+    table_.resize(words_, row, words_[first_size_ + row], size);
+    words_.set(first_size_ + row, size);
+  }
+
+  void set(int group, int sequence, std::int32_t index, table_entry entry) noexcept {
+    const std::int64_t word = table_.locator()(words_.data(), group * sequences_ + sequence, index);
+    words_.set(word, index_of(entry.block));
+    words_.set(word + 1, entry.first_position);
+  }
+
+  void take_edits(std::vector<table_edit>& edits) { words_.take_edits(edits); }
+
+ private:
+  Table table_;
+  std::int64_t first_size_;
+  int sequences_;
+  table_words words_;
+};
+
+}  // namespace kvcache::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/core/step_plan.hpp"
+
+namespace kvcache {
+
+/// The array that holds a cache's block tables, zero at first. It remembers which lines changed, so
+/// that a back end keeps its own copy current without knowing the table policy.
+class table_words {
+ public:
+  explicit table_words(std::int64_t size)
+      : words_(detail::round_up(size, line)), is_dirty_(words_.size() / line), dirty_(is_dirty_.size()) {}
+
+  [[nodiscard]] const std::int32_t* data() const noexcept { return words_.data(); }
+  [[nodiscard]] std::int64_t size() const noexcept { return words_.size(); }
+  [[nodiscard]] std::int32_t operator[](std::int64_t index) const noexcept { return words_[index]; }
+
+  void set(std::int64_t index, std::int32_t value) noexcept {
+    words_[index] = value;
+    if (!is_dirty_[index / line]) dirty_.push(index / line);
+    is_dirty_[index / line] = true;
+  }
+
+  /// Replaces `edits` with the lines that changed since the last call.
+  void take_edits(std::vector<table_edit>& edits) {
+    edits.resize(static_cast<std::size_t>(dirty_.size()));
+    for (table_edit& edit : edits) {
+      const std::int64_t changed = dirty_.pop();
+      is_dirty_[changed] = false;
+      edit.first_word = changed * line;
+      std::copy_n(data() + edit.first_word, line, edit.words);
+    }
+  }
+
+ private:
+  static constexpr int line = table_edit::line_words;
+
+  detail::fixed_array<std::int32_t> words_;
+  detail::fixed_array<bool> is_dirty_;  // [line]
+  detail::fixed_stack<std::int64_t> dirty_;
+};
+
+}  // namespace kvcache

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+#include <span>
+
+#include "kvcache/core/error.hpp"
+#include "kvcache/view/tensor.hpp"
+
+namespace kvcache {
+
+struct attend_options {
+  /// Multiplies each query-key product. 0 means 1 / sqrt(key size).
+  float scale = 0;
+  /// If not 0, a logit x becomes soft_cap × tanh(x / soft_cap).
+  float soft_cap = 0;
+  /// The queries again, rotated to the batch's `sink_positions`. Needed once `sink_window` has dropped a
+  /// token. A model without rotary positions passes its queries.
+  input_tensor sink_queries{};
+  /// [query head]: a learned logit that takes part in the softmax but has no value, as in gpt-oss.
+  std::span<const float> sink_logits{};
+  /// [token][query head]: receives the natural logarithm of the softmax's denominator.
+  std::span<float> log_sum_exp{};
+};
+
+namespace detail {
+
+/// The arguments of `attend`, checked, in the form that kernels use. Logits are in base 2 there.
+struct attend_arguments {
+  shaped_tensor<const void> queries;
+  shaped_tensor<const void> sink_queries;
+  shaped_tensor<void> output;
+  float scale = 0;
+  float soft_cap = 0;
+  const float* sink_logits = nullptr;
+  float* log_sum_exp = nullptr;
+};
+
+inline constexpr float log2_e = std::numbers::log2e_v<float>;
+inline constexpr float ln_2 = std::numbers::ln2_v<float>;
+
+// Finite stand-ins for −∞, so that a softmax over nothing needs no special case: a masked logit is
+// far enough below even the first running maximum to get a weight of exactly 0.
+inline constexpr float masked_logit = -2e30F;
+inline constexpr float initial_maximum = -1e30F;
+
+template <class Layer>
+[[nodiscard]] attend_arguments check_attend(const Layer& layer, std::int64_t tokens, const input_tensor& queries,
+                                            const output_tensor& output, const attend_options& options) {
+  const int heads = layer.query_heads;
+  require(std::isfinite(options.scale), "scale must be finite");
+  require(std::isfinite(options.soft_cap) && options.soft_cap >= 0, "soft_cap must be finite and not negative");
+  require(options.sink_logits.empty() || std::ssize(options.sink_logits) == heads, "sink_logits has ", options.sink_logits.size(),
+          " values, but needs one for each of the ", heads, " query heads");
+  require(options.log_sum_exp.empty() || std::ssize(options.log_sum_exp) >= tokens * heads, "log_sum_exp has ",
+          options.log_sum_exp.size(), " elements, too few for ", tokens, " tokens of ", heads, " heads");
+
+  const float scale = options.scale != 0 ? options.scale : 1 / std::sqrt(static_cast<float>(layer.key_size()));
+  const input_tensor& sink_queries = options.sink_queries.empty() ? queries : options.sink_queries;
+  return {.queries = shaped(queries, "queries", tokens, heads, layer.key_size()),
+          .sink_queries = shaped(sink_queries, "sink_queries", tokens, heads, layer.key_size()),
+          .output = shaped(output, "output", tokens, heads, layer.value_size()),
+          .scale = scale * log2_e,
+          .soft_cap = options.soft_cap * log2_e,
+          .sink_logits = options.sink_logits.empty() ? nullptr : options.sink_logits.data(),
+          .log_sum_exp = options.log_sum_exp.empty() ? nullptr : options.log_sum_exp.data()};
+}
+
+}  // namespace detail
+}  // namespace kvcache

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kvcache/core/config.hpp"
+#include "kvcache/core/layer_groups.hpp"
+#include "kvcache/view/batch_view.hpp"
+#include "kvcache/view/layer_view.hpp"
+
+namespace kvcache {
+
+/// The sizes from which a back end allocates, once.
+struct backend_shape {
+  std::size_t blocks = 0;
+  std::size_t block_bytes = 0;
+  std::span<std::byte> memory{};  ///< The pool to borrow, or empty to allocate one.
+  std::int64_t table_words = 0;
+  std::span<const layer_place> places{};
+  int groups = 0;
+  int most_rows = 0;             ///< In one batch.
+  std::int64_t most_tokens = 0;  ///< In one batch.
+};
+
+/// Owns the memory that kernels read, and applies each step's plan to it. Its addresses never change,
+/// not even when it is moved.
+template <class Backend>
+concept cache_backend = std::constructible_from<Backend, const backend_shape&> && std::movable<Backend> &&
+                        requires(Backend backend, const step_plan& plan) {
+                          { Backend::space } -> std::convertible_to<memory_space>;
+                          // What `block_layout::native` stands for.
+                          { Backend::native_layout } -> std::convertible_to<block_layout>;
+                          { backend.pool() } -> std::same_as<std::byte*>;
+                          // Its copies of the tables, zero at first, and of the shape's places.
+                          { backend.table_words() } -> std::same_as<const std::int32_t*>;
+                          { backend.places() } -> std::same_as<const layer_place*>;
+                          // Makes the copies and table edits. The plan outlives the batch's use.
+                          { backend.apply(plan) } -> std::same_as<batch_view>;
+                        };
+
+}  // namespace kvcache

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/step_plan.hpp"
+
+namespace kvcache {
+
+/// A step's tokens, in the memory that the kernels read. For tensors of your own, fill in `rows` for
+/// `attend` and `slots` for `write`.
+struct batch_view {
+  array_ref<const batch_row> rows{};  ///< In token order. A row of no tokens is padding.
+
+  array_ref<const std::int64_t> slots{};  ///< [token][group]: block × block_size + offset, or −1 for padding
+  int groups = 1;
+
+  array_ref<const std::int32_t> positions{};       ///< [token]: rotate queries and keys to these
+  array_ref<const std::int32_t> sink_positions{};  ///< [token]: rotate `sink_queries` to these
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t tokens() const noexcept { return slots.size() / groups; }
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t slot(std::int64_t token, int group) const noexcept { return slots[token * groups + group]; }
+};
+
+}  // namespace kvcache

@@ -1,0 +1,66 @@
+# Sourced by the scripts. Whatever it installs goes under build/, and needs no root.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+preset=${KVCACHE_PRESET:-release}
+build=$root/build/$preset
+tools=$root/build/tools
+jobs=$(getconf _NPROCESSORS_ONLN)
+export PATH=$tools/bin:$PATH
+
+say() { printf '%s\n' "$*" >&2; }
+die() { say "error: $*"; exit 1; }
+has() { command -v "$1" >/dev/null; }
+
+# Installs PyPI packages into a virtual environment of the project's own.
+pip_install() {
+  say "Installing $* from PyPI into build/tools"
+  has python3 || die "python3 is needed to install $*"
+  if [[ -x $tools/bin/pip ]] || python3 -m venv "$tools" >/dev/null 2>&1; then
+    "$tools/bin/pip" install --quiet "$@"
+  else # Debian ships venv without its pip
+    python3 -m venv --without-pip "$tools" && python3 -m pip --python "$tools/bin/python" install --quiet "$@"
+  fi || die "could not install $*: that takes a network, and Python's venv or pip"
+}
+
+# Installs conda-forge packages, without their dependencies, so that the system's C++ runtime stays in use.
+conda_install() {
+  say "Installing $* from conda-forge into build/deps"
+  if has micromamba; then
+    local verb=install
+    [[ -d $root/build/deps/conda-meta ]] || verb=create
+    micromamba "$verb" --quiet --yes --no-deps --override-channels --channel conda-forge --prefix "$root/build/deps" "$@" >&2
+  else
+    "$tools/bin/python" -c 'import rattler' 2>/dev/null || pip_install py-rattler==0.22.0
+    "$tools/bin/python" "$root/scripts/lib/conda_install.py" "$root/build/deps" "$@"
+  fi || die "could not install $*"
+}
+
+has_cmake() {
+  has cmake && [[ $(printf '3.21\n%s\n' "$(cmake --version | awk 'NR == 1 { print $3 }')" | sort -V | head -n 1) == 3.21 ]]
+}
+
+# Arguments go to CMake.
+configure() {
+  has "${CXX:-c++}" || die "no C++ compiler: install g++ 12 or clang 14 or later, or set CXX"
+  has_cmake || pip_install cmake
+  has ninja || has make || pip_install ninja
+  if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
+
+  local log=$build/configure.log missing=$build/missing-packages.txt
+  mkdir -p "$build"
+  rm -f "$missing"
+  cmake -S "$root" --preset "$preset" "$@" >"$log" 2>&1 && return
+  if [[ -s $missing ]]; then
+    # shellcheck disable=SC2046 # one word a package
+    conda_install $(<"$missing")
+    cmake -S "$root" --preset "$preset" "$@" >"$log" 2>&1 && return
+  fi
+  cat "$log" >&2
+  die "CMake could not configure the build"
+}
+
+# Builds the named targets, or all.
+build_targets() {
+  configure
+  cmake --build "$build" --parallel "$jobs" ${1:+--target} "$@" >&2
+}

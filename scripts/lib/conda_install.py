@@ -1,0 +1,24 @@
+"""Install conda-forge packages, without their dependencies, where there is no conda client.
+
+Usage: conda_install.py PREFIX NAME=VERSION...
+"""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+import rattler
+
+
+async def install(prefix: Path, specs: list[str]) -> None:
+    names = {spec.partition("=")[0] for spec in specs}
+    solved = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    wanted = [record for record in solved if record.name.normalized in names]
+    # Declaring the prefix empty keeps what an earlier call put there.
+    await rattler.install(wanted, prefix, installed_packages=[], show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(install(Path(sys.argv[1]), sys.argv[2:]))
+    os._exit(0)  # the library's threads can crash an interpreter that is shutting down
