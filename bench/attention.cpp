@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <kvcache/kvcache.hpp>
+#include <map>
 #include <random>
 #include <string>
 #include <vector>
@@ -86,27 +87,27 @@ void run(benchmark::State& state, kvcache::cpu_context& cpu, const bench::machin
   const std::vector<float> queries = random_values(shape.new_tokens, shape.query_heads, shape.head_size);
   std::vector<float> output(queries.size());
 
-  // The probes run before every round, and evict whatever the last round left in the caches.
+  // A shared machine's limits drift within seconds, so each round is set against probes taken just
+  // before it. They also evict whatever the last round left in the caches.
   const int layers_a_round = shape.new_tokens == 1 ? config.model.layers : 1;
-  double bandwidth = 0;
-  double flop_rate = 0;
-  std::vector<double> times;
+  std::map<std::string, std::vector<double>> samples;
   for ([[maybe_unused]] const auto round : state) {
-    flop_rate = std::max(flop_rate, limits.flops_per_second());
-    bandwidth = std::max(bandwidth, limits.bytes_per_second());
+    const double flop_rate = limits.flops_per_second();
+    const double bandwidth = limits.bytes_per_second();
     const double seconds = bench::seconds_of([&] {
       for (int layer = 0; layer < layers_a_round; ++layer) kvcache::attend(cpu, cache.view().layer(layer), batch, queries, output);
-    });
-    times.push_back(seconds / layers_a_round);
-    state.SetIterationTime(times.back());
+    }) / layers_a_round;
+    const double floor = std::max(static_cast<double>(layer_bytes) / bandwidth, shape.flops() / flop_rate);
+    state.SetIterationTime(seconds);
+    samples["roofline"].push_back(floor / seconds);
+    samples["floor_ms"].push_back(floor * 1e3);
+    samples["machine_GB/s"].push_back(bandwidth / 1e9);
+    samples["machine_GFLOP/s"].push_back(flop_rate / 1e9);
   }
-
-  std::sort(times.begin(), times.end());
-  const double floor = std::max(static_cast<double>(layer_bytes) / bandwidth, shape.flops() / flop_rate);
-  state.counters["roofline"] = floor / times[times.size() / 2];
-  state.counters["floor_ms"] = floor * 1e3;
-  state.counters["machine_GB/s"] = bandwidth / 1e9;
-  state.counters["machine_GFLOP/s"] = flop_rate / 1e9;
+  for (auto& [name, values] : samples) {
+    std::sort(values.begin(), values.end());
+    state.counters[name] = values[values.size() / 2];
+  }
 }
 
 template <class Format>

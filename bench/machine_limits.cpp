@@ -23,8 +23,9 @@ using words [[gnu::vector_size(vector_bytes)]] = std::uint32_t;
 constexpr std::size_t line_bytes = 64;
 constexpr std::size_t buffer_bytes = std::size_t{512} << 20U;
 
-/// Reads `Streams` equal parts side by side, prefetching `Ahead` bytes in front of each if not 0.
-template <std::size_t Streams, std::size_t Ahead>
+/// Reads `Streams` equal parts side by side, prefetching `Ahead` bytes in front of each if not 0, into
+/// the first-level cache or, with a `Locality` of 1, an outer one.
+template <std::size_t Streams, std::size_t Ahead, int Locality = 3>
 void read(const std::byte* data, std::size_t bytes) {
   // An odd number of lines, so that the streams do not compete for the same cache sets.
   const std::size_t part = (((bytes - Ahead) / Streams / line_bytes - 1) | 1U) * line_bytes;
@@ -33,7 +34,7 @@ void read(const std::byte* data, std::size_t bytes) {
 #pragma GCC unroll 16
     for (std::size_t stream = 0; stream < Streams; ++stream) {
       const std::byte* line = data + stream * part + offset;
-      if constexpr (Ahead != 0) __builtin_prefetch(line + Ahead);
+      if constexpr (Ahead != 0) __builtin_prefetch(line + Ahead, 0, Locality);
 #pragma GCC unroll 4
       for (std::size_t at = 0; at < line_bytes; at += vector_bytes) {
         words loaded;
@@ -74,7 +75,7 @@ machine_limits::machine_limits(const kvcache::cpu_context& context) : context_(&
 double machine_limits::bytes_per_second() const {
   const std::size_t share = buffer_bytes / static_cast<std::size_t>(context_->threads()) / line_bytes * line_bytes;
   double best = 0;
-  for (const auto pattern : {read<1, 0>, read<1, 2048>, read<2, 1024>, read<4, 0>, read<4, 1024>, read<8, 512>, read<16, 256>}) {
+  for (const auto pattern : {read<1, 0>, read<2, 2048>, read<4, 0>, read<4, 4096, 1>, read<8, 512>, read<8, 2048, 1>}) {
     const double seconds = seconds_of([&] {
       context_->parallel_for(context_->threads(), [&](int thread) { pattern(buffer_.data() + static_cast<std::size_t>(thread) * share, share); });
     });

@@ -1,8 +1,6 @@
 // The two matrix products, a few queries at a time with their sums in registers. Each sum is one
 // chain in a fixed order, so it does not depend on how queries are grouped. Part of kernel.inl.
 
-inline constexpr int most_rows = 4;
-
 /// How many vectors each of `rows` queries sums at once.
 constexpr int vectors_for(int rows) noexcept { return accumulators / rows >= 4 ? 4 : 2; }
 
@@ -12,7 +10,7 @@ struct score_product {
   key_strips<Code> keys;
   int width;
   const float* scales;
-  const float* queries;
+  const float* queries;  // [query / most_rows][channel][query % most_rows]
   std::int64_t query_stride;
   float* logits;
   bool adds;
@@ -36,14 +34,15 @@ struct score_product {
       }
 
       const float* query = queries + first_query * query_stride;
-      for (std::int64_t channel = 0, offset = 0; channel < width; ++channel, offset += keys.channel_stride) {
+      const float* const end = query + std::int64_t{width} * most_rows;
+      for (std::int64_t offset = 0; query != end; query += most_rows, offset += keys.channel_stride) {
         ahead.turn();
         vec key[std::size_t{vectors}];
 #pragma GCC unroll 4
         for (int v = 0; v < vectors; ++v) key[v] = load(columns[v] + offset);
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
-          const vec factor = splat(query[r * query_stride + channel]);
+          const vec factor = splat(query[r]);
 #pragma GCC unroll 4
           for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(factor, key[v], sums[r][v]);
         }
@@ -101,14 +100,15 @@ struct value_product {
     for (int index = 0; index < values.pieces.size(); ++index) {
       const Code* row = values.first_row[index] + channel;
       const float* weight = weights + first_query * tile_tokens + values.pieces[index].column;
-      for (std::int64_t token = 0, tokens = values.pieces[index].tokens; token < tokens; ++token) {
+      const float* const end = weight + values.pieces[index].tokens;
+      for (std::int64_t offset = 0; weight != end; ++weight, offset += values.token_stride) {
         ahead.turn();
         vec value[std::size_t{Vectors}];
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) value[v] = load(row + token * values.token_stride + v * lanes);
+        for (int v = 0; v < Vectors; ++v) value[v] = load(row + offset + v * lanes);
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
-          const vec factor = splat(weight[r * tile_tokens + token]);
+          const vec factor = splat(weight[r * tile_tokens]);
 #pragma GCC unroll 4
           for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, value[v], sums[r][v]);
         }

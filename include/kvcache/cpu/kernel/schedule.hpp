@@ -15,7 +15,10 @@
 namespace kvcache::detail::cpu {
 
 inline constexpr int widest_vector = 16;  // floats
+inline constexpr int most_rows = 4;  // queries that a product takes at once
 inline constexpr int most_unit_queries = 96;
+/// Up to this many queries read a tile in place, as fast as memory allows. More share one conversion of it.
+inline constexpr int most_direct_queries = 8;
 
 struct attention_shape {
   int kv_heads;
@@ -38,24 +41,26 @@ struct attention_shape {
   return range.empty() ? 0 : (range.end - 1) / segment_tokens - range.begin / segment_tokens + 1;
 }
 
-/// Queries of one sequence that share a KV head, and so read each key together. A row's queries are
-/// numbered token × group size + head in the group.
+/// Queries of one sequence that read each key together, in each of a few adjacent KV heads. A head's
+/// queries are numbered token × group size + place in the group.
 struct work_unit {
   batch_row row;
-  int kv_head;
+  int first_head;
+  int heads;
   std::int64_t first_query;
-  int queries;
+  int queries;  ///< In each head.
   visible_keys keys;  ///< All that any of them sees.
 
-  // When it is split between tasks: where their softmaxes, [segment][query], wait to be merged.
+  // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
   int tasks = 1;
   std::int64_t first_partial = 0;
 
+  [[nodiscard]] int states() const noexcept { return heads * queries; }
   /// The segments of the sinks come first.
   [[nodiscard]] int segments() const noexcept { return segments_in(keys.sinks) + segments_in(keys.recent); }
   [[nodiscard]] std::int64_t cost() const noexcept {
     const int tokens = std::max(0, keys.sinks.end - keys.sinks.begin) + std::max(0, keys.recent.end - keys.recent.begin);
-    return (std::int64_t{tokens} + tile_tokens) * (queries + 4);  // reading a key costs about 4 queries' arithmetic
+    return (std::int64_t{tokens} + tile_tokens) * heads * (queries + 4);  // reading a key costs about 4 queries' arithmetic
   }
 };
 
@@ -67,11 +72,11 @@ struct work_task {
 
 /// One thread's working memory.
 struct scratch {
-  float* queries;      ///< [query][key_stride]
+  float* queries;      ///< [head][query / most_rows][key_stride][query % most_rows]
   float* logits;       ///< [query][tile_tokens], and then the weights
   float* corrections;  ///< [query][widest_vector]
-  float* segment;      ///< [query][state_stride]
-  float* total;        ///< [query][state_stride]
+  float* segment;      ///< [head][query][state_stride]
+  float* total;        ///< [head][query][state_stride]
   float* staged;       ///< A tile of one plane, as floats.
 };
 
@@ -81,7 +86,7 @@ class schedule {
  public:
   void plan(const attention_shape& shape, array_ref<const batch_row> rows, int threads) {
     shape_ = shape;
-    list_units(rows);
+    list_units(rows, heads_together(rows, threads));
     const std::int64_t partials = list_tasks(threads);
     workers_ = static_cast<int>(std::min(static_cast<std::size_t>(threads), tasks_.size()));
 
@@ -105,7 +110,7 @@ class schedule {
   [[nodiscard]] bool finish(const work_task& task) noexcept { return ++counters_[task.unit] == unit_of(task).tasks; }
 
   [[nodiscard]] float* partial(const work_unit& unit, int segment) const noexcept {
-    return floats() + workers_ * scratch_floats() + unit.first_partial + std::int64_t{segment} * unit.queries * shape_.state_stride();
+    return floats() + workers_ * scratch_floats() + unit.first_partial + std::int64_t{segment} * unit.states() * shape_.state_stride();
   }
 
   [[nodiscard]] scratch scratch_of(int worker) const noexcept {
@@ -127,24 +132,38 @@ class schedule {
            std::int64_t{tile_tokens} * std::max(shape_.key_stride(), shape_.value_stride());
   }
 
-  void list_units(array_ref<const batch_row> rows) {
+  /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
+  [[nodiscard]] int heads_together(array_ref<const batch_row> rows, int threads) const noexcept {
+    constexpr int channels_a_run = 1024;
+    std::int64_t segments = 0;
+    for (const batch_row& row : rows) {
+      if (row.tokens > 0) segments += segments_in(visible_from(row.length - 1, shape_.window, row.retention).recent);
+    }
+    const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
+    const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
+    return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, std::min(wanted, shape_.kv_heads)));
+  }
+
+  void list_units(array_ref<const batch_row> rows, int most_heads_together) {
     units_.clear();
     most_queries_ = 0;
     for (const batch_row& row : rows) {
       const std::int64_t queries = std::int64_t{row.tokens} * shape_.group_size;
       if (queries == 0) continue;
-      const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), 4);
+      const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), most_rows);
+      const int heads = queries <= most_direct_queries ? most_heads_together : 1;
       const auto keys_of = [&](std::int64_t query) {
         return visible_from(row.position(static_cast<std::int32_t>(query / shape_.group_size)), shape_.window, row.retention);
       };
-      most_queries_ = std::max(most_queries_, step);
-      for (int head = 0; head < shape_.kv_heads; ++head) {
+      most_queries_ = std::max(most_queries_, heads * step);
+      for (int head = 0; head < shape_.kv_heads; head += heads) {
         for (std::int64_t first = 0; first < queries; first += step) {
           const std::int64_t end = std::min(queries, first + step);
           const visible_keys oldest = keys_of(first);
           const visible_keys newest = keys_of(end - 1);
           units_.push_back({.row = row,
-                            .kv_head = head,
+                            .first_head = head,
+ .heads = std::min(heads, shape_.kv_heads - head),
                             .first_query = first,
                             .queries = static_cast<int>(end - first),
                             .keys = {{oldest.sinks.begin, newest.sinks.end}, {oldest.recent.begin, newest.recent.end}}});
@@ -175,7 +194,7 @@ class schedule {
         ++unit.tasks;
       } while (first < segments);
       unit.first_partial = partials;
-      if (unit.tasks > 1) partials += std::int64_t{segments} * unit.queries * shape_.state_stride();
+      if (unit.tasks > 1) partials += std::int64_t{segments} * unit.states() * shape_.state_stride();
     }
     return partials;
   }

@@ -62,7 +62,8 @@ void read_scales(const plane_view<Format>& plane, int head, const key_tile& tile
 }
 
 /// Fetches the next operand from memory, a little in each turn of the product that reads this one.
-/// Blocks are scattered and small, so the hardware cannot guess them.
+/// Blocks are scattered and small, so the hardware cannot guess them. It fills the outer caches, which
+/// keep more reads in flight than the first.
 class prefetcher {
  public:
   prefetcher() = default;
@@ -83,7 +84,7 @@ class prefetcher {
   [[gnu::always_inline]] void turn() noexcept {
 #if defined(__GNUC__)
 #pragma GCC unroll 4
-    for (const std::uintptr_t start : start_) __builtin_prefetch(reinterpret_cast<const void*>(start + offset_), 0, 3);
+    for (const std::uintptr_t start : start_) __builtin_prefetch(reinterpret_cast<const void*>(start + offset_), 0, 1);
 #endif
     offset_ += step_;
   }

@@ -1,8 +1,5 @@
 // One thread's share of `attend`. Part of kernel.inl.
 
-/// Up to this many queries read a tile in place; more share one conversion of it.
-inline constexpr int most_direct_queries = 8;
-
 template <class Layer>
 class worker {
  public:
@@ -12,12 +9,12 @@ class worker {
   void run() noexcept {
     while (const work_task* task = work_.claim()) {
       unit_ = work_.unit_of(*task);
-      clear_states(scratch_.total, unit_.queries, shape_);
+      clear_states(scratch_.total, unit_.states(), shape_);
       attend_keys(*task, &visible_keys::sinks, 0, arguments_.sink_queries);
       attend_keys(*task, &visible_keys::recent, segments_in(unit_.keys.sinks), arguments_.queries);
       if (!work_.finish(*task)) continue;
       for (int segment = 0; unit_.tasks > 1 && segment < unit_.segments(); ++segment) {
-        merge_states(scratch_.total, work_.partial(unit_, segment), unit_.queries, shape_);
+        merge_states(scratch_.total, work_.partial(unit_, segment), unit_.states(), shape_);
       }
       write_output();
     }
@@ -44,41 +41,48 @@ class worker {
     walker.next(*tile);
     for (int segment = first; segment < end; ++segment) {
       float* states = unit_.tasks > 1 ? work_.partial(unit_, segment) : scratch_.segment;
-      clear_states(states, unit_.queries, shape_);
+      clear_states(states, unit_.states(), shape_);
       for (; !tile->empty() && tile->first_position / segment_tokens == segment + shift; std::swap(tile, next)) {
         walker.next(*next);
-        score(layer_.first, 0, *tile);
-        if constexpr (Layer::storage::is_latent) score(layer_.second, layer_.first.width, *tile);
-        update_softmax(*tile, states);
-        accumulate(*tile, *next, states);
+        attend_tile(*tile, *next, states);
       }
-      if (unit_.tasks == 1) merge_states(scratch_.total, states, unit_.queries, shape_);
+      if (unit_.tasks == 1) merge_states(scratch_.total, states, unit_.states(), shape_);
+    }
+  }
+
+  void attend_tile(const key_tile& tile, const key_tile& next, float* states) noexcept {
+    for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
+      const int head = unit_.first_head + index;
+      score(layer_.first, head, tile, packed_query(index, 0), false);
+      if constexpr (Layer::storage::is_latent) score(layer_.second, head, tile, packed_query(index, 0) + layer_.first.width * most_rows, true);
+      update_softmax(head, tile, states);
+      const bool is_last = index + 1 == unit_.heads;
+      accumulate(head, tile, states, is_last ? unit_.first_head : head + 1, is_last ? next : tile);
     }
   }
 
   template <class Format>
-  void score(const plane_view<Format>& plane, int first_channel, const key_tile& tile) noexcept {
+  void score(const plane_view<Format>& plane, int head, const key_tile& tile, const float* queries, bool adds) noexcept {
     float scales[tile_tokens];
-    read_scales(plane, unit_.kv_head, tile, scales);
-    const float* queries = scratch_.queries + first_channel;
+    read_scales(plane, head, tile, scales);
     if (unit_.queries <= most_direct_queries && has_key_strips(plane, layer_.block_size)) {
       using direct = score_product<typename Format::code, prefetcher>;
-      direct product{strips_of(plane, unit_.kv_head, tile), plane.width, scales, queries, shape_.key_stride(), scratch_.logits, first_channel != 0,
-                     prefetcher(layer_.value_plane(), unit_.kv_head, tile, turns_of<direct>(unit_.queries, plane.width))};
+      direct product{strips_of(plane, head, tile), plane.width, scales, queries, shape_.key_stride(), scratch_.logits, adds,
+                     prefetcher(layer_.value_plane(), head, tile, turns_of<direct>(unit_.queries, plane.width))};
       run_product(product, unit_.queries);
     } else {
-      score_product<float, no_prefetch> product{stage_keys(plane, unit_.kv_head, layer_.block_size, tile, scratch_.staged),
-                                                plane.width, scales, queries, shape_.key_stride(), scratch_.logits, first_channel != 0, {}};
+      score_product<float, no_prefetch> product{stage_keys(plane, head, layer_.block_size, tile, scratch_.staged),
+                                                plane.width, scales, queries, shape_.key_stride(), scratch_.logits, adds, {}};
       run_product(product, unit_.queries);
     }
   }
 
-  void update_softmax(const key_tile& tile, float* states) noexcept {
+  void update_softmax(int head, const key_tile& tile, float* states) noexcept {
     if (arguments_.soft_cap != 0) {
       for (int i = 0; i < unit_.queries * tile_tokens; i += lanes) store(scratch_.logits + i, soft_cap(load(scratch_.logits + i), arguments_.soft_cap));
     }
     float scales[tile_tokens];
-    read_scales(layer_.value_plane(), unit_.kv_head, tile, scales);
+    read_scales(layer_.value_plane(), head, tile, scales);
     for (std::int64_t query = 0; query < unit_.queries; ++query) {
       const vec correction = weigh<scaled_format<value_format>>(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]),
                                                                 scales, states + query * shape_.state_stride(), shape_);
@@ -86,7 +90,7 @@ class worker {
     }
   }
 
-  void accumulate(const key_tile& tile, const key_tile& next, float* states) noexcept {
+  void accumulate(int head, const key_tile& tile, float* states, int next_head, const key_tile& next) noexcept {
     const auto& plane = layer_.value_plane();
     if (unit_.queries <= most_direct_queries && plane.strides.channel == 1 && plane.width % lanes == 0) {
       using direct = value_product<typename value_format::code, prefetcher>;
@@ -94,14 +98,14 @@ class worker {
       values.pieces = tile.pieces();
       values.token_stride = plane.strides.token;
       for (int index = 0; index < tile.piece_count; ++index) {
-        values.first_row[index] = plane.row(tile.pieces()[index].block, unit_.kv_head, tile.pieces()[index].offset);
+        values.first_row[index] = plane.row(tile.pieces()[index].block, head, tile.pieces()[index].offset);
       }
       direct product{values, plane.width, scratch_.logits, scratch_.corrections, states, shape_.state_stride(),
-                     prefetcher(layer_.first, unit_.kv_head, next, turns_of<direct>(unit_.queries, plane.width))};
+                     prefetcher(layer_.first, next_head, next, turns_of<direct>(unit_.queries, plane.width))};
       run_product(product, unit_.queries);
     } else {
       value_pieces<float> values;
-      stage_values(plane, unit_.kv_head, tile, scratch_.staged, values);
+      stage_values(plane, head, tile, scratch_.staged, values);
       value_product<float, no_prefetch> product{values, round_up(plane.width, lanes), scratch_.logits, scratch_.corrections, states, shape_.state_stride(), {}};
       run_product(product, unit_.queries);
     }
@@ -110,27 +114,37 @@ class worker {
   [[nodiscard]] std::int32_t token_of(int query) const noexcept {
     return static_cast<std::int32_t>((unit_.first_query + query) / shape_.group_size);
   }
-  [[nodiscard]] int head_of(int query) const noexcept {
-    return unit_.kv_head * shape_.group_size + static_cast<int>((unit_.first_query + query) % shape_.group_size);
+  [[nodiscard]] int head_of(int index, int query) const noexcept {
+    return (unit_.first_head + index) * shape_.group_size + static_cast<int>((unit_.first_query + query) % shape_.group_size);
+  }
+
+  [[nodiscard]] float* packed_query(std::int64_t index, int query) const noexcept {
+    const int lane = query % most_rows;
+    return scratch_.queries + (index * round_up(unit_.queries, most_rows) + query - lane) * shape_.key_stride() + lane;
   }
 
   void read_queries(const shaped_tensor<const void>& queries, position_range visible_keys::* part) noexcept {
     for (int query = 0; query < unit_.queries; ++query) {
-      visible_[query] = visible_from(unit_.row.position(token_of(query)), shape_.window, unit_.row.retention).*part;
-      float* scaled = scratch_.queries + std::int64_t{query} * shape_.key_stride();
-      read_head(queries, unit_.row.first_token + token_of(query), head_of(query), {scaled, shape_.key_size});
-      for (int i = 0; i < shape_.key_size; ++i) scaled[i] *= arguments_.scale;
+      const std::int32_t token = token_of(query);
+      visible_[query] = visible_from(unit_.row.position(token), shape_.window, unit_.row.retention).*part;
+      for (int index = 0; index < unit_.heads; ++index) {
+        read_head(queries, unit_.row.first_token + token, head_of(index, query), {scratch_.staged, shape_.key_size});
+        float* packed = packed_query(index, query);
+        for (std::int64_t i = 0; i < shape_.key_size; ++i) packed[i * most_rows] = scratch_.staged[i] * arguments_.scale;
+      }
     }
   }
 
   void write_output() noexcept {
-    for (int query = 0; query < unit_.queries; ++query) {
-      const std::int64_t token = unit_.row.first_token + token_of(query);
-      const int head = head_of(query);
-      float* state = scratch_.total + std::int64_t{query} * shape_.state_stride();
-      const float log_sum_exp = normalise(state, arguments_.sink_logits != nullptr ? arguments_.sink_logits + head : nullptr, shape_);
-      if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
-      write_head(arguments_.output, token, head, {state, shape_.value_size});
+    float* state = scratch_.total;
+    for (int index = 0; index < unit_.heads; ++index) {
+      for (int query = 0; query < unit_.queries; ++query, state += shape_.state_stride()) {
+        const std::int64_t token = unit_.row.first_token + token_of(query);
+        const int head = head_of(index, query);
+        const float log_sum_exp = normalise(state, arguments_.sink_logits != nullptr ? arguments_.sink_logits + head : nullptr, shape_);
+        if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
+        write_head(arguments_.output, token, head, {state, shape_.value_size});
+      }
     }
   }
 
