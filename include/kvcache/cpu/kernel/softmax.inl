@@ -32,7 +32,7 @@ inline vec exp2(vec x) noexcept {
   x = maximum(splat(-127), x);
   const vec whole = nearest(x);
   const vec fraction = subtract(x, whole);
-  return multiply(multiply_add(exp2_slope(fraction), fraction, splat(1)), power_of_two(whole));
+  return times_power_of_two(multiply_add(exp2_slope(fraction), fraction, splat(1)), whole);
 }
 
 /// cap × tanh(x / cap), through e^2y − 1, which keeps its precision near 0.
@@ -40,7 +40,7 @@ inline vec soft_cap(vec x, float cap) noexcept {
   const vec exponent = minimum(splat(30), maximum(splat(-30), multiply(x, splat(2 * log2_e / cap))));
   const vec whole = nearest(exponent);
   const vec fraction = subtract(exponent, whole);
-  const vec power = power_of_two(whole);
+  const vec power = times_power_of_two(splat(1), whole);
   const vec less_one = multiply_add(multiply(exp2_slope(fraction), fraction), power, subtract(power, splat(1)));
   return multiply(splat(cap), divide(less_one, add(less_one, splat(2))));
 }
@@ -52,32 +52,34 @@ inline void clear_states(float* states, int queries, const attention_shape& shap
   }
 }
 
-/// Turns one query's logits for a tile into weights, times the values' scales, and counts them in its
-/// state. Returns the factor by which its earlier weighted values must shrink.
-template <bool ScaleValues>
-inline vec weigh(float* logits, std::uint64_t visible, const float* value_scales, float* state, const attention_shape& shape) noexcept {
+/// Masks one query's logits for a tile and raises the maximum in its state to cover them. Returns the
+/// factor by which its earlier sums must shrink.
+inline vec raise_maximum(float* logits, std::uint64_t visible, float* state, const attention_shape& shape) noexcept {
   const vec old_maximum = load(state + shape.maximum_offset());
-  vec masked[tile_vectors];
   vec new_maximum = old_maximum;
 #pragma GCC unroll 4
-  for (int i = 0; i < tile_vectors; ++i) {
-    masked[i] = select(visible >> (i * lanes), load(logits + i * lanes), splat(masked_logit));
-    new_maximum = maximum(masked[i], new_maximum);
+  for (int column = 0; column < tile_tokens; column += lanes) {
+    const vec masked = select(visible >> column, load(logits + column), splat(masked_logit));
+    store(logits + column, masked);
+    new_maximum = maximum(masked, new_maximum);
   }
   new_maximum = maximum_of_lanes(new_maximum);
+  store(state + shape.maximum_offset(), new_maximum);
+  return exp2(subtract(old_maximum, new_maximum));
+}
 
-  const vec correction = exp2(subtract(old_maximum, new_maximum));
+/// Turns masked logits into weights, counts them in the state, and multiplies them by the values' scales.
+template <bool ScaleValues>
+inline void weigh(float* logits, vec correction, const float* value_scales, float* state, const attention_shape& shape) noexcept {
+  const vec largest = load(state + shape.maximum_offset());
   vec sum = multiply(load(state + shape.sum_offset()), correction);
 #pragma GCC unroll 4
-  for (int i = 0; i < tile_vectors; ++i) {
-    vec weight = exp2(subtract(masked[i], new_maximum));
+  for (int column = 0; column < tile_tokens; column += lanes) {
+    const vec weight = exp2(subtract(load(logits + column), largest));
     sum = add(sum, weight);
-    if constexpr (ScaleValues) weight = select(visible >> (i * lanes), multiply(weight, load(value_scales + i * lanes)), splat(0));
-    store(logits + i * lanes, weight);
+    store(logits + column, ScaleValues ? multiply(weight, load(value_scales + column)) : weight);
   }
   store(state + shape.sum_offset(), sum);
-  store(state + shape.maximum_offset(), new_maximum);
-  return correction;
 }
 
 /// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "kvcache/cpu/kernel/key_tile.hpp"
 #include "kvcache/view/plane_view.hpp"
@@ -49,16 +50,26 @@ template <class Format>
   return keys;
 }
 
-/// Each column's scale, and 0 where it has no token.
+alignas(64) inline constexpr std::array<float, tile_tokens> unit_scales = [] {
+  std::array<float, tile_tokens> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+/// Each column's scale: all 1, or in `buffer`, with 0 where a column has no token.
 template <class Format>
-void read_scales(const plane_view<Format>& plane, int head, const key_tile& tile, float* scales) noexcept {
-  std::fill_n(scales, tile_tokens, scaled_format<Format> ? 0.0F : 1.0F);
-  if constexpr (scaled_format<Format>) {
-    for (const tile_piece& piece : tile.pieces()) {
-      const float* stored = plane.scales + plane.scale_strides.at(piece.block, head, piece.offset);
-      for (int token = 0; token < piece.tokens; ++token) scales[piece.column + token] = stored[token * plane.scale_strides.token];
+[[nodiscard]] const float* scales_of(const plane_view<Format>& plane, int head, const key_tile& tile, float* buffer) noexcept {
+  if (!scaled_format<Format>) return unit_scales.data();
+  if (~tile.present != 0) std::fill_n(buffer, tile_tokens, 0.0F);
+  for (const tile_piece& piece : tile.pieces()) {
+    const float* stored = plane.scales + plane.scale_strides.at(piece.block, head, piece.offset);
+    if (piece.tokens == strip_tokens && plane.scale_strides.token == 1) {
+      std::memcpy(buffer + piece.column, stored, strip_tokens * sizeof(float));
+    } else {
+      for (int token = 0; token < piece.tokens; ++token) buffer[piece.column + token] = stored[token * plane.scale_strides.token];
     }
   }
+  return buffer;
 }
 
 /// Fetches the next operand from memory, a little in each turn of the product that reads this one.
@@ -76,20 +87,26 @@ class prefetcher {
     if (tile.empty() || !is_dense) return;
     for (int strip = 0; strip < tile_strips; ++strip) {
       const tile_piece& piece = tile.pieces()[std::min(strip, tile.piece_count - 1)];
+      if constexpr (scaled_format<Format>) fetch(reinterpret_cast<std::uintptr_t>(plane.scales + plane.scale_strides.at(piece.block, head, piece.offset)));
       start_[strip] = reinterpret_cast<std::uintptr_t>(plane.row(piece.block, head, piece.offset));
     }
     step_ = static_cast<std::size_t>(ceil_div(strip_tokens * plane.width * int{sizeof(typename Format::code)}, turns));
   }
 
   [[gnu::always_inline]] void turn() noexcept {
-#if defined(__GNUC__)
 #pragma GCC unroll 4
-    for (const std::uintptr_t start : start_) __builtin_prefetch(reinterpret_cast<const void*>(start + offset_), 0, 1);
-#endif
+    for (const std::uintptr_t start : start_) fetch(start + offset_);
     offset_ += step_;
   }
 
  private:
+  /// An integer, because the address may lie outside any object.
+  [[gnu::always_inline]] static void fetch([[maybe_unused]] std::uintptr_t address) noexcept {
+#if defined(__GNUC__)
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 1);  // NOLINT(performance-no-int-to-ptr)
+#endif
+  }
+
   std::uintptr_t start_[tile_strips]{};
   std::size_t offset_ = 0;
   std::size_t step_ = 0;

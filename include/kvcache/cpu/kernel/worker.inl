@@ -63,8 +63,7 @@ class worker {
 
   template <class Format>
   void score(const plane_view<Format>& plane, int head, const key_tile& tile, const float* queries, bool adds) noexcept {
-    float scales[tile_tokens];
-    read_scales(plane, head, tile, scales);
+    const float* scales = scales_of(plane, head, tile, scales_);
     if (unit_.queries <= most_direct_queries && has_key_strips(plane, layer_.block_size)) {
       using direct = score_product<typename Format::code, prefetcher>;
       direct product{strips_of(plane, head, tile), plane.width, scales, queries, shape_.key_stride(), scratch_.logits, adds,
@@ -81,12 +80,15 @@ class worker {
     if (arguments_.soft_cap != 0) {
       for (int i = 0; i < unit_.queries * tile_tokens; i += lanes) store(scratch_.logits + i, soft_cap(load(scratch_.logits + i), arguments_.soft_cap));
     }
-    float scales[tile_tokens];
-    read_scales(layer_.value_plane(), head, tile, scales);
+    // Two loops, because each step is a long chain and the CPU can overlap those of several queries.
     for (std::int64_t query = 0; query < unit_.queries; ++query) {
-      const vec correction = weigh<scaled_format<value_format>>(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]),
-                                                                scales, states + query * shape_.state_stride(), shape_);
-      store(scratch_.corrections + query * widest_vector, correction);
+      store(scratch_.corrections + query * widest_vector,
+            raise_maximum(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]), states + query * shape_.state_stride(), shape_));
+    }
+    const float* scales = scales_of(layer_.value_plane(), head, tile, scales_);
+    for (std::int64_t query = 0; query < unit_.queries; ++query) {
+      weigh<scaled_format<value_format>>(scratch_.logits + query * tile_tokens, load(scratch_.corrections + query * widest_vector), scales,
+                                         states + query * shape_.state_stride(), shape_);
     }
   }
 
@@ -154,6 +156,7 @@ class worker {
   attention_shape shape_;
   scratch scratch_;
   work_unit unit_{};
+  alignas(64) float scales_[tile_tokens];
   position_range visible_[most_unit_queries];
 };
 

@@ -46,8 +46,9 @@ inline vec maximum(vec a, vec b) noexcept { return _mm256_max_ps(a, b); }
 inline vec minimum(vec a, vec b) noexcept { return _mm256_min_ps(a, b); }
 inline vec nearest(vec a) noexcept { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 
-inline vec power_of_two(vec n) noexcept {
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23));
+inline vec times_power_of_two(vec a, vec n) noexcept {
+  const __m256i exponents = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
+  return multiply(a, _mm256_castsi256_ps(_mm256_slli_epi32(exponents, 23)));
 }
 
 inline vec select(std::uint64_t bits, vec a, vec b) noexcept {

@@ -51,9 +51,8 @@ inline vec maximum(vec a, vec b) noexcept { return _mm512_maskz_max_ps(all, a, b
 inline vec minimum(vec a, vec b) noexcept { return _mm512_maskz_min_ps(all, a, b); }
 inline vec nearest(vec a) noexcept { return _mm512_maskz_cvtepi32_ps(all, _mm512_maskz_cvtps_epi32(all, a)); }
 
-inline vec power_of_two(vec n) noexcept {
-  const __m512i exponents = _mm512_add_epi32(_mm512_maskz_cvtps_epi32(all, n), _mm512_set1_epi32(127));
-  return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(all, exponents, 23));
+inline vec times_power_of_two(vec a, vec n) noexcept {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-127), _CMP_NLE_UQ), a, n);
 }
 
 inline vec select(std::uint64_t bits, vec a, vec b) noexcept { return _mm512_mask_mov_ps(b, static_cast<__mmask16>(bits), a); }

@@ -50,9 +50,9 @@ inline vec nearest(vec a) noexcept {
   return each([&](std::size_t i) { return static_cast<float>(static_cast<int>(shifted.lane[i]) - 128); });
 }
 
-/// 2^n for whole n from −126 to 127, and 0 for −127.
-inline vec power_of_two(vec n) noexcept {
-  return each([&](std::size_t i) { return std::bit_cast<float>(static_cast<std::uint32_t>(static_cast<int>(n.lane[i]) + 127) << 23U); });
+/// a × 2^n for whole n from −126 to 127, and 0 for −127.
+inline vec times_power_of_two(vec a, vec n) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] * std::bit_cast<float>(static_cast<std::uint32_t>(static_cast<int>(n.lane[i]) + 127) << 23U); });
 }
 
 /// Lane i comes from `a` if bit i is set, and else from `b`.
