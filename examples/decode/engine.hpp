@@ -1,0 +1,129 @@
+#pragma once
+
+// The loop that drives a cache: continuous batching, chunked prefill and preemption.
+
+#include <algorithm>
+#include <deque>
+#include <kvcache/kvcache.hpp>
+#include <span>
+#include <vector>
+
+#include "decode/request.hpp"
+#include "llm/llama.hpp"
+
+namespace decode {
+
+template <class Cache, class Attention>
+class engine {
+ public:
+  /// Each request's prompt must fit the cache. `attention` calls `write` and `attend`.
+  engine(Cache& cache, Attention& attention, llm::llama& model, const options& chosen, std::span<request> requests)
+      : cache_(cache), attention_(attention), model_(model), options_(chosen) {
+    for (request& next : requests) waiting_.push_back(&next);
+  }
+
+  [[nodiscard]] bool is_done() const { return waiting_.empty() && running_.empty(); }
+
+  void step() {
+    schedule();
+    forward();
+    sample();
+  }
+
+ private:
+  /// The tokens that a request has still to feed: the rest of its prompt, or the one sampled last.
+  [[nodiscard]] std::span<const kvcache::token_id> unfed(const request& running) const {
+    return std::span(running.tokens).subspan(cache_.length(running.sequence));
+  }
+
+  /// Reserves room for every running request, oldest first, and then lets one more in.
+  void schedule() {
+    bool may_admit = !waiting_.empty();
+    for (std::size_t index = 0; index < running_.size();) {
+      const std::size_t tokens = unfed(*running_[index]).size();
+      const bool has_room = cache_.reserve(running_[index]->sequence, std::min(tokens, options_.chunk));
+      // Prompts are read one at a time, so that each finds what it shares with the last already cached.
+      may_admit = may_admit && has_room && tokens == 1;
+      if (has_room) {
+        ++index;
+      } else {
+        preempt_youngest();
+      }
+    }
+    if (!may_admit) return;
+
+    request& next = *waiting_.front();
+    if (const auto admitted = cache_.admit(next.tokens, {.chunk = options_.chunk})) {
+      next.sequence = admitted->id;
+      if (!next.cache_read_tokens) next.cache_read_tokens = admitted->cached_tokens;
+      running_.push_back(&next);
+      waiting_.pop_front();
+    }
+  }
+
+  /// Its blocks stay cached, so it later resumes from as many of them as were not reclaimed.
+  void preempt_youngest() {
+    cache_.release(running_.back()->sequence);
+    ++running_.back()->preemptions;
+    waiting_.push_front(running_.back());
+    running_.pop_back();
+  }
+
+  /// Runs the model on the reserved tokens. Rows come in the order of reservation: that of `running_`.
+  void forward() {
+    const kvcache::batch_view batch = attention_.prepare(cache_);
+    const kvcache::step_plan& plan = cache_.plan();
+    tokens_.clear();
+    for (std::size_t row = 0; row < plan.rows.size(); ++row) {
+      std::copy_n(unfed(*running_[row]).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
+    }
+    model_.forward(tokens_, plan.positions, plan.sink_positions,
+                   [&](int layer, const llm::attention_tensors& tensors) { attention_(cache_.view().layer(layer), batch, tensors); });
+  }
+
+  /// Commits what was fed, extends each request that has fed everything, and releases those that end.
+  void sample() {
+    std::vector<request*> ready;
+    std::vector<std::size_t> last_tokens;
+    for (std::size_t index = 0; index < running_.size(); ++index) {
+      const kvcache::batch_row row = cache_.plan().rows[index];
+      request& fed = *running_[index];
+      cache_.commit(fed.sequence, unfed(fed).first(static_cast<std::size_t>(row.tokens)));
+      if (!unfed(fed).empty()) continue;
+      ready.push_back(&fed);
+      last_tokens.push_back(static_cast<std::size_t>(row.first_token + row.tokens - 1));
+    }
+
+    std::span<const float> logits = model_.logits(last_tokens);
+    for (request* next : ready) {
+      next->extend(logits.first(model_.config().vocabulary), options_, model_.config());
+      logits = logits.subspan(model_.config().vocabulary);
+      if (!next->is_done() && !cache_.fits(next->tokens.size(), options_.chunk)) next->finish_reason = "pool_full";
+      if (next->is_done()) cache_.release(next->sequence);
+    }
+    std::erase_if(running_, [](const request* fed) { return fed->is_done(); });
+  }
+
+  Cache& cache_;
+  Attention& attention_;
+  llm::llama& model_;
+  const options& options_;
+  std::deque<request*> waiting_;
+  std::vector<request*> running_;  // oldest first
+  std::vector<kvcache::token_id> tokens_;
+};
+
+/// The model's attention, on the CPU.
+struct cpu_attention {
+  using backend = kvcache::cpu_backend;
+  kvcache::cpu_context& cpu;
+
+  static kvcache::batch_view prepare(auto& cache) { return cache.prepare(); }
+
+  void operator()(const auto& layer, const kvcache::batch_view& batch, const llm::attention_tensors& tensors) const {
+    kvcache::write(cpu, layer, batch, tensors.keys, tensors.values);
+    kvcache::attend(cpu, layer, batch, tensors.queries, tensors.output, {.sink_queries = tensors.sink_queries});
+  }
+};
+
+}  // namespace decode

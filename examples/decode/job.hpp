@@ -1,0 +1,24 @@
+#pragma once
+
+#include <kvcache/cpu/cpu_context.hpp>
+#include <span>
+
+#include "decode/options.hpp"
+#include "decode/report.hpp"
+#include "decode/request.hpp"
+#include "llm/llama.hpp"
+
+namespace decode {
+
+struct job {
+  const options& chosen;
+  llm::llama& model;
+  kvcache::cpu_context& cpu;
+  std::span<request> requests;
+  report& output;
+};
+
+/// Answers the requests, with the cache type that the options name.
+void run_on_cpu(const job& work);
+
+}  // namespace decode

@@ -1,0 +1,55 @@
+#include <exception>
+#include <iostream>
+#include <new>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "decode/job.hpp"
+#include "llm/chat_template.hpp"
+
+namespace decode {
+namespace {
+
+std::vector<request> make_requests(const options& chosen, const llm::model_files& files, const llm::tokenizer& tokenizer, std::size_t longest_context) {
+  const auto chat = chosen.raw ? std::nullopt : std::optional(llm::chat_template(files));
+  std::vector<request> requests;
+  for (const std::string& prompt : chosen.prompts) {
+    const auto tokens = tokenizer.encode(chat ? chat->apply(chosen.system, prompt) : prompt, chosen.raw);
+    const std::string name = "prompt " + std::to_string(requests.size() + 1);
+    if (tokens.empty()) throw std::runtime_error(name + " is empty");
+    if (!chosen.streams() && tokens.size() > longest_context) {
+      throw std::runtime_error(name + " has " + std::to_string(tokens.size()) + " tokens and can never fit the model's context of " +
+                               std::to_string(longest_context) + ": shorten it, or use --eviction sink-window");
+    }
+    requests.push_back({.tokens = tokens, .prompt_size = tokens.size(), .random = std::mt19937(chosen.seed + requests.size())});
+  }
+  return requests;
+}
+
+void run(const options& chosen) {
+  const llm::model_files files(chosen.model);
+  const llm::llama_config config = llm::read_config(files);
+  const auto tokenizer = files.read_json("tokenizer.json", [](const nlohmann::json& file) { return llm::tokenizer(file); });
+  std::vector<request> requests = make_requests(chosen, files, tokenizer, config.longest_context);
+
+  kvcache::cpu_context cpu(chosen.threads);
+  llm::llama model(files, config, cpu);
+  report output(chosen, tokenizer, requests);
+  run_on_cpu({.chosen = chosen, .model = model, .cpu = cpu, .requests = requests, .output = output});
+}
+
+}  // namespace
+}  // namespace decode
+
+int main(int argc, char** argv) {
+  try {
+    decode::run(decode::parse_options(argc, argv));
+    return 0;
+  } catch (const std::bad_alloc&) {
+    std::cerr << "error: out of memory: lower --pool-mib or --chunk\n";
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+  }
+  return 1;
+}

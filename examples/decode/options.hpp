@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace decode {
+
+struct options {
+  std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+  std::vector<std::string> prompts;
+  std::optional<std::string> system;
+  bool raw = false;
+
+  std::size_t max_tokens = 128;
+  bool ignore_eos = false;
+  double temperature = 0;
+  std::uint32_t seed = 0;
+
+  std::string storage = "f16";
+  std::string eviction = "lru";
+  int budget = 1024;
+  int sinks = 4;
+  double pool_mib = 512;
+  std::size_t chunk = 256;
+  int threads = 0;
+
+  bool json = false;
+
+  [[nodiscard]] bool streams() const { return eviction == "sink-window"; }
+};
+
+/// Exits after printing the help or a usage error.
+[[nodiscard]] options parse_options(int argc, char** argv);
+
+}  // namespace decode

@@ -1,0 +1,36 @@
+#include "decode/request.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace decode {
+namespace {
+
+kvcache::token_id sample(std::span<const float> logits, double temperature, std::mt19937& random) {
+  const auto best = std::max_element(logits.begin(), logits.end());
+  if (!std::isfinite(*best)) throw std::runtime_error("the logits are not finite: the weights are damaged, or keys or values overflow this --storage");
+  if (temperature == 0) return static_cast<kvcache::token_id>(best - logits.begin());
+
+  std::vector<double> weights(logits.size());
+  std::transform(logits.begin(), logits.end(), weights.begin(), [&](float logit) { return std::exp((logit - *best) / temperature); });
+  return std::discrete_distribution<kvcache::token_id>(weights.begin(), weights.end())(random);
+}
+
+}  // namespace
+
+void request::extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model) {
+  tokens.push_back(sample(logits, chosen.temperature, random));
+  last_token = clock::now();
+  if (answer().size() == 1) first_token = last_token;
+
+  if (!chosen.ignore_eos && std::count(model.stop_tokens.begin(), model.stop_tokens.end(), tokens.back()) > 0) {
+    finish_reason = "stop";
+  } else if (answer().size() == chosen.max_tokens) {
+    finish_reason = "max_tokens";
+  } else if (!chosen.streams() && tokens.size() > model.longest_context) {
+    finish_reason = "context_limit";
+  }
+}
+
+}  // namespace decode

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <kvcache/core/ids.hpp>
+#include <optional>
+#include <random>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "decode/options.hpp"
+#include "llm/llama_config.hpp"
+
+namespace decode {
+
+/// One prompt on its way to an answer.
+struct request {
+  using clock = std::chrono::steady_clock;
+
+  std::vector<kvcache::token_id> tokens;  ///< The prompt, and then the answer so far.
+  std::size_t prompt_size = 0;
+  std::mt19937 random;  ///< Its own, so that batching does not change what it samples.
+
+  kvcache::sequence_id sequence{};               ///< While it runs.
+  std::optional<std::size_t> cache_read_tokens{};  ///< At its first admission.
+  int preemptions = 0;
+  std::string_view finish_reason{};  ///< Empty until it is done.
+
+  clock::time_point arrival{};
+  clock::time_point first_token{};
+  clock::time_point last_token{};
+
+  [[nodiscard]] std::span<const kvcache::token_id> prompt() const { return std::span(tokens).first(prompt_size); }
+  [[nodiscard]] std::span<const kvcache::token_id> answer() const { return std::span(tokens).subspan(prompt_size); }
+  [[nodiscard]] bool is_done() const { return !finish_reason.empty(); }
+
+  /// Samples the next token, and decides whether it is the last.
+  void extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model);
+};
+
+}  // namespace decode
