@@ -1,0 +1,50 @@
+option(KVCACHE_SANITIZE "Run the tests under AddressSanitizer and UndefinedBehaviorSanitizer" ON)
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+
+# Settings for every test program. Assertions stay on, and -O1 keeps sanitized builds quick.
+add_library(test_settings INTERFACE)
+target_include_directories(test_settings INTERFACE .)
+target_link_libraries(test_settings INTERFACE kvcache::kvcache Catch2::Catch2WithMain)
+target_compile_options(test_settings INTERFACE -UNDEBUG $<$<NOT:$<CONFIG:Debug>>:-O1>)
+
+add_library(sanitizers INTERFACE)
+if(KVCACHE_SANITIZE)
+  target_compile_options(sanitizers INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(sanitizers INTERFACE -fsanitize=address,undefined)
+endif()
+
+add_library(reference OBJECT support/reference.cpp)
+target_link_libraries(reference PUBLIC test_settings)
+
+# The bodies that every back end must pass. They hold no library code, so they are not instrumented.
+add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/foreign_tensors.cpp kernels/sharing.cpp)
+target_link_libraries(kernel_cases PUBLIC test_settings)
+
+add_executable(test_manager
+  conformance/policies.cpp core/numbers.cpp core/shapes.cpp eviction/orders.cpp
+  manager/accounting.cpp manager/prefix_reuse.cpp manager/random_operations.cpp)
+target_link_libraries(test_manager PRIVATE reference sanitizers)
+
+add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/kernel_calls.cpp cpu/thread_pool.cpp)
+target_link_libraries(test_cpu PRIVATE kernel_cases reference sanitizers)
+
+# Registers each test case of a Catch2 program with CTest.
+include(Catch)
+function(kvcache_add_cases program label)
+  catch_discover_tests(${program} TEST_PREFIX "${label}: " EXTRA_ARGS --rng-seed 1 PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4)
+endfunction()
+kvcache_add_cases(test_manager manager)
+kvcache_add_cases(test_cpu cpu)
+
+function(kvcache_add_script label name script)
+  add_test(NAME "${label}: ${name}" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+  set_tests_properties("${label}: ${name}" PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 ENVIRONMENT
+    "KVCACHE_DECODE=$<TARGET_FILE:kvcache-decode>;CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
+endfunction()
+kvcache_add_script(decode "small random models" decode/test_tiny_models.py)
+kvcache_add_script(decode "fetching by name" decode/test_hub.py)
+kvcache_add_script(decode "the real model" decode/test_real_model.py)
+set_tests_properties("decode: the real model" PROPERTIES RUN_SERIAL ON)
+
+add_test(NAME "examples: quickstart" COMMAND kvcache-quickstart)
+set_tests_properties("examples: quickstart" PROPERTIES LABELS examples PASS_REGULAR_EXPRESSION "a: 0 .*a: 99 .*b: 0 ")

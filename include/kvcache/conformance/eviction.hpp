@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "kvcache/conformance/support.hpp"
+#include "kvcache/eviction/eviction_policy.hpp"
+
+namespace kvcache::conformance {
+
+/// Takes blocks through random lives, as a manager would, and checks that the policy only ever gives
+/// up one that is on offer. Throws `failure`.
+template <eviction_policy Policy>
+void check_eviction(Policy policy = {}) {
+  constexpr std::size_t blocks = 40;
+  policy.resize(blocks);
+  const token_retention retention = detail::retention_of(policy);
+  detail::expect(retention.sinks >= 0 && retention.window >= (retention.sinks > 0 ? 1 : 0), "retention() has ", retention.sinks,
+                 " sinks and a window of ", retention.window);
+
+  detail::dice dice;
+  std::vector<block_id> free;
+  std::vector<block_id> held;
+  std::vector<block_id> idle;  // and not on offer, as behind a longer prefix
+  std::vector<block_id> offered;
+  for (std::size_t block = 0; block < blocks; ++block) free.push_back(static_cast<block_id>(block));
+  const auto move = [&](std::vector<block_id>& from, std::vector<block_id>& to) { return to.emplace_back(dice.take_from(from)); };
+
+  for (int step = 0; step < 20'000; ++step) {
+    const int action = dice.below(8);
+    if (action == 0 && !free.empty()) policy.record(move(free, held), block_event::stored);
+    if (action == 1 && !held.empty()) policy.record(move(held, idle), block_event::released);
+    if (action == 2 && !idle.empty()) policy.record(move(idle, held), block_event::reused);
+    if ((action == 3 || action == 4) && !idle.empty()) policy.offer(move(idle, offered));
+    if (action == 5 && !offered.empty()) policy.withdraw(move(offered, idle));
+    if (action == 6 && !held.empty()) policy.record(held[dice.below(held.size())], block_event::reused);
+    if (action == 7 && !offered.empty()) {
+      const block_id block = free.emplace_back(policy.take());
+      detail::expect(std::erase(offered, block) == 1, "take() gave block ", index_of(block), ", which was not on offer");
+    }
+  }
+}
+
+}  // namespace kvcache::conformance

@@ -1,0 +1,93 @@
+"""Model variants, scheduling and bad input, on small random models that need no download."""
+
+import json
+import tempfile
+import unittest
+from pathlib import Path
+
+import tiny_models
+from harness import EXACT, EXPECTED, column, decode, run
+
+PROMPTS = column(EXPECTED["llama3"], "prompt")
+
+
+class TinyModels(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = tiny_models.write_model(Path(scratch.name), "llama3")
+        self.model = ["--raw", "--model", str(self.folder)]
+
+    def assert_refused(self, cause, *arguments):
+        result = run(*arguments)
+        self.assertGreater(result.returncode, 0)
+        self.assertIn(cause, result.stderr)
+        self.assertEqual(result.stdout, "")
+
+    def test_each_variant_equals_transformers(self):
+        for variant in tiny_models.VARIANTS:
+            folder = tiny_models.write_model(self.folder / variant, variant)
+            results = decode(PROMPTS, *EXACT, "--raw", "--model", str(folder), "--chunk", "5")
+            for field in ("prompt_ids", "output_ids"):
+                self.assertEqual(column(results, field), column(EXPECTED[variant], field), (variant, field))
+
+    def test_preemption_changes_no_answer_under_any_policy_or_format(self):
+        for storage, pool in (("f32", "0.07"), ("f16", "0.035"), ("bf16", "0.035"), ("int8", "0.022")):
+            for eviction in (["lru"], ["lfu"], ["fifo"], ["sink-window", "--budget", "40"]):
+                flags = [*self.model, "--storage", storage, "--eviction", *eviction, "--ignore-eos"]
+                flags += ["--max-tokens", "70", "--temperature", "0.8"]
+                crowded = decode(PROMPTS * 2, *flags, "--pool-mib", pool, "--chunk", "11")
+                self.assertGreater(sum(column(crowded, "preemptions")), 0)
+                self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
+
+    def test_sink_window_streams_past_the_pool_and_the_models_context(self):
+        flags = [*self.model, "--ignore-eos", "--max-tokens", "2000", "--pool-mib", "0.03", "--chunk", "16"]
+        (streamed,) = decode(["the"], *flags, "--eviction", "sink-window", "--budget", "32")
+        (full,) = decode(["the"], *flags)
+        self.assertEqual((len(streamed["output_ids"]), full["finish_reason"]), (2000, "pool_full"))
+        self.assertEqual(streamed["output_ids"][:28], full["output_ids"][:28])
+
+    def test_a_prompt_is_taken_as_typed(self):
+        prompts = ["[a,b]", "a,b", "--x", " ", '"a"']
+        results = decode(prompts, *self.model, "--max-tokens", "1")
+        self.assertEqual([len(ids) - 1 for ids in column(results, "prompt_ids")], [len(text) for text in prompts])
+
+    def test_a_prompt_that_can_never_fit_is_refused(self):
+        self.assert_refused("raise --pool-mib", *self.model, "--pool-mib", "0.01", "--prompt", "x" * 100)
+        self.assert_refused("context of 512", *self.model, "--prompt", "x" * 600)
+        self.assert_refused("is too small", *self.model, "--pool-mib", "0.001", "--prompt", "x")
+
+    def test_bad_arguments_are_refused(self):
+        self.assert_refused("UTF-8", *self.model, "--prompt", b"caf\xe9")
+        self.assert_refused("--storage", *self.model, "--prompt", "a", "--storage", "int3")
+        self.assert_refused("need --eviction sink-window", *self.model, "--prompt", "a", "--budget", "64")
+        self.assert_refused("at least 5", *self.model, "--prompt", "a", "--eviction", "sink-window", "--budget", "4")
+        self.assert_refused("pass --raw", "--model", str(self.folder), "--prompt", "a")
+        self.assert_refused("does not exist", "--model", str(self.folder / "nothing"), "--prompt", "a")
+
+    def test_a_missing_or_truncated_file_is_named(self):
+        for name in ("model.safetensors", "tokenizer.json", "config.json"):
+            whole = (self.folder / name).read_bytes()
+            for size in (0, 5, 100, len(whole) - 1):
+                (self.folder / name).write_bytes(whole[:size])
+                self.assert_refused(name, *self.model, "--prompt", "a")
+            (self.folder / name).unlink()
+            self.assert_refused(f"has no {name}", *self.model, "--prompt", "a")
+
+    def test_an_unsupported_config_is_named(self):
+        config = json.loads((self.folder / "config.json").read_text())
+        for change, cause in (
+            ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+            ({"rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
+            ({"hidden_size": 64}, "config.json implies [384,64]"),
+            ({"hidden_size": "wide"}, "hidden_size cannot be"),
+            ({"num_attention_heads": 0}, "num_attention_heads (0)"),
+            ({"num_hidden_layers": 3}, "lack model.layers.2"),
+            ({"vocab_size": None}, "vocab_size is missing"),
+        ):
+            (self.folder / "config.json").write_text(json.dumps(config | change))
+            self.assert_refused(cause, *self.model, "--prompt", "a")
+
+
+if __name__ == "__main__":
+    unittest.main()

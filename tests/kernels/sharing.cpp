@@ -1,0 +1,76 @@
+#include <algorithm>
+#include <cmath>
+
+#include "support/session.hpp"
+
+namespace test {
+namespace {
+
+const kvcache::model_shape two_layers{.layers = 2, .query_heads = 2, .kv_heads = 2, .head_size = 64};
+
+void check_reads(session& run, kvcache::sequence_id id, int length) {
+  for (int layer = 0; layer < two_layers.layers; ++layer) {
+    const planes found = run.cache().gather(layer, id, {0, length});
+    const planes expected = run.stored(id, layer, {0, length});
+    CHECK(found.first == expected.first);
+    CHECK(found.second == expected.second);
+  }
+}
+
+TEST_CASE("each branch of a fork reads its own values, scales included") {
+  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 3, .block_size = 4}, GENERATE(from_range(variants())));
+  const auto parent = run.admit(run_of(6)).id;
+  run.step();
+  const auto child = run.fork(parent);
+  run.append(parent, {100});
+  run.append(child, {200});
+  run.step();
+  CHECK(run.cache().statistics().used_blocks == 3);
+  check_reads(run, parent, 7);
+  check_reads(run, child, 7);
+}
+
+TEST_CASE("a repeated prompt reuses all but one token, and writes no shared block") {
+  session run({.model = two_layers, .blocks = 3, .block_size = 4}, GENERATE(from_range(variants())));
+  const auto first = run.admit(run_of(8));
+  const std::vector<float> cold = run.step();
+  const std::vector<std::byte> before = run.cache().pool_bytes();
+
+  CHECK(run.admit(run_of(8)).cached_tokens == 7);
+  const std::vector<float> warm = run.step();
+  CHECK(std::equal(warm.rbegin(), warm.rend(), cold.rbegin()));
+  CHECK(std::equal(before.begin(), before.begin() + std::ssize(before) / 3 * 2, run.cache().pool_bytes().begin()));
+  check_reads(run, first.id, 8);
+}
+
+TEST_CASE("after rejected drafts, a token sees the window that they displaced") {
+  kvcache::model_shape model = two_layers;
+  model.windows = {4};
+  session run({.model = model, .block_size = 4}, GENERATE(from_range(variants())));
+  const auto id = run.admit(run_of(GENERATE(4, 13))).id;
+  const std::size_t length = run.step().size() / (std::size_t{2} * 64);
+  run.append(id, {50, 51, 52});
+  run.step();
+  run.truncate(id, length);
+  run.append(id, {60});
+  run.step();
+}
+
+TEST_CASE("a NaN or an infinity never reaches another sequence") {
+  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 2}, GENERATE(from_range(variants())));
+  const auto poisoned = run.admit(run_of(32)).id;
+  run.cache().prepare();
+  std::vector<float> values(std::size_t{32} * 2 * 64, INFINITY);
+  std::fill_n(values.begin(), values.size() / 2, NAN);
+  for (const int layer : {0, 1}) run.cache().write(layer, {values, values});
+  const planes read = run.cache().gather(0, poisoned, {0, 32});
+  CHECK(std::none_of(read.first.begin(), read.first.end(), [](float value) { return std::isfinite(value); }));
+  run.cache().release(poisoned);
+
+  run.admit(run_of(5));
+  run.admit(run_of(3, 9));
+  run.step();
+}
+
+}  // namespace
+}  // namespace test

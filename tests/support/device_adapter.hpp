@@ -1,0 +1,157 @@
+#pragma once
+
+// Implements support/device.hpp for a `Device`, which has a `backend`, a `context`, `prepare(cache)`,
+// `upload(vector)`, which returns a span that stays valid, and `download(span)`.
+
+#include <algorithm>
+#include <cmath>
+#include <kvcache/kvcache.hpp>
+#include <stdexcept>
+
+#include "support/device.hpp"
+
+namespace test {
+
+template <class To, class From>
+std::vector<To> converted(const std::vector<From>& values) {
+  std::vector<To> result(values.size());
+  std::transform(values.begin(), values.end(), result.begin(), [](From value) { return To(static_cast<float>(value)); });
+  return result;
+}
+
+template <class Device>
+kvcache::input_tensor input(Device& device, const std::vector<float>& values, number type) {
+  if (type == number::f16) return device.upload(converted<kvcache::half>(values));
+  if (type == number::bf16) return device.upload(converted<kvcache::bfloat16>(values));
+  return device.upload(values);
+}
+
+template <class Device>
+std::span<float> poisoned(Device& device, std::int64_t count) {
+  return device.upload(std::vector<float>(static_cast<std::size_t>(count), NAN));
+}
+
+template <class Device, class Layer>
+attend_result run_attend(Device& device, const Layer& layer, const kvcache::batch_view& batch, const attend_request& request, number type) {
+  const std::int64_t heads = std::ssize(request.queries) / layer.key_size();
+  const auto output = poisoned(device, heads * layer.value_size());
+  const auto log_sum_exp = poisoned(device, heads);
+  kvcache::attend(device.context, layer, batch, input(device, request.queries, type), output,
+                  {.scale = request.scale,
+                   .soft_cap = request.soft_cap,
+                   .sink_queries = input(device, request.sink_queries, type),
+                   .sink_logits = device.upload(request.sink_logits),
+                   .log_sum_exp = log_sum_exp});
+  return {device.download(output), device.download(log_sum_exp)};
+}
+
+template <class Device, class Cache>
+class cache_adapter final : public device_cache {
+ public:
+  template <class Eviction>
+  cache_adapter(const cache_spec& spec, const variant& way, Eviction eviction)
+      : device_(way, spec.threads), inputs_(way.inputs), cache_(config_for(spec), std::move(eviction)) {}
+
+  std::optional<kvcache::admission> admit(const tokens& prompt, const kvcache::request_options& options) override { return cache_.admit(prompt, options); }
+  bool reserve(kvcache::sequence_id id, std::size_t count) override { return cache_.reserve(id, count); }
+  void commit(kvcache::sequence_id id, std::span<const kvcache::token_id> ids) override { cache_.commit(id, ids); }
+  kvcache::sequence_id fork(kvcache::sequence_id id) override { return cache_.fork(id).value(); }
+  void truncate(kvcache::sequence_id id, std::size_t length) override { cache_.truncate(id, length); }
+  void release(kvcache::sequence_id id) override { cache_.release(id); }
+  [[nodiscard]] kvcache::cache_statistics statistics() const override { return cache_.statistics(); }
+
+  const kvcache::step_plan& prepare() override {
+    batch_ = device_.prepare(cache_);
+    return cache_.plan();
+  }
+
+  void write(int layer, const planes& values) override {
+    kvcache::write(device_.context, cache_.view().layer(layer), batch_, input(device_, values.first, inputs_), input(device_, values.second, inputs_));
+  }
+
+  attend_result attend(int layer, const attend_request& request) override {
+    return run_attend(device_, cache_.view().layer(layer), batch_, request, inputs_);
+  }
+
+  planes gather(int layer, kvcache::sequence_id id, kvcache::position_range positions) override {
+    const auto view = cache_.view().layer(layer);
+    const std::int64_t heads = std::int64_t{positions.end - positions.begin} * view.kv_heads;
+    const auto first = poisoned(device_, heads * view.first.width);
+    const auto second = poisoned(device_, heads * view.second.width);
+    kvcache::gather(device_.context, view, id.index, positions, first, second);
+    return {device_.download(first), device_.download(second)};
+  }
+
+  std::vector<std::byte> pool_bytes() override { return device_.download(pool_); }
+
+ private:
+  kvcache::cache_config config_for(const cache_spec& spec) {
+    kvcache::cache_config config{.model = spec.model, .block_size = spec.block_size, .layout = spec.layout, .limits = {.sequences = 8, .rewind = 4}};
+    constexpr std::byte nan_in_every_format{0xFF};
+    config.memory = pool_ = device_.upload(std::vector(Cache::block_bytes(config) * static_cast<std::size_t>(spec.blocks), nan_in_every_format));
+    return config;
+  }
+
+  Device device_;
+  number inputs_;
+  std::span<std::byte> pool_;
+  Cache cache_;
+  kvcache::batch_view batch_;
+};
+
+template <class Device, class Storage, class Allocator = kvcache::free_list, class Table = kvcache::flat_table>
+std::unique_ptr<device_cache> adapt(const cache_spec& spec, const variant& way) {
+  const auto make = [&]<class Eviction>(Eviction eviction) {
+    using cache = kvcache::cache<Storage, Eviction, typename Device::backend, Allocator, Table>;
+    return std::make_unique<cache_adapter<Device, cache>>(spec, way, std::move(eviction));
+  };
+  if (spec.retention.window != 0) return make(kvcache::sink_window<>(spec.retention));
+  return make(kvcache::lru());
+}
+
+template <class Device>
+std::unique_ptr<device_cache> make_cache_on(const cache_spec& spec, const variant& way) {
+  using namespace kvcache;
+  if (spec.storage == all_storage[0]) return adapt<Device, kv<f32>>(spec, way);
+  if (spec.storage == all_storage[1]) return adapt<Device, kv<f16>>(spec, way);
+  if (spec.storage == all_storage[2]) return adapt<Device, kv<bf16>>(spec, way);
+  if (spec.storage == all_storage[3]) return adapt<Device, kv<int8>>(spec, way);
+  if (spec.storage == all_storage[4]) return adapt<Device, kv<int8, f16>, lowest_first, paged_table>(spec, way);
+  if (spec.storage == latent_storage) return adapt<Device, latent<int8, bf16>>(spec, way);
+  throw std::logic_error("no such storage is compiled in");
+}
+
+template <class Device>
+foreign_result write_and_attend_on(const foreign_spec& spec, const variant& way, const planes& values, const std::vector<float>& queries) {
+  Device device(way, 2);
+  const auto memory = device.upload(std::vector(static_cast<std::size_t>(spec.blocks * spec.block_stride), kvcache::half(NAN)));
+  const kvcache::plane_strides strides{.block = spec.block_stride, .head = spec.head_stride, .token = spec.token_stride};
+  const kvcache::batch_view batch{.rows = device.upload(spec.rows), .slots = device.upload(spec.slots)};
+
+  const auto run = [&]<class Table>(Table table) -> foreign_result {
+    const kvcache::layer_view<kvcache::kv<kvcache::f16>, Table> layer{
+        .first = {.codes = memory.data(), .width = spec.head_size, .strides = strides},
+        .second = {.codes = memory.data() + spec.value_offset, .width = spec.head_size, .strides = strides},
+        .table = table,
+        .blocks = spec.blocks,
+        .block_size = spec.block_size,
+        .query_heads = spec.query_heads,
+        .kv_heads = spec.kv_heads,
+        .space = Device::backend::space};
+    kvcache::write(device.context, layer, batch, input(device, values.first, way.inputs), input(device, values.second, way.inputs));
+    const attend_result attention = run_attend(device, layer, batch, {.queries = queries}, way.inputs);
+    return {converted<float>(device.download(memory)), attention};
+  };
+
+  std::vector<std::int32_t> blocks;
+  std::vector<std::int32_t> starts{0};
+  for (const auto& row : spec.table) {
+    blocks.insert(blocks.end(), row.begin(), row.end());
+    if (!spec.is_ragged) blocks.resize(starts.size() * static_cast<std::size_t>(spec.blocks), INT32_MAX);
+    starts.push_back(static_cast<std::int32_t>(blocks.size()));
+  }
+  if (spec.is_ragged) return run(kvcache::ragged_table_view{device.upload(starts), device.upload(blocks), spec.block_size});
+  return run(kvcache::dense_table_view{device.upload(blocks), spec.blocks, spec.block_size});
+}
+
+}  // namespace test

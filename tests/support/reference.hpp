@@ -1,0 +1,46 @@
+#pragma once
+
+// What the library should compute, written plainly and sharing no code with it.
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace test {
+
+enum class number : std::uint8_t { f32, f16, bf16, int8 };
+
+/// One head's values as a format gives them back.
+std::vector<float> as_stored(std::span<const float> row, number format);
+
+/// The positions that a query sees, by renumbering the kept tokens as StreamingLLM does.
+std::vector<int> seen_by(int position, int layer_window, int sinks = 0, int window = 0);
+
+struct softmax_options {
+  double scale = 0;  // 0 is 1 / sqrt(width)
+  double soft_cap = 0;
+  const float* sink_logit = nullptr;
+};
+
+/// Attention for one query, in float64.
+class reference_softmax {
+ public:
+  explicit reference_softmax(softmax_options options = {}) : options_(options) {}
+
+  void add(std::span<const float> query, std::span<const float> key, std::span<const float> value);
+  /// Appends the output to `outputs`, and returns the log-sum-exp.
+  double finish(std::vector<double>& outputs) const;
+
+ private:
+  softmax_options options_;
+  std::vector<double> logits_;
+  std::vector<std::span<const float>> values_;
+};
+
+/// Relative L2 error; infinite if a value is NaN.
+double error_of(std::span<const float> found, std::span<const double> expected);
+
+/// Unit noise that depends only on the seed.
+std::vector<float> noise(std::size_t count, std::uint64_t seed);
+
+}  // namespace test

@@ -1,0 +1,164 @@
+#include "support/session.hpp"
+
+#include <cmath>
+#include <utility>
+
+namespace test {
+namespace {
+
+std::span<const float> part(const std::vector<float>& values, std::int64_t index, int width) {
+  return std::span(values).subspan(static_cast<std::size_t>(index * width), static_cast<std::size_t>(width));
+}
+
+void add_to(std::vector<float>& values, std::span<const float> more) { values.insert(values.end(), more.begin(), more.end()); }
+
+}  // namespace
+
+session::session(cache_spec spec, variant way) : spec_(std::move(spec)), way_(std::move(way)), cache_(make_cache(spec_, way_)) {
+  kvcache::model_shape& model = spec_.model;
+  if (model.value_size == 0) model.value_size = model.head_size;
+  first_width_ = spec_.storage.is_latent ? model.value_size : model.head_size;
+  second_width_ = spec_.storage.is_latent ? model.head_size - model.value_size : model.value_size;
+}
+
+kvcache::admission session::admit(const tokens& prompt) {
+  const kvcache::admission admitted = cache_->admit(prompt, {}).value();
+  sequences_[admitted.id.index] = {};
+  extend(admitted.id, prompt);
+  return admitted;
+}
+
+void session::append(kvcache::sequence_id id, const tokens& more) {
+  REQUIRE(cache_->reserve(id, more.size()));
+  extend(id, more);
+}
+
+kvcache::sequence_id session::fork(kvcache::sequence_id parent) {
+  const kvcache::sequence_id child = cache_->fork(parent);
+  sequences_[child.index] = sequences_.at(parent.index);
+  return child;
+}
+
+void session::truncate(kvcache::sequence_id id, std::size_t length) {
+  cache_->truncate(id, length);
+  sequences_.at(id.index).ids.resize(length);
+  sequences_.at(id.index).seeds.resize(length);
+}
+
+std::vector<float> session::step() {
+  const kvcache::step_plan& plan = cache_->prepare();
+  attend_result result;
+  for (int layer = 0; layer < spec_.model.layers; ++layer) {
+    write(plan, layer);
+    const attend_request request = made_queries(plan, layer);
+    result = cache_->attend(layer, request);
+    for (const kvcache::batch_row& row : plan.rows) check(row, layer, request, result);
+  }
+  commit(plan);
+  return result.output;
+}
+
+void session::fill() {
+  const kvcache::step_plan& plan = cache_->prepare();
+  for (int layer = 0; layer < spec_.model.layers; ++layer) write(plan, layer);
+  commit(plan);
+}
+
+planes session::stored(kvcache::sequence_id id, int layer, kvcache::position_range positions) const {
+  planes result;
+  for (int position = positions.begin; position < positions.end; ++position) {
+    const planes raw = made_planes(id.index, position, layer);
+    for (int head = 0; head < spec_.model.kv_heads; ++head) {
+      add_to(result.first, as_stored(part(raw.first, head, first_width_), spec_.storage.first));
+      add_to(result.second, as_stored(part(raw.second, head, second_width_), spec_.storage.second));
+    }
+  }
+  return result;
+}
+
+void session::extend(kvcache::sequence_id id, const tokens& more) {
+  history& sequence = sequences_.at(id.index);
+  for (const kvcache::token_id token : more) {
+    sequence.ids.push_back(token);
+    sequence.seeds.push_back(mix(sequence.seeds.empty() ? 0 : sequence.seeds.back(), token));
+  }
+}
+
+std::vector<float> session::made(int row, int position, int layer, int tensor, int count) const {
+  const std::uint64_t seed = mix(sequences_.at(row).seeds.at(static_cast<std::size_t>(position)), 4 * layer + tensor);
+  return as_stored(noise(static_cast<std::size_t>(count), seed), way_.inputs);
+}
+
+planes session::made_planes(int row, int position, int layer) const {
+  const int heads = spec_.model.kv_heads;
+  return {made(row, position, layer, 0, heads * first_width_), made(row, position, layer, 1, heads * second_width_)};
+}
+
+/// A sink query differs from its query exactly where a rotated one would.
+attend_request session::made_queries(const kvcache::step_plan& plan, int layer) const {
+  attend_request request = options;
+  const int count = spec_.model.query_heads * spec_.model.head_size;
+  const auto [sinks, window] = spec_.retention;
+  for (const kvcache::batch_row& row : plan.rows) {
+    for (int position = row.length - row.tokens; position < row.length; ++position) {
+      add_to(request.queries, made(row.table_row, position, layer, 2, count));
+      if (window != 0) add_to(request.sink_queries, made(row.table_row, position, layer, position < sinks + window ? 2 : 3, count));
+    }
+  }
+  return request;
+}
+
+void session::write(const kvcache::step_plan& plan, int layer) {
+  planes values;
+  for (const kvcache::batch_row& row : plan.rows) {
+    for (int position = row.length - row.tokens; position < row.length; ++position) {
+      const planes token = made_planes(row.table_row, position, layer);
+      add_to(values.first, token.first);
+      add_to(values.second, token.second);
+    }
+  }
+  cache_->write(layer, values);
+}
+
+void session::check(const kvcache::batch_row& row, int layer, const attend_request& request, const attend_result& result) const {
+  const kvcache::model_shape& model = spec_.model;
+  const int layer_window = model.windows.empty() ? 0 : model.windows[static_cast<std::size_t>(layer) % model.windows.size()];
+  const planes held = stored({.index = row.table_row}, layer, {0, row.length});
+  std::vector<float> keys;
+  for (int index = 0; index < row.length * model.kv_heads; ++index) {
+    add_to(keys, part(held.first, index, first_width_));
+    if (spec_.storage.is_latent) add_to(keys, part(held.second, index, second_width_));
+  }
+  const std::vector<float>& values = spec_.storage.is_latent ? held.first : held.second;
+
+  for (int token = 0; token < row.tokens; ++token) {
+    const int position = row.length - row.tokens + token;
+    const std::vector<int> seen = seen_by(position, layer_window, spec_.retention.sinks, spec_.retention.window);
+    std::vector<double> expected;
+    double worst_log_sum_exp = 0;
+    for (int head = 0; head < model.query_heads; ++head) {
+      const int query = (row.first_token + token) * model.query_heads + head;
+      reference_softmax softmax({request.scale, request.soft_cap, request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head});
+      for (const int key : seen) {
+        const int index = key * model.kv_heads + head / (model.query_heads / model.kv_heads);
+        softmax.add(part(key < spec_.retention.sinks ? request.sink_queries : request.queries, query, model.head_size),
+                    part(keys, index, model.head_size), part(values, index, model.value_size));
+      }
+      const double log_sum_exp = softmax.finish(expected);
+      const double error = std::abs(part(result.log_sum_exp, query, 1)[0] - log_sum_exp) / std::max(1.0, std::abs(log_sum_exp));
+      if (!(error <= worst_log_sum_exp)) worst_log_sum_exp = std::isnan(error) ? HUGE_VAL : error;
+    }
+    CAPTURE(way_.name, spec_.storage.first, spec_.storage.second, layer, row.table_row, position);
+    REQUIRE(error_of(part(result.output, row.first_token + token, model.query_heads * model.value_size), expected) < way_.tolerance);
+    REQUIRE(worst_log_sum_exp < way_.tolerance);
+  }
+}
+
+void session::commit(const kvcache::step_plan& plan) {
+  for (std::size_t index = 0; index < plan.rows.size(); ++index) {
+    const kvcache::batch_row& row = plan.rows[index];
+    cache_->commit(plan.sequences[index], std::span(sequences_.at(row.table_row).ids).last(static_cast<std::size_t>(row.tokens)));
+  }
+}
+
+}  // namespace test

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "support/device.hpp"
+
+namespace test {
+
+/// Drives a cache with a stand-in for a model, whose queries, keys and values are noise seeded by the
+/// tokens so far, and checks attention against the unpaged reference.
+class session {
+ public:
+  session(cache_spec spec, variant way);
+
+  attend_request options;  ///< Its scale, soft cap and sink logits are used in every step.
+
+  [[nodiscard]] device_cache& cache() { return *cache_; }
+
+  /// Admits a prompt, and reserves all that is not cached.
+  kvcache::admission admit(const tokens& prompt);
+  void append(kvcache::sequence_id id, const tokens& more);
+  kvcache::sequence_id fork(kvcache::sequence_id parent);
+  void truncate(kvcache::sequence_id id, std::size_t length);
+
+  /// Writes, attends, checks and commits all that is reserved. Returns the last layer's output.
+  std::vector<float> step();
+  /// Only writes and commits.
+  void fill();
+
+  /// What `gather` should return.
+  [[nodiscard]] planes stored(kvcache::sequence_id id, int layer, kvcache::position_range positions) const;
+
+ private:
+  struct history {
+    tokens ids;
+    std::vector<std::uint64_t> seeds;  // one for each prefix
+  };
+
+  void extend(kvcache::sequence_id id, const tokens& more);
+  [[nodiscard]] std::vector<float> made(int row, int position, int layer, int tensor, int count) const;
+  [[nodiscard]] planes made_planes(int row, int position, int layer) const;
+  [[nodiscard]] attend_request made_queries(const kvcache::step_plan& plan, int layer) const;
+  void write(const kvcache::step_plan& plan, int layer);
+  void check(const kvcache::batch_row& row, int layer, const attend_request& request, const attend_result& result) const;
+  void commit(const kvcache::step_plan& plan);
+
+  cache_spec spec_;
+  variant way_;
+  int first_width_;
+  int second_width_;
+  std::unique_ptr<device_cache> cache_;
+  std::map<int, history> sequences_;
+};
+
+}  // namespace test
