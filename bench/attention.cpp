@@ -24,8 +24,8 @@ struct attention_case {
 
   [[nodiscard]] std::string name(const std::string& format) const {
     using std::to_string;
-    return (new_tokens == 1 ? "decode/" : "prefill/") + format + "/" + to_string(query_heads) + "x" + to_string(kv_heads) + "x" +
-           to_string(head_size) + "/" + to_string(context);
+    return (new_tokens == 1 ? "decode/" : "prefill/") + format + "/" + to_string(query_heads) + "x" +
+           to_string(kv_heads) + "x" + to_string(head_size) + "/" + to_string(context);
   }
 
   [[nodiscard]] double flops() const {
@@ -60,7 +60,8 @@ kvcache::batch_view fill(Cache& cache, kvcache::cpu_context& cpu, const attentio
   const std::vector<float> values = random_values(shape.context, shape.kv_heads, shape.head_size);
   const auto write_all = [&] {
     const kvcache::batch_view batch = cache.prepare();
-    for (int layer = 0; layer < cache.view().layers(); ++layer) kvcache::write(cpu, cache.view().layer(layer), batch, values, values);
+    for (int layer = 0; layer < cache.view().layers(); ++layer)
+      kvcache::write(cpu, cache.view().layer(layer), batch, values, values);
     return batch;
   };
   const std::vector<kvcache::token_id> prompt(static_cast<std::size_t>(shape.context - shape.new_tokens));
@@ -72,12 +73,16 @@ kvcache::batch_view fill(Cache& cache, kvcache::cpu_context& cpu, const attentio
 }
 
 template <class Format>
-void run(benchmark::State& state, kvcache::cpu_context& cpu, const bench::machine_limits& limits, const attention_case& shape) {
+void run(benchmark::State& state, kvcache::cpu_context& cpu, const bench::machine_limits& limits,
+         const attention_case& shape) {
   using cache_type = kvcache::cache<kvcache::kv<Format>, kvcache::lru, kvcache::cpu_backend, bench::shuffled_allocator>;
-  kvcache::cache_config config{
-      .model = {.layers = 1, .query_heads = shape.query_heads, .kv_heads = shape.kv_heads, .head_size = shape.head_size},
-      .block_size = block_size};
-  const std::size_t layer_bytes = cache_type::block_bytes(config) * static_cast<std::size_t>(shape.context / block_size);
+  kvcache::cache_config config{.model = {.layers = 1,
+                                         .query_heads = shape.query_heads,
+                                         .kv_heads = shape.kv_heads,
+                                         .head_size = shape.head_size},
+                               .block_size = block_size};
+  const std::size_t layer_bytes =
+      cache_type::block_bytes(config) * static_cast<std::size_t>(shape.context / block_size);
   const std::size_t layers = (rotation_bytes + layer_bytes - 1) / layer_bytes;
   config.model.layers = static_cast<int>(layers);
   config.pool_bytes = layers * layer_bytes;
@@ -95,8 +100,10 @@ void run(benchmark::State& state, kvcache::cpu_context& cpu, const bench::machin
     const double flop_rate = limits.flops_per_second();
     const double bandwidth = limits.bytes_per_second();
     const double seconds = bench::seconds_of([&] {
-      for (int layer = 0; layer < layers_a_round; ++layer) kvcache::attend(cpu, cache.view().layer(layer), batch, queries, output);
-    }) / layers_a_round;
+                             for (int layer = 0; layer < layers_a_round; ++layer)
+                               kvcache::attend(cpu, cache.view().layer(layer), batch, queries, output);
+                           }) /
+                           layers_a_round;
     const double floor = std::max(static_cast<double>(layer_bytes) / bandwidth, shape.flops() / flop_rate);
     state.SetIterationTime(seconds);
     samples["roofline"].push_back(floor / seconds);
@@ -113,7 +120,8 @@ void run(benchmark::State& state, kvcache::cpu_context& cpu, const bench::machin
 template <class Format>
 void add_cases(const std::string& format, kvcache::cpu_context& cpu, const bench::machine_limits& limits) {
   for (const attention_case& shape : cases) {
-    benchmark::RegisterBenchmark(shape.name(format).c_str(), [&](benchmark::State& state) { run<Format>(state, cpu, limits, shape); })
+    benchmark::RegisterBenchmark(shape.name(format).c_str(),
+                                 [&](benchmark::State& state) { run<Format>(state, cpu, limits, shape); })
         ->Iterations(rounds)
         ->UseManualTime()
         ->Unit(benchmark::kMillisecond);

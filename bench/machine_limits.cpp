@@ -77,7 +77,9 @@ double machine_limits::bytes_per_second() const {
   double best = 0;
   for (const auto pattern : {read<1, 0>, read<2, 2048>, read<4, 0>, read<4, 4096, 1>, read<8, 512>, read<8, 2048, 1>}) {
     const double seconds = seconds_of([&] {
-      context_->parallel_for(context_->threads(), [&](int thread) { pattern(buffer_.data() + static_cast<std::size_t>(thread) * share, share); });
+      context_->parallel_for(context_->threads(), [&](int thread) {
+        pattern(buffer_.data() + static_cast<std::size_t>(thread) * share, share);
+      });
     });
     best = std::max(best, static_cast<double>(share) * context_->threads() / seconds);
   }
@@ -85,7 +87,8 @@ double machine_limits::bytes_per_second() const {
 }
 
 double machine_limits::flops_per_second() const {
-  const double seconds = seconds_of([&] { context_->parallel_for(context_->threads(), [](int /*thread*/) { multiply_add(); }); });
+  const double seconds =
+      seconds_of([&] { context_->parallel_for(context_->threads(), [](int /*thread*/) { multiply_add(); }); });
   constexpr std::size_t lanes = vector_bytes / sizeof(float);
   return 2.0 * lanes * chains * rounds * context_->threads() / seconds;
 }

@@ -9,7 +9,7 @@ target_include_directories(llm PUBLIC .)
 target_link_libraries(llm PUBLIC kvcache::kvcache nlohmann_json::nlohmann_json PRIVATE Eigen3::Eigen pcre2)
 # g++ 12 warns inside its own AVX-512 header.
 set_source_files_properties(llm/matrix.cpp PROPERTIES
-  COMPILE_OPTIONS "${KVCACHE_NATIVE_FLAGS};$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+  COMPILE_OPTIONS "${KVCACHE_NATIVE_FLAGS};$<$<CONFIG:Release>:-O3>;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 
 add_executable(kvcache-decode decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp)
 target_link_libraries(kvcache-decode PRIVATE llm CLI11::CLI11)

@@ -10,6 +10,9 @@ target_compile_options(test_settings INTERFACE -UNDEBUG $<$<NOT:$<CONFIG:Debug>>
 add_library(sanitizers INTERFACE)
 if(KVCACHE_SANITIZE)
   target_compile_options(sanitizers INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Checks as calls, and none of those that AddressSanitizer repeats: inline, they triple the build time.
+  target_compile_options(sanitizers INTERFACE -fno-sanitize=null,object-size,pointer-overflow,vptr
+    $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   target_link_options(sanitizers INTERFACE -fsanitize=address,undefined)
 endif()
 
@@ -28,23 +31,34 @@ target_link_libraries(test_manager PRIVATE reference sanitizers)
 add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/kernel_calls.cpp cpu/thread_pool.cpp)
 target_link_libraries(test_cpu PRIVATE kernel_cases reference sanitizers)
 
+add_executable(test_docs docs/samples.cpp)
+target_link_libraries(test_docs PRIVATE test_settings)
+
+add_custom_target(tests)
+add_dependencies(tests test_manager test_cpu test_docs kvcache-decode kvcache-quickstart)
+
 # Registers each test case of a Catch2 program with CTest.
 include(Catch)
 function(kvcache_add_cases program label)
-  catch_discover_tests(${program} TEST_PREFIX "${label}: " EXTRA_ARGS --rng-seed 1 PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4)
+  catch_discover_tests(${program} TEST_PREFIX "${label}/" EXTRA_ARGS --rng-seed 1 PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4)
 endfunction()
 kvcache_add_cases(test_manager manager)
 kvcache_add_cases(test_cpu cpu)
+kvcache_add_cases(test_docs docs)
 
 function(kvcache_add_script label name script)
-  add_test(NAME "${label}: ${name}" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
-  set_tests_properties("${label}: ${name}" PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 ENVIRONMENT
+  add_test(NAME "${label}/${name}" COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+  set_tests_properties("${label}/${name}" PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 ENVIRONMENT
     "KVCACHE_DECODE=$<TARGET_FILE:kvcache-decode>;CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
 endfunction()
+kvcache_add_script(project "headers under g++" project/test_headers.py g++)
+kvcache_add_script(project "headers under clang" project/test_headers.py clang++)
+kvcache_add_script(project "CMake consumers" project/test_cmake.py)
+kvcache_add_script(project "layering and code samples" project/test_structure.py)
 kvcache_add_script(decode "small random models" decode/test_tiny_models.py)
 kvcache_add_script(decode "fetching by name" decode/test_hub.py)
 kvcache_add_script(decode "the real model" decode/test_real_model.py)
-set_tests_properties("decode: the real model" PROPERTIES RUN_SERIAL ON)
+set_tests_properties("decode/the real model" PROPERTIES RUN_SERIAL ON)
 
-add_test(NAME "examples: quickstart" COMMAND kvcache-quickstart)
-set_tests_properties("examples: quickstart" PROPERTIES LABELS examples PASS_REGULAR_EXPRESSION "a: 0 .*a: 99 .*b: 0 ")
+add_test(NAME "examples/quickstart" COMMAND kvcache-quickstart)
+set_tests_properties("examples/quickstart" PROPERTIES LABELS examples PASS_REGULAR_EXPRESSION "a: 0 .*a: 99 .*b: 0 ")

@@ -19,8 +19,9 @@ void run_with(const job& work, Attention& attention, Eviction eviction) {
 
   for (request& next : work.requests) {
     if (!cache.fits(next.prompt_size, work.chosen.chunk)) {
-      throw std::runtime_error("a prompt of " + std::to_string(next.prompt_size) + " tokens can never fit in the pool's " +
-                               std::to_string(cache.statistics().blocks) + " blocks of " + std::to_string(cache.view().layer(0).block_size) +
+      throw std::runtime_error("a prompt of " + std::to_string(next.prompt_size) +
+                               " tokens can never fit in the pool's " + std::to_string(cache.statistics().blocks) +
+                               " blocks of " + std::to_string(cache.view().layer(0).block_size) +
                                " tokens: raise --pool-mib");
     }
     next.arrival = request::clock::now();
@@ -38,7 +39,9 @@ void choose_eviction(const job& work, Attention& attention) {
   if (chosen.eviction == "lru") run_with<Format>(work, attention, kvcache::lru());
   if (chosen.eviction == "lfu") run_with<Format>(work, attention, kvcache::lfu());
   if (chosen.eviction == "fifo") run_with<Format>(work, attention, kvcache::fifo());
-  if (chosen.streams()) run_with<Format>(work, attention, kvcache::sink_window<>({.sinks = chosen.sinks, .window = chosen.budget - chosen.sinks}));
+  if (chosen.streams())
+    run_with<Format>(work, attention,
+                     kvcache::sink_window<>({.sinks = chosen.sinks, .window = chosen.budget - chosen.sinks}));
 }
 
 template <class Attention>

@@ -77,8 +77,9 @@ class engine {
     for (std::size_t row = 0; row < plan.rows.size(); ++row) {
       std::copy_n(unfed(*running_[row]).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
     }
-    model_.forward(tokens_, plan.positions, plan.sink_positions,
-                   [&](int layer, const llm::attention_tensors& tensors) { attention_(cache_.view().layer(layer), batch, tensors); });
+    model_.forward(tokens_, plan.positions, plan.sink_positions, [&](int layer, const llm::attention_tensors& tensors) {
+      attention_(cache_.view().layer(layer), batch, tensors);
+    });
   }
 
   /// Commits what was fed, extends each request that has fed everything, and releases those that end.

@@ -11,7 +11,8 @@
 namespace decode {
 namespace {
 
-std::vector<request> make_requests(const options& chosen, const llm::model_files& files, const llm::tokenizer& tokenizer, std::size_t longest_context) {
+std::vector<request> make_requests(const options& chosen, const llm::model_files& files,
+                                   const llm::tokenizer& tokenizer, std::size_t longest_context) {
   const auto chat = chosen.raw ? std::nullopt : std::optional(llm::chat_template(files));
   std::vector<request> requests;
   for (const std::string& prompt : chosen.prompts) {
@@ -19,10 +20,12 @@ std::vector<request> make_requests(const options& chosen, const llm::model_files
     const std::string name = "prompt " + std::to_string(requests.size() + 1);
     if (tokens.empty()) throw std::runtime_error(name + " is empty");
     if (!chosen.streams() && tokens.size() > longest_context) {
-      throw std::runtime_error(name + " has " + std::to_string(tokens.size()) + " tokens and can never fit the model's context of " +
-                               std::to_string(longest_context) + ": shorten it, or use --eviction sink-window");
+      throw std::runtime_error(name + " has " + std::to_string(tokens.size()) +
+                               " tokens and can never fit the model's context of " + std::to_string(longest_context) +
+                               ": shorten it, or use --eviction sink-window");
     }
-    requests.push_back({.tokens = tokens, .prompt_size = tokens.size(), .random = std::mt19937(chosen.seed + requests.size())});
+    requests.push_back(
+        {.tokens = tokens, .prompt_size = tokens.size(), .random = std::mt19937(chosen.seed + requests.size())});
   }
   return requests;
 }
@@ -30,7 +33,8 @@ std::vector<request> make_requests(const options& chosen, const llm::model_files
 void run(const options& chosen) {
   const llm::model_files files(chosen.model);
   const llm::llama_config config = llm::read_config(files);
-  const auto tokenizer = files.read_json("tokenizer.json", [](const nlohmann::json& file) { return llm::tokenizer(file); });
+  const auto tokenizer =
+      files.read_json("tokenizer.json", [](const nlohmann::json& file) { return llm::tokenizer(file); });
   std::vector<request> requests = make_requests(chosen, files, tokenizer, config.longest_context);
 
   kvcache::cpu_context cpu(chosen.threads);

@@ -15,11 +15,13 @@ options parse_options(int argc, char** argv) {
 
   app.add_option("--model", chosen.model, "A Hugging Face name, or a folder")->type_name("NAME_OR_FOLDER");
   // A callback, because CLI11 would read a vector's "[a,b]" as two values.
-  app.add_option_function<std::string>("--prompt", [&](const std::string& prompt) { chosen.prompts.push_back(prompt); },
-                                       "A request; repeat it for several at once")
+  app.add_option_function<std::string>(
+         "--prompt", [&](const std::string& prompt) { chosen.prompts.push_back(prompt); },
+         "A request; repeat it for several at once")
       ->required()
       ->trigger_on_parse();
-  auto* system = app.add_option_function<std::string>("--system", [&](const std::string& text) { chosen.system = text; }, "The system prompt of every request");
+  auto* system = app.add_option_function<std::string>(
+      "--system", [&](const std::string& text) { chosen.system = text; }, "The system prompt of every request");
   app.add_flag("--raw", chosen.raw, "Use no chat template")->excludes(system);
 
   app.add_option("--max-tokens", chosen.max_tokens, "The longest answer")->check(counts);
@@ -27,12 +29,16 @@ options parse_options(int argc, char** argv) {
   app.add_option("--temperature", chosen.temperature, "0 is greedy")->check(CLI::Range(0.0, 100.0));
   app.add_option("--seed", chosen.seed, "For a temperature above 0");
 
-  app.add_option("--storage", chosen.storage, "The format of keys and values")->check(CLI::IsMember({"f32", "f16", "bf16", "int8"}));
+  app.add_option("--storage", chosen.storage, "The format of keys and values")
+      ->check(CLI::IsMember({"f32", "f16", "bf16", "int8"}));
   app.add_option("--eviction", chosen.eviction, "The eviction policy")
       ->transform(CLI::IsMember({"lru", "lfu", "fifo", "sink-window"}))
       ->transform([](const std::string& name) { return name == "sink_window" ? "sink-window" : name; });
-  const auto* budget = app.add_option("--budget", chosen.budget, "For sink-window: tokens that a request keeps, sinks included")->check(counts);
-  const auto* sinks = app.add_option("--sinks", chosen.sinks, "For sink-window: first tokens that stay")->check(CLI::Range(0, 1'000'000));
+  const auto* budget =
+      app.add_option("--budget", chosen.budget, "For sink-window: tokens that a request keeps, sinks included")
+          ->check(counts);
+  const auto* sinks = app.add_option("--sinks", chosen.sinks, "For sink-window: first tokens that stay")
+                          ->check(CLI::Range(0, 1'000'000));
   app.add_option("--pool-mib", chosen.pool_mib, "The size of the cache")->check(CLI::Range(0.001, 1e7));
   app.add_option("--chunk", chosen.chunk, "Prompt tokens that one step reads")->check(counts);
   app.add_option("--threads", chosen.threads, "0 is one for each CPU")->check(CLI::Range(0, 1024));
@@ -40,8 +46,11 @@ options parse_options(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
-    if (!chosen.streams() && budget->count() + sinks->count() > 0) throw CLI::ValidationError("--budget and --sinks need --eviction sink-window");
-    if (chosen.budget <= chosen.sinks) throw CLI::ValidationError("--budget must be at least " + std::to_string(chosen.sinks + 1) + ", one more than --sinks");
+    if (!chosen.streams() && budget->count() + sinks->count() > 0)
+      throw CLI::ValidationError("--budget and --sinks need --eviction sink-window");
+    if (chosen.budget <= chosen.sinks)
+      throw CLI::ValidationError("--budget must be at least " + std::to_string(chosen.sinks + 1) +
+                                 ", one more than --sinks");
   } catch (const CLI::ParseError& error) {
     std::exit(app.exit(error));
   }

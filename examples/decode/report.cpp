@@ -25,9 +25,9 @@ double tokens_per_second(const request& done) {
 double to_hundredths(double value) { return std::round(value * 100) / 100; }
 
 void print_figures(const request& done) {
-  std::cout << std::fixed << std::setprecision(0) << "\n[first token " << ttft_ms(done) << " ms | " << done.answer().size() << " tokens at "
-            << std::setprecision(1) << tokens_per_second(done) << "/s | " << done.cache_read_tokens.value_or(0) << " of " << done.prompt_size
-            << " prompt tokens from the cache";
+  std::cout << std::fixed << std::setprecision(0) << "\n[first token " << ttft_ms(done) << " ms | "
+            << done.answer().size() << " tokens at " << std::setprecision(1) << tokens_per_second(done) << "/s | "
+            << done.cache_read_tokens.value_or(0) << " of " << done.prompt_size << " prompt tokens from the cache";
   if (done.preemptions > 0) std::cout << " | preempted " << done.preemptions << "x";
   std::cout << "]\n\n";
 }
@@ -44,16 +44,19 @@ void report::update() {
     } else {
       print_figures(current);
     }
-    if (current.finish_reason == "pool_full") std::cerr << "warning: answer " << current_ + 1 << " filled the whole pool and was cut short: raise --pool-mib\n";
-    if (current.finish_reason == "context_limit") std::cerr << "warning: answer " << current_ + 1 << " was cut short at the model's longest context\n";
+    if (current.finish_reason == "pool_full")
+      std::cerr << "warning: answer " << current_ + 1 << " filled the whole pool and was cut short: raise --pool-mib\n";
+    if (current.finish_reason == "context_limit")
+      std::cerr << "warning: answer " << current_ + 1 << " was cut short at the model's longest context\n";
   }
   std::cout.flush();
 }
 
 void report::finish(const kvcache::cache_statistics& statistics) const {
   if (options_->json) return;
-  std::cout << "Cache: " << options_->storage << ", " << options_->eviction << "; " << statistics.cached_tokens << " of " << statistics.prompt_tokens
-            << " prompt tokens reused; " << statistics.idle_blocks << " of " << statistics.blocks << " blocks hold prefixes.\n";
+  std::cout << "Cache: " << options_->storage << ", " << options_->eviction << "; " << statistics.cached_tokens
+            << " of " << statistics.prompt_tokens << " prompt tokens reused; " << statistics.idle_blocks << " of "
+            << statistics.blocks << " blocks hold prefixes.\n";
 }
 
 std::string report::text_of(std::span<const kvcache::token_id> tokens) const {

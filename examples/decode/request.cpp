@@ -9,11 +9,14 @@ namespace {
 
 kvcache::token_id sample(std::span<const float> logits, double temperature, std::mt19937& random) {
   const auto best = std::max_element(logits.begin(), logits.end());
-  if (!std::isfinite(*best)) throw std::runtime_error("the logits are not finite: the weights are damaged, or keys or values overflow this --storage");
+  if (!std::isfinite(*best))
+    throw std::runtime_error(
+        "the logits are not finite: the weights are damaged, or keys or values overflow this --storage");
   if (temperature == 0) return static_cast<kvcache::token_id>(best - logits.begin());
 
   std::vector<double> weights(logits.size());
-  std::transform(logits.begin(), logits.end(), weights.begin(), [&](float logit) { return std::exp((logit - *best) / temperature); });
+  std::transform(logits.begin(), logits.end(), weights.begin(),
+                 [&](float logit) { return std::exp((logit - *best) / temperature); });
   return std::discrete_distribution<kvcache::token_id>(weights.begin(), weights.end())(random);
 }
 

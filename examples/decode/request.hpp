@@ -22,7 +22,7 @@ struct request {
   std::size_t prompt_size = 0;
   std::mt19937 random;  ///< Its own, so that batching does not change what it samples.
 
-  kvcache::sequence_id sequence{};               ///< While it runs.
+  kvcache::sequence_id sequence{};                 ///< While it runs.
   std::optional<std::size_t> cache_read_tokens{};  ///< At its first admission.
   int preemptions = 0;
   std::string_view finish_reason{};  ///< Empty until it is done.

@@ -44,7 +44,8 @@ std::string byte_pairs::fallback_for(unsigned char byte) {
 
 token_id byte_pairs::id_of(const std::string& token) const {
   const auto found = vocabulary_.find(token);
-  if (found == vocabulary_.end()) throw std::runtime_error("a merge uses '" + token + "', which is not in the vocabulary");
+  if (found == vocabulary_.end())
+    throw std::runtime_error("a merge uses '" + token + "', which is not in the vocabulary");
   return found->second;
 }
 

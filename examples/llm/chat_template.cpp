@@ -29,11 +29,15 @@ chat_template::chat_template(const model_files& files) {
     format_ = {.start = "", .before_role = "<|im_start|>", .after_role = "\n", .after_text = "<|im_end|>\n"};
     default_system_ = pattern(R"(<\|im_start\|>system\n\K[^'"{<]+(?=<\|im_end\|>))").find(source);
   } else if (uses("<|start_header_id|>")) {
-    format_ = {.start = "<|begin_of_text|>", .before_role = "<|start_header_id|>", .after_role = "<|end_header_id|>\n\n", .after_text = "<|eot_id|>"};
+    format_ = {.start = "<|begin_of_text|>",
+               .before_role = "<|start_header_id|>",
+               .after_role = "<|end_header_id|>\n\n",
+               .after_text = "<|eot_id|>"};
   } else if (uses("<|user|>\n") && uses("eos_token")) {
     format_ = {.start = "", .before_role = "<|", .after_role = "|>\n", .after_text = "</s>\n"};
   } else {
-    throw std::runtime_error("the model '" + files.name() + "' has " + (source.empty() ? "no chat template" : "a chat template of an unknown format") +
+    throw std::runtime_error("the model '" + files.name() + "' has " +
+                             (source.empty() ? "no chat template" : "a chat template of an unknown format") +
                              ": pass --raw, with the prompt as the model expects it");
   }
 }
@@ -41,7 +45,8 @@ chat_template::chat_template(const model_files& files) {
 std::string chat_template::apply(const std::optional<std::string>& system, const std::string& user) const {
   const auto header = [&](const std::string& role) { return format_.before_role + role + format_.after_role; };
   std::string text = format_.start;
-  if (const auto& instructions = system ? system : default_system_) text += header("system") + *instructions + format_.after_text;
+  if (const auto& instructions = system ? system : default_system_)
+    text += header("system") + *instructions + format_.after_text;
   return text + header("user") + user + format_.after_text + header("assistant");
 }
 

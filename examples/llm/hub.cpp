@@ -38,7 +38,9 @@ std::string first_word_of(const fs::path& file) {
   return word;
 }
 
-fs::path hub_home() { return environment("HF_HOME", environment("XDG_CACHE_HOME", environment("HOME", ".") + "/.cache") + "/huggingface"); }
+fs::path hub_home() {
+  return environment("HF_HOME", environment("XDG_CACHE_HOME", environment("HOME", ".") + "/.cache") + "/huggingface");
+}
 
 bool is_offline() {
   const std::string value = lower_case(environment("HF_HUB_OFFLINE"));
@@ -48,7 +50,8 @@ bool is_offline() {
 /// A file of this process's own, removed unless it has been renamed.
 class scratch_file {
  public:
-  explicit scratch_file(const fs::path& stem) : path_(stem.string() + "." + std::to_string(::getpid()) + ".incomplete") {}
+  explicit scratch_file(const fs::path& stem)
+      : path_(stem.string() + "." + std::to_string(::getpid()) + ".incomplete") {}
   scratch_file(const scratch_file&) = delete;
   scratch_file& operator=(const scratch_file&) = delete;
   ~scratch_file() {
@@ -64,7 +67,8 @@ class scratch_file {
 /// Options go through curl's standard input, so no shell reads them and no process list shows a token.
 void curl(const std::string& url, const fs::path& output, const char* options) {
   std::ostringstream config;
-  config << options << "location\ngloboff\nconnect-timeout = 30\nurl = " << std::quoted(url) << "\noutput = " << std::quoted(output.string()) << '\n';
+  config << options << "location\ngloboff\nconnect-timeout = 30\nurl = " << std::quoted(url)
+         << "\noutput = " << std::quoted(output.string()) << '\n';
   if (const std::string token = environment("HF_TOKEN", first_word_of(hub_home() / "token")); !token.empty()) {
     config << "header = " << std::quoted("Authorization: Bearer " + token) << '\n';
   }
@@ -111,7 +115,9 @@ hub_model::hub_model(std::string name) : name_(std::move(name)) {
   folder_ = fs::path(environment("HF_HUB_CACHE", hub_home() / "hub")) / folder;
 }
 
-bool hub_model::is_name(const std::string& text) { return pattern(R"(\A(\w[\w.-]*/)?\w[\w.-]*\z)").find(text).has_value(); }
+bool hub_model::is_name(const std::string& text) {
+  return pattern(R"(\A(\w[\w.-]*/)?\w[\w.-]*\z)").find(text).has_value();
+}
 
 std::string hub_model::cached_commit() const { return first_word_of(folder_ / "refs" / "main"); }
 
@@ -119,11 +125,13 @@ std::optional<fs::path> hub_model::fetch(const std::string& file) const {
   std::string commit = cached_commit();
   const auto in = [&](const char* part) { return folder_ / part / commit / file; };
   if (!commit.empty() && fs::exists(in("snapshots"))) return in("snapshots");
-  if (is_offline() && commit.empty()) throw std::runtime_error(name_ + " is not in the Hugging Face cache, and HF_HUB_OFFLINE is set");
+  if (is_offline() && commit.empty())
+    throw std::runtime_error(name_ + " is not in the Hugging Face cache, and HF_HUB_OFFLINE is set");
   if (is_offline() || (!commit.empty() && fs::exists(in(".no_exist")))) return std::nullopt;
 
   // Once one file is cached, the others come from the same commit.
-  const std::string url = environment("HF_ENDPOINT", "https://huggingface.co") + "/" + name_ + "/resolve/" + (commit.empty() ? "main" : commit) + "/" + file;
+  const std::string url = environment("HF_ENDPOINT", "https://huggingface.co") + "/" + name_ + "/resolve/" +
+                          (commit.empty() ? "main" : commit) + "/" + file;
   const remote_file remote = describe(url);
   if (remote.status == 404 && !commit.empty()) {
     fs::create_directories(in(".no_exist").parent_path());
@@ -131,13 +139,14 @@ std::optional<fs::path> hub_model::fetch(const std::string& file) const {
     return std::nullopt;
   }
   if (remote.status != 200 || remote.commit.empty() || remote.etag.empty()) {
-    throw std::runtime_error("'" + name_ + "' is no folder, and the hub does not serve it (HTTP " + std::to_string(remote.status) + " for " + url +
-                             "); a gated model needs HF_TOKEN");
+    throw std::runtime_error("'" + name_ + "' is no folder, and the hub does not serve it (HTTP " +
+                             std::to_string(remote.status) + " for " + url + "); a gated model needs HF_TOKEN");
   }
 
   commit = remote.commit;
   const fs::path blob = folder_ / "blobs" / remote.etag;
-  for (const fs::path& folder : {blob.parent_path(), in("snapshots").parent_path(), folder_ / "refs"}) fs::create_directories(folder);
+  for (const fs::path& folder : {blob.parent_path(), in("snapshots").parent_path(), folder_ / "refs"})
+    fs::create_directories(folder);
   if (!fs::exists(blob)) {
     std::cerr << "Downloading " << name_ << '/' << file << '\n';
     const scratch_file download(blob);

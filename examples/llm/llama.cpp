@@ -7,7 +7,9 @@
 namespace llm {
 namespace {
 
-std::span<float> row_of(std::span<float> values, std::size_t row, std::size_t width) { return values.subspan(row * width, width); }
+std::span<float> row_of(std::span<float> values, std::size_t row, std::size_t width) {
+  return values.subspan(row * width, width);
+}
 
 }  // namespace
 
@@ -17,7 +19,8 @@ llama::llama(const model_files& files, llama_config config, const kvcache::cpu_c
       tensors_(files),
       embeddings_(tensors_.get_matrix("model.embed_tokens.weight", config_.vocabulary, config_.hidden_size)),
       final_norm_(tensors_.get_vector("model.norm.weight", config_.hidden_size)),
-      head_(config_.ties_embeddings ? embeddings_ : tensors_.get_matrix("lm_head.weight", config_.vocabulary, config_.hidden_size)) {
+      head_(config_.ties_embeddings ? embeddings_
+                                    : tensors_.get_matrix("lm_head.weight", config_.vocabulary, config_.hidden_size)) {
   for (int index = 0; index < config_.attention.layers; ++index) layers_.push_back(load_layer(index));
 }
 
@@ -49,7 +52,8 @@ void llama::forward(std::span<const kvcache::token_id> tokens, std::span<const s
   hidden_.resize(tokens.size() * config_.hidden_size);
   for (std::size_t token = 0; token < tokens.size(); ++token) {
     const auto id = static_cast<std::size_t>(tokens[token]);
-    if (id >= config_.vocabulary) throw std::runtime_error("the tokenizer made token " + std::to_string(id) + ", which the model does not have");
+    if (id >= config_.vocabulary)
+      throw std::runtime_error("the tokenizer made token " + std::to_string(id) + ", which the model does not have");
     embeddings_.read_rows(id, row_of(hidden_, token, config_.hidden_size));
   }
 
@@ -69,7 +73,8 @@ void llama::forward(std::span<const kvcache::token_id> tokens, std::span<const s
     rotate(keys_, positions);
 
     attended_.resize(queries_.size());
-    attend(index++, {.queries = queries_, .sink_queries = sink_queries_, .keys = keys_, .values = values_, .output = attended_});
+    attend(index++,
+           {.queries = queries_, .sink_queries = sink_queries_, .keys = keys_, .values = values_, .output = attended_});
     add_to_hidden(weights.output, attended_);
     feed_forward(weights);
   }
@@ -115,14 +120,16 @@ void llama::normalise(std::span<const float> input, std::span<const float> gains
     const auto row = row_of(normalised_, token, gains.size());
     double squares = 0;
     for (const double value : row) squares += value * value;
-    const auto factor = static_cast<float>(1 / std::sqrt(squares / static_cast<double>(row.size()) + config_.norm_epsilon));
+    const auto factor =
+        static_cast<float>(1 / std::sqrt(squares / static_cast<double>(row.size()) + config_.norm_epsilon));
     for (std::size_t i = 0; i < row.size(); ++i) row[i] = row[i] * factor * gains[i];
   }
 }
 
 void llama::rotate(std::span<float> heads, std::span<const std::int32_t> positions) const {
   for (std::size_t token = 0; token < positions.size(); ++token) {
-    config_.rope.apply(row_of(heads, token, heads.size() / positions.size()), config_.attention.head_size, positions[token]);
+    config_.rope.apply(row_of(heads, token, heads.size() / positions.size()), config_.attention.head_size,
+                       positions[token]);
   }
 }
 

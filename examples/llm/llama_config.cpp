@@ -12,7 +12,8 @@ int count(const json& config, const std::string& key, std::optional<int> fallbac
   constexpr int most = 1 << 30;
   const auto value = field<double>(config, key, fallback);
   if (!(value >= 1 && value <= most) || value != static_cast<int>(value)) {
-    throw std::runtime_error(key + " (" + config.value(key, json(value)).dump() + ") must be a whole number from 1 to " + std::to_string(most));
+    throw std::runtime_error(key + " (" + config.value(key, json(value)).dump() +
+                             ") must be a whole number from 1 to " + std::to_string(most));
   }
   return static_cast<int>(value);
 }
@@ -37,13 +38,15 @@ kvcache::rope read_rope(const json& config, int head_size) {
   const auto type = field<std::string>(scaling, "rope_type", field<std::string>(scaling, "type", "default"));
   kvcache::rope plain(head_size, field<double>(scaling, "rope_theta", field<double>(config, "rope_theta", 10'000)));
   if (type == "default") return plain;
-  if (type != "linear" && type != "llama3") throw std::runtime_error("the RoPE scaling '" + type + "' is not supported, only linear and llama3");
+  if (type != "linear" && type != "llama3")
+    throw std::runtime_error("the RoPE scaling '" + type + "' is not supported, only linear and llama3");
 
   std::vector<double> frequencies;
   for (const double frequency : plain.frequencies()) {
     double unscaled = 0;  // Llama 3 slows only the pairs that turn few times within its original context.
     if (type == "llama3") {
-      const double turns = field<double>(scaling, "original_max_position_embeddings") * frequency / (2 * std::numbers::pi);
+      const double turns =
+          field<double>(scaling, "original_max_position_embeddings") * frequency / (2 * std::numbers::pi);
       const auto low = field<double>(scaling, "low_freq_factor");
       unscaled = std::clamp((turns - low) / (field<double>(scaling, "high_freq_factor") - low), 0.0, 1.0);
     }
@@ -65,7 +68,8 @@ llama_config read_model(const json& config) {
   if (const auto activation = field<std::string>(config, "hidden_act", "silu"); activation != "silu") {
     throw std::runtime_error("the activation '" + activation + "' is not supported, only silu");
   }
-  if (!config.value("quantization_config", json()).is_null()) throw std::runtime_error("quantized weights are not supported");
+  if (!config.value("quantization_config", json()).is_null())
+    throw std::runtime_error("quantized weights are not supported");
 
   const kvcache::model_shape attention = read_attention(config);
   return {.attention = attention,
@@ -84,7 +88,8 @@ llama_config read_model(const json& config) {
 llama_config read_config(const model_files& files) {
   llama_config config = files.read_json("config.json", read_model);
   if (files.find("generation_config.json")) {
-    if (auto stops = files.read_json("generation_config.json", read_stop_tokens); !stops.empty()) config.stop_tokens = std::move(stops);
+    if (auto stops = files.read_json("generation_config.json", read_stop_tokens); !stops.empty())
+      config.stop_tokens = std::move(stops);
   }
   return config;
 }

@@ -19,7 +19,8 @@ Eigen::Index signed_size(std::size_t size) { return static_cast<Eigen::Index>(si
 template <class Number>
 void convert(const std::byte* data, std::size_t first, std::span<float> values) {
   const auto* numbers = reinterpret_cast<const Number*>(data) + first;
-  std::transform(numbers, numbers + values.size(), values.begin(), [](Number number) { return static_cast<float>(number); });
+  std::transform(numbers, numbers + values.size(), values.begin(),
+                 [](Number number) { return static_cast<float>(number); });
 }
 
 }  // namespace

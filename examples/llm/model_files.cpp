@@ -9,7 +9,8 @@ namespace fs = std::filesystem;
 
 model_files::model_files(std::string name_or_folder) : name_(std::move(name_or_folder)) {
   if (fs::is_directory(name_)) return;
-  if (fs::exists(name_)) throw std::runtime_error("'" + name_ + "' is a file: give the folder with config.json and the safetensors weights");
+  if (fs::exists(name_))
+    throw std::runtime_error("'" + name_ + "' is a file: give the folder with config.json and the safetensors weights");
   if (!hub_model::is_name(name_)) throw std::runtime_error("the model folder '" + name_ + "' does not exist");
   hub_.emplace(name_);
 }

@@ -21,7 +21,8 @@ std::string message_of(int error) {
 pattern::pattern(const std::string& expression) {
   int error = 0;
   PCRE2_SIZE offset = 0;
-  code_ = {pcre2_compile(reinterpret_cast<PCRE2_SPTR>(expression.data()), expression.size(), PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr),
+  code_ = {pcre2_compile(reinterpret_cast<PCRE2_SPTR>(expression.data()), expression.size(), PCRE2_UTF | PCRE2_UCP,
+                         &error, &offset, nullptr),
            pcre2_code_free};
   if (!code_) throw std::runtime_error("bad regular expression " + expression + ": " + message_of(error));
 }
@@ -36,11 +37,13 @@ std::string pattern::escape(std::string_view text) {
 }
 
 std::vector<pattern::piece> pattern::split(std::string_view text) const {
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
+                                                                                  pcre2_match_data_free);
   std::vector<piece> pieces;
   std::size_t done = 0;
   for (std::uint32_t options = PCRE2_NOTEMPTY; done < text.size(); options |= PCRE2_NO_UTF_CHECK) {
-    const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), done, options, match.get(), nullptr);
+    const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), done, options,
+                                   match.get(), nullptr);
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) throw std::runtime_error("the text cannot be read: " + message_of(result));
     const PCRE2_SIZE* span = pcre2_get_ovector_pointer(match.get());
@@ -60,7 +63,8 @@ std::optional<std::string_view> pattern::find(std::string_view text) const {
 }
 
 std::string replace_all(std::string text, std::string_view from, std::string_view to) {
-  for (auto at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) text.replace(at, from.size(), to);
+  for (auto at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size()))
+    text.replace(at, from.size(), to);
   return text;
 }
 

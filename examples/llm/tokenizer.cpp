@@ -32,7 +32,8 @@ const std::array<std::string, 256>& byte_letters() {
 std::unordered_map<token_id, std::string> spell_out(const byte_pairs& pairs, bool is_byte_level) {
   std::unordered_map<std::string, char> bytes;
   for (unsigned byte = 0; byte < 256; ++byte) {
-    bytes[is_byte_level ? byte_letters()[byte] : byte_pairs::fallback_for(static_cast<unsigned char>(byte))] = static_cast<char>(byte);
+    bytes[is_byte_level ? byte_letters()[byte] : byte_pairs::fallback_for(static_cast<unsigned char>(byte))] =
+        static_cast<char>(byte);
   }
   std::unordered_map<token_id, std::string> spelled;
   for (const auto& [token, id] : pairs.vocabulary()) {
@@ -72,7 +73,8 @@ void tokenizer::read_step(const json& step) {
     // As a post-processor it only adjusts offsets.
   } else if (type == "ByteLevel" && !field<bool>(step, "add_prefix_space", false)) {
     is_byte_level_ = true;
-    if (field<bool>(step, "use_regex", true)) splitters_.emplace_back(R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)");
+    if (field<bool>(step, "use_regex", true))
+      splitters_.emplace_back(R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)");
   } else if (type == "Prepend" && step.at("prepend") == space_mark) {
     prefix_ = space_prefix::even_before_a_space;
   } else if (type == "Replace" && step.at("pattern").value("String", "") == " " && step.at("content") == space_mark) {
@@ -98,7 +100,8 @@ void tokenizer::read_added_tokens(const json& tokens) {
     const auto id = added_[content] = field<token_id>(token, "id");
     bytes_[id] = field<bool>(token, "special", false) ? "" : content;
     for (const char* option : {"lstrip", "rstrip", "single_word"}) {
-      if (field<bool>(token, option, false)) throw std::runtime_error("the added token " + token.dump() + " is not supported");
+      if (field<bool>(token, option, false))
+        throw std::runtime_error("the added token " + token.dump() + " is not supported");
     }
   }
   std::sort(contents.begin(), contents.end(), [](const auto& a, const auto& b) { return a.size() > b.size(); });
@@ -120,7 +123,8 @@ std::vector<token_id> tokenizer::encode(std::string_view text, bool with_start) 
 }
 
 void tokenizer::encode_plain(std::string_view text, bool is_first, std::vector<token_id>& tokens) const {
-  const bool wants_prefix = prefix_ == space_prefix::after_added_tokens_too || (prefix_ == space_prefix::at_start && is_first);
+  const bool wants_prefix =
+      prefix_ == space_prefix::after_added_tokens_too || (prefix_ == space_prefix::at_start && is_first);
   const bool has_prefix = text.starts_with(' ') || text.starts_with(space_mark);
   std::string prefixed(text);
   if (prefix_ == space_prefix::even_before_a_space || (wants_prefix && !has_prefix)) prefixed.insert(0, 1, ' ');

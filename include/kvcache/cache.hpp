@@ -25,7 +25,8 @@ class cache : private manager<Eviction, Allocator, Table> {
   /// Depends on the storage and the table alone, and so do the kernels.
   using view_type = cache_view<Storage, typename base::table_type>;
 
-  explicit cache(const cache_config& config, Eviction eviction = {}) : cache(config, layout_for(config), std::move(eviction)) {}
+  explicit cache(const cache_config& config, Eviction eviction = {})
+      : cache(config, layout_for(config), std::move(eviction)) {}
 
   /// The bytes of one block under this config, for sizing its pool.
   [[nodiscard]] static std::size_t block_bytes(const cache_config& config) { return layout_for(config).block_bytes(); }
@@ -61,16 +62,20 @@ class cache : private manager<Eviction, Allocator, Table> {
 
  private:
   cache(const cache_config& config, const layout_type& layout, Eviction eviction)
-      : base({.model = config.model, .blocks = blocks_for(config, layout), .block_size = config.block_size, .limits = config.limits},
+      : base({.model = config.model,
+              .blocks = blocks_for(config, layout),
+              .block_size = config.block_size,
+              .limits = config.limits},
              std::move(eviction)),
-        backend_(backend_shape{.blocks = statistics().blocks,
-                               .block_bytes = layout.block_bytes(),
-                               .memory = config.memory,
-                               .table_words = base::table_words(),
-                               .places = groups().places(),
-                               .groups = groups().size(),
-                               .most_rows = config.limits.sequences,
-                               .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * config.block_size}),
+        backend_(backend_shape{
+            .blocks = statistics().blocks,
+            .block_bytes = layout.block_bytes(),
+            .memory = config.memory,
+            .table_words = base::table_words(),
+            .places = groups().places(),
+            .groups = groups().size(),
+            .most_rows = config.limits.sequences,
+            .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * config.block_size}),
         view_({.first = layout.first_plane(backend_.pool()),
                .second = layout.second_plane(backend_.pool()),
                .table = base::table_in(backend_.table_words()),
@@ -94,7 +99,8 @@ class cache : private manager<Eviction, Allocator, Table> {
                     "memory must be aligned to ", layout_type::alignment, " bytes");
     const std::size_t bytes = borrows ? config.memory.size() : config.pool_bytes;
     const std::size_t least = layout.block_bytes() * static_cast<std::size_t>(layer_groups(config.model).size());
-    detail::require(bytes >= least, "a pool of ", bytes, " bytes is too small: the first ", config.block_size, " tokens take ", least);
+    detail::require(bytes >= least, "a pool of ", bytes, " bytes is too small: the first ", config.block_size,
+                    " tokens take ", least);
     return bytes / layout.block_bytes();
   }
 

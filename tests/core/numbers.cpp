@@ -10,16 +10,20 @@
 namespace test {
 namespace {
 
-TEMPLATE_TEST_CASE("16-bit floats round to nearest even, at and around every tie", "", kvcache::half, kvcache::bfloat16) {
+TEMPLATE_TEST_CASE("16-bit floats round to nearest even, at and around every tie", "", kvcache::half,
+                   kvcache::bfloat16) {
   constexpr bool is_half = std::is_same_v<TestType, kvcache::half>;
-  const auto value_of = [](int bits) { return static_cast<float>(std::bit_cast<TestType>(static_cast<std::uint16_t>(bits))); };
+  const auto value_of = [](int bits) {
+    return static_cast<float>(std::bit_cast<TestType>(static_cast<std::uint16_t>(bits)));
+  };
   constexpr int infinity = is_half ? 0x7C00 : 0x7F80;
   int wrong = 0;
   for (int bits = 0; bits + 1 < infinity; ++bits) {
     const float tie = value_of(bits) + (value_of(bits + 1) - value_of(bits)) / 2;
     const std::vector values{value_of(bits), std::nextafter(tie, 0.0F), tie, -tie, std::nextafter(tie, INFINITY)};
     const std::vector<float> expected = as_stored(values, is_half ? number::f16 : number::bf16);
-    for (std::size_t i = 0; i < values.size(); ++i) wrong += static_cast<float>(TestType(values[i])) != expected[i] ? 1 : 0;
+    for (std::size_t i = 0; i < values.size(); ++i)
+      wrong += static_cast<float>(TestType(values[i])) != expected[i] ? 1 : 0;
     wrong += TestType(value_of(bits)).bits != bits ? 1 : 0;
   }
   CHECK(wrong == 0);
@@ -52,7 +56,8 @@ TEST_CASE("RoPE turns the pairs that it is told to") {
 
 TEST_CASE("the masking rule equals renumbering the kept tokens") {
   const int layer_window = GENERATE(0, 1, 4, 6, 9);
-  const kvcache::token_retention retention = GENERATE(values<kvcache::token_retention>({{0, 0}, {0, 5}, {3, 1}, {3, 5}}));
+  const kvcache::token_retention retention =
+      GENERATE(values<kvcache::token_retention>({{0, 0}, {0, 5}, {3, 1}, {3, 5}}));
   for (int position = 0; position < 20; ++position) {
     const kvcache::visible_keys keys = visible_from(position, layer_window, retention);
     std::vector<int> seen;

@@ -10,7 +10,8 @@ using namespace kvcache;
 
 TEST_CASE("layer groups keep padding under 5%") {
   const int layers = GENERATE(6, 24, 26, 34, 48, 62, 97);
-  const layer_groups groups({.layers = layers, .windows = GENERATE(values<std::vector<int>>({{8, 8, 8, 8, 8, 0}, {8, 0}, {4, 8, 0}}))});
+  const layer_groups groups(
+      {.layers = layers, .windows = GENERATE(values<std::vector<int>>({{8, 8, 8, 8, 8, 0}, {8, 0}, {4, 8, 0}}))});
   CHECK(groups.size() * groups.layers_per_group() < layers * 1.05);
 
   std::set<std::pair<int, int>> places;
@@ -27,12 +28,14 @@ TEST_CASE("a block holds exactly its values and scales") {
   const cache_config llama{.model = {.layers = 80, .query_heads = 64, .kv_heads = 8, .head_size = 128}};
   CHECK(cache<kv<f16>>::block_bytes(llama) == 16 * 327'680);
   CHECK(cache<kv<int8, f16>>::block_bytes(llama) == 16 * 80 * 8 * (132 + 256));
-  const cache_config deepseek{.model = {.layers = 61, .query_heads = 128, .kv_heads = 1, .head_size = 576, .value_size = 512}};
+  const cache_config deepseek{
+      .model = {.layers = 61, .query_heads = 128, .kv_heads = 1, .head_size = 576, .value_size = 512}};
   CHECK(cache<latent<bf16>>::block_bytes(deepseek) == 16 * 70'272);
 }
 
 TEST_CASE("the view's type depends on neither the allocator nor the eviction policy") {
-  STATIC_CHECK(std::is_same_v<cache<kv<f16>>::view_type, cache<kv<f16>, sink_window<lfu>, cpu_backend, lowest_first>::view_type>);
+  STATIC_CHECK(std::is_same_v<cache<kv<f16>>::view_type,
+                              cache<kv<f16>, sink_window<lfu>, cpu_backend, lowest_first>::view_type>);
   STATIC_CHECK(std::is_trivially_copyable_v<cache<kv<int8>>::view_type>);
 }
 
@@ -59,7 +62,8 @@ TEST_CASE("a bad config is refused, with its values named") {
   CHECK(refusal([](auto& c) { c.model.windows = {-1}; }).starts_with("a window (-1)"));
   CHECK(refusal([](auto& c) { c.model.windows = {1, 2, 3}; }).starts_with("windows has 3 entries"));
   CHECK(refusal([](auto& c) { c.limits.sequences = 0; }).starts_with("limits.sequences (0)"));
-  CHECK(refusal([](auto& c) { c.pool_bytes = 100; }) == "a pool of 100 bytes is too small: the first 16 tokens take 4096");
+  CHECK(refusal([](auto& c) { c.pool_bytes = 100; }) ==
+        "a pool of 100 bytes is too small: the first 16 tokens take 4096");
   CHECK(refusal([](auto& c) { c.pool_bytes = SIZE_MAX; }).starts_with("blocks ("));
   CHECK(refusal([](auto& c) { c.pool_bytes = 0; }).starts_with("give either"));
   config.pool_bytes = 0;

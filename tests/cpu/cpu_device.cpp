@@ -6,15 +6,21 @@ namespace test {
 std::vector<variant> variants() {
   using kvcache::instruction_set;
   std::vector<variant> all;
-  for (const auto& [set, inputs] : {std::pair(instruction_set::portable, number::f32), std::pair(instruction_set::avx2, number::f16), std::pair(instruction_set::avx512, number::bf16)}) {
-    if (is_supported(set)) all.push_back({.name = std::string(name_of(set)), .code = static_cast<int>(set), .inputs = inputs});
+  for (const auto& [set, inputs] :
+       {std::pair(instruction_set::portable, number::f32), std::pair(instruction_set::avx2, number::f16),
+        std::pair(instruction_set::avx512, number::bf16)}) {
+    if (is_supported(set))
+      all.push_back({.name = std::string(name_of(set)), .code = static_cast<int>(set), .inputs = inputs});
   }
   return all;
 }
 
-std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way) { return make_cache_on<cpu_device>(spec, way); }
+std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way) {
+  return make_cache_on<cpu_device>(spec, way);
+}
 
-foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values, const std::vector<float>& queries) {
+foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values,
+                                const std::vector<float>& queries) {
   return write_and_attend_on<cpu_device>(spec, way, values, queries);
 }
 

@@ -68,19 +68,25 @@ TEST_CASE_METHOD(prepared, "tensors may be strided, and outputs narrow") {
 TEST_CASE_METHOD(prepared, "a bad kernel call names its cause and writes nothing") {
   const std::vector<float> few(47);
   std::vector<float> five(5);
-  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, few, output), "queries has 47 elements, too few for 3 tokens of 2 heads of 16");
+  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, few, output),
+                    "queries has 47 elements, too few for 3 tokens of 2 heads of 16");
   CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, five), ContainsSubstring("output has 5"));
-  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output, {.soft_cap = -1}), ContainsSubstring("soft_cap"));
-  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output, {.sink_logits = five}), ContainsSubstring("sink_logits has 5"));
-  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output, {.log_sum_exp = five}), ContainsSubstring("log_sum_exp has 5"));
+  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output, {.soft_cap = -1}),
+                    ContainsSubstring("soft_cap"));
+  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output, {.sink_logits = five}),
+                    ContainsSubstring("sink_logits has 5"));
+  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output, {.log_sum_exp = five}),
+                    ContainsSubstring("log_sum_exp has 5"));
   CHECK_THROWS_WITH(kvcache::write(cpu, layer, batch, keys, few), ContainsSubstring("the value tensor has 47"));
   CHECK_THROWS_WITH(kvcache::gather(cpu, layer, id.index, {0, 17}, output, output), ContainsSubstring("holds only 16"));
   CHECK_THROWS_WITH(cache.view().layer(1), "layer (1) must be between 0 and 0");
 
   const std::vector<std::int64_t> slots{0, std::int64_t{1} << 40};
-  CHECK_THROWS_WITH(kvcache::write(cpu, layer, {.slots = slots}, keys, keys), ContainsSubstring("a slot (1099511627776)"));
+  CHECK_THROWS_WITH(kvcache::write(cpu, layer, {.slots = slots}, keys, keys),
+                    ContainsSubstring("a slot (1099511627776)"));
   const std::vector<kvcache::batch_row> streaming{{.tokens = 1, .length = 3, .retention = {.sinks = 1, .window = 1}}};
-  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, {.rows = streaming}, queries, output), ContainsSubstring("needs sink_queries"));
+  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, {.rows = streaming}, queries, output),
+                    ContainsSubstring("needs sink_queries"));
   layer.space = kvcache::memory_space::device;
   CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output), ContainsSubstring("device memory"));
   CHECK(std::count(output.begin(), output.end(), 7.0F) == 96);
@@ -98,7 +104,8 @@ TEST_CASE_METHOD(prepared, "a cache can be moved, and its view stays valid") {
 }
 
 TEST_CASE("a steady decode step allocates nothing") {
-  kvcache::cache<kvcache::kv<kvcache::f16>, kvcache::sink_window<>> cache({.model = model, .pool_bytes = 1 << 16}, kvcache::sink_window<>({.sinks = 4, .window = 600}));
+  kvcache::cache<kvcache::kv<kvcache::f16>, kvcache::sink_window<>> cache(
+      {.model = model, .pool_bytes = 1 << 16}, kvcache::sink_window<>({.sinks = 4, .window = 600}));
   kvcache::cpu_context cpu(2);
   const std::vector<float> values = noise(32, 1);
   std::vector<float> output(32);
@@ -130,7 +137,10 @@ TEST_CASE("blocks past 2^31 and 2^32 elements hold the right data") {
       .first = {.codes = codes, .width = 16, .strides = strides},
       .second = {.codes = codes + block_elements / 2, .width = 16, .strides = strides},
       .table = {.blocks = table, .row_size = 1, .block_size = 4},
-      .blocks = blocks, .block_size = 4, .query_heads = 1, .kv_heads = 1};
+      .blocks = blocks,
+      .block_size = 4,
+      .query_heads = 1,
+      .kv_heads = 1};
   const std::vector<std::int64_t> slots{0, std::int64_t{131'072} * 4, std::int64_t{262'144} * 4};
   const std::vector<kvcache::batch_row> rows{{0, 0, 1, 1}, {1, 1, 1, 1}, {2, 2, 1, 1}};
 

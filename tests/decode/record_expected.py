@@ -30,11 +30,13 @@ RAW_PROMPTS = [
 
 
 def generate(model: Any, prompt_ids: list[int]) -> list[int]:
-    """Greedy, with no cache, and on past the end of the answer."""
-    ids = list(prompt_ids)
+    """Greedy, and on past the end of the answer."""
+    ids, fed, cache = list(prompt_ids), 0, None
     with torch.no_grad():
         for _ in range(NEW_TOKENS):
-            ids.append(int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
+            result = model(torch.tensor([ids[fed:]]), past_key_values=cache, use_cache=True)
+            fed, cache = len(ids), result.past_key_values
+            ids.append(int(result.logits[0, -1].argmax()))
     return ids[len(prompt_ids) :]
 
 

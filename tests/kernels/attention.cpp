@@ -29,10 +29,21 @@ TEST_CASE("attention equals the reference in every format") {
 }
 
 TEST_CASE("attention equals the reference at any head ratio and size") {
-  const auto [query_heads, kv_heads, head_size, value_size] = GENERATE(table<int, int, int, int>(
-      {{28, 4, 72, 0}, {40, 8, 80, 0}, {71, 1, 64, 0}, {3, 3, 96, 0}, {6, 2, 100, 0}, {2, 1, 256, 0}, {8, 2, 128, 0}, {2, 2, 1, 0}, {2, 1, 192, 128}}));
+  const auto [query_heads, kv_heads, head_size, value_size] = GENERATE(table<int, int, int, int>({{28, 4, 72, 0},
+                                                                                                  {40, 8, 80, 0},
+                                                                                                  {71, 1, 64, 0},
+                                                                                                  {3, 3, 96, 0},
+                                                                                                  {6, 2, 100, 0},
+                                                                                                  {2, 1, 256, 0},
+                                                                                                  {8, 2, 128, 0},
+                                                                                                  {2, 2, 1, 0},
+                                                                                                  {2, 1, 192, 128}}));
   CAPTURE(query_heads, kv_heads, head_size);
-  session run({.model = {.layers = 1, .query_heads = query_heads, .kv_heads = kv_heads, .head_size = head_size, .value_size = value_size},
+  session run({.model = {.layers = 1,
+                         .query_heads = query_heads,
+                         .kv_heads = kv_heads,
+                         .head_size = head_size,
+                         .value_size = value_size},
                .storage = all_storage[GENERATE(1U, 3U)]},
               GENERATE(from_range(variants())));
   run_mixed_steps(run, 19);
@@ -43,15 +54,21 @@ TEST_CASE("attention equals the reference in every layout and block size") {
   const auto [layout, block_size] = GENERATE(table<kvcache::block_layout, int>(
       {{native, 1}, {native, 4}, {native, 128}, {token_major, 16}, {head_major, 32}, {transposed_keys, 16}}));
   CAPTURE(layout, block_size);
-  session run({.model = {.layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64}, .storage = all_storage[4], .blocks = 100, .block_size = block_size, .layout = layout},
+  session run({.model = {.layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64},
+               .storage = all_storage[4],
+               .blocks = 100,
+               .block_size = block_size,
+               .layout = layout},
               GENERATE(from_range(variants())));
   run_mixed_steps(run);
 }
 
 TEST_CASE("latent attention equals the reference") {
   const auto [heads, latent, rotary] = GENERATE(table<int, int, int>({{16, 512, 64}, {3, 40, 10}, {4, 64, 32}}));
-  session run({.model = {.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = latent + rotary, .value_size = latent}, .storage = latent_storage},
-              GENERATE(from_range(variants())));
+  session run(
+      {.model = {.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = latent + rotary, .value_size = latent},
+       .storage = latent_storage},
+      GENERATE(from_range(variants())));
   run.options.scale = 0.07F;
   run_mixed_steps(run, 21);
 }
@@ -65,7 +82,8 @@ TEST_CASE("a soft cap, sink logits and a scale equal the reference") {
 }
 
 TEST_CASE("long and short sequences are split and merged rightly") {
-  session run({.model = grouped, .storage = all_storage[GENERATE(1U, 3U)], .blocks = 200, .threads = 5}, GENERATE(from_range(variants())));
+  session run({.model = grouped, .storage = all_storage[GENERATE(1U, 3U)], .blocks = 200, .threads = 5},
+              GENERATE(from_range(variants())));
   const std::vector ids{run.admit(run_of(2100)).id, run.admit(run_of(3, 5000)).id, run.admit(run_of(511, 6000)).id};
   run.fill();
   for (const int count : {1, 1, 9}) {
@@ -101,7 +119,10 @@ TEST_CASE("sinks and a window equal the reference, beside a model's own windows"
   kvcache::model_shape model = grouped;
   model.layers = 3;
   model.windows = {0, 10, 22};
-  session run({.model = model, .storage = all_storage[3], .block_size = GENERATE(4, 16), .retention = {.sinks = 5, .window = 20}},
+  session run({.model = model,
+               .storage = all_storage[3],
+               .block_size = GENERATE(4, 16),
+               .retention = {.sinks = 5, .window = 20}},
               GENERATE(from_range(variants())));
   run_mixed_steps(run, 60);
 }
@@ -117,15 +138,20 @@ TEST_CASE("rotating the query equals renumbering the kept tokens") {
     return head;
   };
 
-  const auto cache = make_cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = width}, .storage = all_storage[0],
-                                 .blocks = 4, .block_size = 4, .retention = {.sinks = 2, .window = 4}}, way);
+  const auto cache = make_cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = width},
+                                 .storage = all_storage[0],
+                                 .blocks = 4,
+                                 .block_size = 4,
+                                 .retention = {.sinks = 2, .window = 4}},
+                                way);
   const auto id = cache->admit({}, {}).value().id;
   attend_result last;
   for (int token = 0; token < 10; ++token) {
     REQUIRE(cache->reserve(id, 1));
     const kvcache::step_plan& plan = cache->prepare();
     cache->write(0, {rotated(token, 0, plan.positions[0]), raw(token, 1)});
-    last = cache->attend(0, {.queries = rotated(token, 2, plan.positions[0]), .sink_queries = rotated(token, 2, plan.sink_positions[0])});
+    last = cache->attend(0, {.queries = rotated(token, 2, plan.positions[0]),
+                             .sink_queries = rotated(token, 2, plan.sink_positions[0])});
     cache->commit(id, {&token, 1});
   }
 

@@ -11,9 +11,19 @@ constexpr int heads = 2;
 
 foreign_spec layout_of(const std::string& name, int block_size) {
   const std::int64_t tile = std::int64_t{block_size} * width;
-  foreign_spec spec{.query_heads = heads, .kv_heads = heads, .head_size = width, .block_size = block_size, .blocks = 12,
-                    .block_stride = tile * 2 * heads, .head_stride = tile, .token_stride = width, .value_offset = tile * heads,
-                    .table = {}, .is_ragged = name != "vLLM", .rows = {}, .slots = {}};
+  foreign_spec spec{.query_heads = heads,
+                    .kv_heads = heads,
+                    .head_size = width,
+                    .block_size = block_size,
+                    .blocks = 12,
+                    .block_stride = tile * 2 * heads,
+                    .head_stride = tile,
+                    .token_stride = width,
+                    .value_offset = tile * heads,
+                    .table = {},
+                    .is_ragged = name != "vLLM",
+                    .rows = {},
+                    .slots = {}};
   if (name == "FlashInfer, token-major") {
     spec.head_stride = width;
     spec.token_stride = std::int64_t{heads} * width;
@@ -39,11 +49,14 @@ TEST_CASE("a view of an engine's own tensors ignores stale bytes, and an empty r
     const auto index = static_cast<int>(row);
     spec.rows.push_back({.table_row = index, .first_token = index, .tokens = 1, .length = lengths[row]});
     for (int position = 0; position < lengths[row]; ++position) {
-      spec.slots.push_back(spec.table[row][static_cast<std::size_t>(position / block_size)] * block_size + position % block_size);
+      spec.slots.push_back(spec.table[row][static_cast<std::size_t>(position / block_size)] * block_size +
+                           position % block_size);
     }
   }
   // Exact in every type of input.
-  const auto values = [](std::size_t count, std::uint64_t seed) { return as_stored(as_stored(noise(count * heads * width, seed), number::f16), number::bf16); };
+  const auto values = [](std::size_t count, std::uint64_t seed) {
+    return as_stored(as_stored(noise(count * heads * width, seed), number::f16), number::bf16);
+  };
   const planes written{values(15, 1), values(15, 2)};
   const std::vector<float> queries = values(4, 3);
   const attend_result result = write_and_attend(spec, way, written, queries).attention;
@@ -53,7 +66,8 @@ TEST_CASE("a view of an engine's own tensors ignores stale bytes, and an empty r
     for (int head = 0; head < heads; ++head) {
       reference_softmax softmax;
       for (int token = first; token < first + lengths[static_cast<std::size_t>(row)]; ++token) {
-        softmax.add(head_of(queries, row, head), head_of(written.first, token, head), head_of(written.second, token, head));
+        softmax.add(head_of(queries, row, head), head_of(written.first, token, head),
+                    head_of(written.second, token, head));
       }
       softmax.finish(expected);
     }

@@ -18,7 +18,8 @@ void check_reads(session& run, kvcache::sequence_id id, int length) {
 }
 
 TEST_CASE("each branch of a fork reads its own values, scales included") {
-  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 3, .block_size = 4}, GENERATE(from_range(variants())));
+  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 3, .block_size = 4},
+              GENERATE(from_range(variants())));
   const auto parent = run.admit(run_of(6)).id;
   run.step();
   const auto child = run.fork(parent);
@@ -57,7 +58,8 @@ TEST_CASE("after rejected drafts, a token sees the window that they displaced") 
 }
 
 TEST_CASE("a NaN or an infinity never reaches another sequence") {
-  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 2}, GENERATE(from_range(variants())));
+  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 2},
+              GENERATE(from_range(variants())));
   const auto poisoned = run.admit(run_of(32)).id;
   run.cache().prepare();
   std::vector<float> values(std::size_t{32} * 2 * 64, INFINITY);

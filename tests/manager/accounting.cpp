@@ -72,7 +72,9 @@ TEST_CASE("a sequence that fits is never refused while it is alone") {
   for (std::size_t blocks = 2; blocks < 14; ++blocks) {
     manager<> cache(pool_of(blocks, windows, 2));
     const auto id = start(cache, {});
-    for (int length = chunk; length < 100 && cache.fits(static_cast<std::size_t>(length), static_cast<std::size_t>(chunk)); length += chunk) {
+    for (int length = chunk;
+         length < 100 && cache.fits(static_cast<std::size_t>(length), static_cast<std::size_t>(chunk));
+         length += chunk) {
       feed(cache, id, run_of(chunk));
     }
   }

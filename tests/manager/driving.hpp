@@ -9,7 +9,10 @@ namespace test {
 
 /// Blocks of 4 tokens.
 inline kvcache::manager_config pool_of(std::size_t blocks, const std::vector<int>& windows = {}, int rewind = 0) {
-  return {.model = {.layers = 2, .windows = windows}, .blocks = blocks, .block_size = 4, .limits = {.sequences = 8, .rewind = rewind}};
+  return {.model = {.layers = 2, .windows = windows},
+          .blocks = blocks,
+          .block_size = 4,
+          .limits = {.sequences = 8, .rewind = rewind}};
 }
 
 /// Admits, computes and commits a prompt.

@@ -17,9 +17,14 @@ namespace test {
 template <class Manager>
 class naive_model {
  public:
-  naive_model(Manager& manager, const kvcache::manager_config& config, kvcache::token_retention retention, std::uint32_t seed)
-      : manager_(manager), config_(config), retention_(retention), random_(seed),
-        pool_(config.blocks * static_cast<std::size_t>(config.block_size)), words_(static_cast<std::size_t>(manager.table_words())) {}
+  naive_model(Manager& manager, const kvcache::manager_config& config, kvcache::token_retention retention,
+              std::uint32_t seed)
+      : manager_(manager),
+        config_(config),
+        retention_(retention),
+        random_(seed),
+        pool_(config.blocks * static_cast<std::size_t>(config.block_size)),
+        words_(static_cast<std::size_t>(manager.table_words())) {}
 
   void run(int operations) {
     for (int done = 0; done < operations; ++done) {
@@ -47,7 +52,9 @@ class naive_model {
 
   int below(int limit) { return static_cast<int>(random_() % static_cast<std::uint32_t>(limit)); }
   static std::size_t count(int number) { return static_cast<std::size_t>(number); }
-  [[nodiscard]] bool is_lossy(std::size_t position) const { return retention_.window != 0 && position >= count(retention_.sinks + retention_.window); }
+  [[nodiscard]] bool is_lossy(std::size_t position) const {
+    return retention_.window != 0 && position >= count(retention_.sinks + retention_.window);
+  }
 
   void operate() {
     const int action = below(16);
@@ -79,11 +86,13 @@ class naive_model {
     sequence fresh{.id = {}, .salt = below(2), .ids = {}, .tags = {}, .committed = 0, .prepared = 0, .rewind_floor = 0};
     if (!history_.empty() && below(4) > 0) {
       const tokens& old = history_[count(below(static_cast<int>(history_.size())))];
-      for (int i = 0, kept = std::max(0, static_cast<int>(old.size()) - below(6)); i < std::min(kept, 40); ++i) extend(fresh, old[count(i)]);
+      for (int i = 0, kept = std::max(0, static_cast<int>(old.size()) - below(6)); i < std::min(kept, 40); ++i)
+        extend(fresh, old[count(i)]);
     }
     for (int extra = below(10); extra > 0; --extra) extend(fresh, below(3));
 
-    const kvcache::request_options options{.salt = fresh.salt == 0 ? "" : "b", .chunk = below(2) == 0 ? SIZE_MAX : count(1 + below(9))};
+    const kvcache::request_options options{.salt = fresh.salt == 0 ? "" : "b",
+                                           .chunk = below(2) == 0 ? SIZE_MAX : count(1 + below(9))};
     const kvcache::cache_statistics before = manager_.statistics();
     const std::size_t probed = manager_.probe(fresh.ids, options);
     check_hit(fresh, probed);
@@ -124,7 +133,8 @@ class naive_model {
 
   void prepare() {
     const kvcache::step_plan& plan = manager_.prepare();
-    for (const kvcache::table_edit& edit : plan.table_edits) std::copy_n(edit.words, edit.line_words, words_.begin() + edit.first_word);
+    for (const kvcache::table_edit& edit : plan.table_edits)
+      std::copy_n(edit.words, edit.line_words, words_.begin() + edit.first_word);
     std::set<kvcache::block_id> targets;
     for (const auto [from, to] : plan.copies) REQUIRE(targets.insert(to).second);
     for (const auto [from, to] : plan.copies) {
@@ -137,7 +147,8 @@ class naive_model {
       sequence& target = live_.at(row.table_row);
       REQUIRE(row.length - row.tokens == target.prepared);
       for (; target.prepared < row.length; ++target.prepared) {
-        for (int group = 0; group < manager_.groups().size(); ++group) pool_.at(static_cast<std::size_t>(*slot++)) = mix(target.tags.at(count(target.prepared)), group);
+        for (int group = 0; group < manager_.groups().size(); ++group)
+          pool_.at(static_cast<std::size_t>(*slot++)) = mix(target.tags.at(count(target.prepared)), group);
       }
     }
     for (const auto& [index, target] : live_) REQUIRE(target.prepared == std::ssize(target.ids));
@@ -145,7 +156,8 @@ class naive_model {
   }
 
   void commit(sequence& target) {
-    const int added = target.prepared - target.committed - (below(4) == 0 ? below(target.prepared - target.committed + 1) : 0);
+    const int added =
+        target.prepared - target.committed - (below(4) == 0 ? below(target.prepared - target.committed + 1) : 0);
     manager_.commit(target.id, std::span(target.ids).subspan(count(target.committed), count(added)));
     target.committed += added;
     target.rewind_floor = std::max(target.rewind_floor, target.committed - config_.limits.rewind);
@@ -188,9 +200,12 @@ class naive_model {
     live_.erase(chosen);
   }
 
-  [[nodiscard]] std::ptrdiff_t first_slot(kvcache::block_id block) const { return std::ptrdiff_t{index_of(block)} * config_.block_size; }
+  [[nodiscard]] std::ptrdiff_t first_slot(kvcache::block_id block) const {
+    return std::ptrdiff_t{index_of(block)} * config_.block_size;
+  }
 
-  /// Calls `visit(group, position, slot)` for all that a sequence's queries from `committed` on see. The slot is -1 if it has none.
+  /// Calls `visit(group, position, slot)` for all that a sequence's queries from `committed` on see. The slot is -1 if
+  /// it has none.
   template <class Visit>
   void for_each_visible(const sequence& target, const typename Manager::table_type& tables, const Visit& visit) const {
     for (const kvcache::layer_place& place : manager_.groups().places()) {
@@ -199,12 +214,14 @@ class naive_model {
       std::vector<std::ptrdiff_t> slots(target.ids.size() + count(config_.block_size), -1);
       for (int index = 0; index < table.size(target.id.index); ++index) {
         const kvcache::table_entry entry = table.entry(target.id.index, index);
-        for (int offset = 0; offset < config_.block_size; ++offset) slots.at(count(entry.first_position + offset)) = first_slot(entry.block) + offset;
+        for (int offset = 0; offset < config_.block_size; ++offset)
+          slots.at(count(entry.first_position + offset)) = first_slot(entry.block) + offset;
       }
       for (const int position : seen_by(target.committed, place.window, retention_.sinks, retention_.window)) {
         if (position < target.committed) visit(place.group, position, slots[count(position)]);
       }
-      for (int position = target.committed; position < std::ssize(target.ids); ++position) visit(place.group, position, slots[count(position)]);
+      for (int position = target.committed; position < std::ssize(target.ids); ++position)
+        visit(place.group, position, slots[count(position)]);
     }
   }
 
@@ -216,7 +233,8 @@ class naive_model {
       REQUIRE(manager_.length(target.id) == count(target.committed));
       for_each_visible(target, manager_.table(0), [&](int, int, std::ptrdiff_t slot) { missing += slot < 0 ? 1 : 0; });
       for (int group = 0; group < manager_.groups().size(); ++group) {
-        for (int index = 0; index < manager_.table(group).size(row); ++index) held.insert(manager_.table(group).entry(row, index).block);
+        for (int index = 0; index < manager_.table(group).size(row); ++index)
+          held.insert(manager_.table(group).entry(row, index).block);
       }
     }
     REQUIRE(missing == 0);
@@ -230,9 +248,10 @@ class naive_model {
   void check_contents() {
     int wrong = 0;
     for (const auto& entry : live_) {
-      for_each_visible(entry.second, manager_.table_in(words_.data()), [&](int group, int position, std::ptrdiff_t slot) {
-        wrong += pool_.at(static_cast<std::size_t>(slot)) != mix(entry.second.tags[count(position)], group) ? 1 : 0;
-      });
+      for_each_visible(
+          entry.second, manager_.table_in(words_.data()), [&](int group, int position, std::ptrdiff_t slot) {
+            wrong += pool_.at(static_cast<std::size_t>(slot)) != mix(entry.second.tags[count(position)], group) ? 1 : 0;
+          });
     }
     REQUIRE(wrong == 0);
     check_sequences(true);

@@ -13,7 +13,8 @@ TEST_CASE("a hit is exact to the token") {
   remember(cache, run_of(10, 1));
   CHECK(cache.probe(tokens{5, 6, 7, 8, 9}) == 0);
   CHECK(cache.probe(run_of(10, 1)) == 9);
-  for (int shared = 0; shared <= 10; ++shared) CHECK(cached(cache, run_of(shared, 1)) == static_cast<std::size_t>(shared));
+  for (int shared = 0; shared <= 10; ++shared)
+    CHECK(cached(cache, run_of(shared, 1)) == static_cast<std::size_t>(shared));
 }
 
 TEST_CASE("the best of many siblings is found") {
@@ -28,7 +29,8 @@ TEST_CASE("the best of many siblings is found") {
   for (int round = 0; round < 300; ++round) {
     const tokens asked = some_block();
     std::ptrdiff_t best = 0;
-    for (const tokens& block : known) best = std::max(best, std::mismatch(asked.begin(), asked.end(), block.begin()).first - asked.begin());
+    for (const tokens& block : known)
+      best = std::max(best, std::mismatch(asked.begin(), asked.end(), block.begin()).first - asked.begin());
     REQUIRE(cached(cache, asked) == static_cast<std::size_t>(best));
     remember(cache, known.emplace_back(some_block()));
   }

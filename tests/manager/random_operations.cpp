@@ -16,8 +16,9 @@ struct policies {
   using type = manager<Eviction, Allocator, Table>;
 };
 
-TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<lru, free_list, flat_table>), (policies<lfu, lowest_first, flat_table>),
-                   (policies<fifo, free_list, paged_table>), (policies<sink_window<lfu>, lowest_first, paged_table>)) {
+TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<lru, free_list, flat_table>),
+                   (policies<lfu, lowest_first, flat_table>), (policies<fifo, free_list, paged_table>),
+                   (policies<sink_window<lfu>, lowest_first, paged_table>)) {
   const std::vector<int> windows = GENERATE(values<std::vector<int>>({{}, {6}, {5, 5, 0}, {1, 9, 0}}));
   const int block_size = GENERATE(1, 4, 8);
   const std::size_t blocks = GENERATE(14U, 60U, 4000U);

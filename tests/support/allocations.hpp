@@ -7,7 +7,8 @@
 
 // Part of the sanitizers' public interface, whose header g++ does not ship.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" [[gnu::weak]] int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, std::size_t), void (*)(const volatile void*));
+extern "C" [[gnu::weak]] int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, std::size_t),
+                                                                       void (*)(const volatile void*));
 
 namespace test {
 
@@ -15,8 +16,8 @@ namespace test {
 inline std::size_t allocations() {
   if (__sanitizer_install_malloc_and_free_hooks == nullptr) SKIP("counting allocations needs AddressSanitizer");
   static std::atomic<std::size_t> count = 0;
-  [[maybe_unused]] static const int installed =
-      __sanitizer_install_malloc_and_free_hooks([](const volatile void*, std::size_t) { ++count; }, [](const volatile void*) {});
+  [[maybe_unused]] static const int installed = __sanitizer_install_malloc_and_free_hooks(
+      [](const volatile void*, std::size_t) { ++count; }, [](const volatile void*) {});
   return count;
 }
 

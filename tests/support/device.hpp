@@ -113,6 +113,7 @@ struct foreign_result {
 // Each back end defines these.
 std::vector<variant> variants();
 std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way);
-foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values, const std::vector<float>& queries);
+foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values,
+                                const std::vector<float>& queries);
 
 }  // namespace test

@@ -15,7 +15,8 @@ namespace test {
 template <class To, class From>
 std::vector<To> converted(const std::vector<From>& values) {
   std::vector<To> result(values.size());
-  std::transform(values.begin(), values.end(), result.begin(), [](From value) { return To(static_cast<float>(value)); });
+  std::transform(values.begin(), values.end(), result.begin(),
+                 [](From value) { return To(static_cast<float>(value)); });
   return result;
 }
 
@@ -32,7 +33,8 @@ std::span<float> poisoned(Device& device, std::int64_t count) {
 }
 
 template <class Device, class Layer>
-attend_result run_attend(Device& device, const Layer& layer, const kvcache::batch_view& batch, const attend_request& request, number type) {
+attend_result run_attend(Device& device, const Layer& layer, const kvcache::batch_view& batch,
+                         const attend_request& request, number type) {
   const std::int64_t heads = std::ssize(request.queries) / layer.key_size();
   const auto output = poisoned(device, heads * layer.value_size());
   const auto log_sum_exp = poisoned(device, heads);
@@ -52,7 +54,9 @@ class cache_adapter final : public device_cache {
   cache_adapter(const cache_spec& spec, const variant& way, Eviction eviction)
       : device_(way, spec.threads), inputs_(way.inputs), cache_(config_for(spec), std::move(eviction)) {}
 
-  std::optional<kvcache::admission> admit(const tokens& prompt, const kvcache::request_options& options) override { return cache_.admit(prompt, options); }
+  std::optional<kvcache::admission> admit(const tokens& prompt, const kvcache::request_options& options) override {
+    return cache_.admit(prompt, options);
+  }
   bool reserve(kvcache::sequence_id id, std::size_t count) override { return cache_.reserve(id, count); }
   void commit(kvcache::sequence_id id, std::span<const kvcache::token_id> ids) override { cache_.commit(id, ids); }
   kvcache::sequence_id fork(kvcache::sequence_id id) override { return cache_.fork(id).value(); }
@@ -66,7 +70,8 @@ class cache_adapter final : public device_cache {
   }
 
   void write(int layer, const planes& values) override {
-    kvcache::write(device_.context, cache_.view().layer(layer), batch_, input(device_, values.first, inputs_), input(device_, values.second, inputs_));
+    kvcache::write(device_.context, cache_.view().layer(layer), batch_, input(device_, values.first, inputs_),
+                   input(device_, values.second, inputs_));
   }
 
   attend_result attend(int layer, const attend_request& request) override {
@@ -86,9 +91,13 @@ class cache_adapter final : public device_cache {
 
  private:
   kvcache::cache_config config_for(const cache_spec& spec) {
-    kvcache::cache_config config{.model = spec.model, .block_size = spec.block_size, .layout = spec.layout, .limits = {.sequences = 8, .rewind = 4}};
+    kvcache::cache_config config{.model = spec.model,
+                                 .block_size = spec.block_size,
+                                 .layout = spec.layout,
+                                 .limits = {.sequences = 8, .rewind = 4}};
     constexpr std::byte nan_in_every_format{0xFF};
-    config.memory = pool_ = device_.upload(std::vector(Cache::block_bytes(config) * static_cast<std::size_t>(spec.blocks), nan_in_every_format));
+    config.memory = pool_ = device_.upload(
+        std::vector(Cache::block_bytes(config) * static_cast<std::size_t>(spec.blocks), nan_in_every_format));
     return config;
   }
 
@@ -122,10 +131,13 @@ std::unique_ptr<device_cache> make_cache_on(const cache_spec& spec, const varian
 }
 
 template <class Device>
-foreign_result write_and_attend_on(const foreign_spec& spec, const variant& way, const planes& values, const std::vector<float>& queries) {
+foreign_result write_and_attend_on(const foreign_spec& spec, const variant& way, const planes& values,
+                                   const std::vector<float>& queries) {
   Device device(way, 2);
-  const auto memory = device.upload(std::vector(static_cast<std::size_t>(spec.blocks * spec.block_stride), kvcache::half(NAN)));
-  const kvcache::plane_strides strides{.block = spec.block_stride, .head = spec.head_stride, .token = spec.token_stride};
+  const auto memory =
+      device.upload(std::vector(static_cast<std::size_t>(spec.blocks * spec.block_stride), kvcache::half(NAN)));
+  const kvcache::plane_strides strides{
+      .block = spec.block_stride, .head = spec.head_stride, .token = spec.token_stride};
   const kvcache::batch_view batch{.rows = device.upload(spec.rows), .slots = device.upload(spec.slots)};
 
   const auto run = [&]<class Table>(Table table) -> foreign_result {
@@ -138,7 +150,8 @@ foreign_result write_and_attend_on(const foreign_spec& spec, const variant& way,
         .query_heads = spec.query_heads,
         .kv_heads = spec.kv_heads,
         .space = Device::backend::space};
-    kvcache::write(device.context, layer, batch, input(device, values.first, way.inputs), input(device, values.second, way.inputs));
+    kvcache::write(device.context, layer, batch, input(device, values.first, way.inputs),
+                   input(device, values.second, way.inputs));
     const attend_result attention = run_attend(device, layer, batch, {.queries = queries}, way.inputs);
     return {converted<float>(device.download(memory)), attention};
   };
@@ -150,7 +163,8 @@ foreign_result write_and_attend_on(const foreign_spec& spec, const variant& way,
     if (!spec.is_ragged) blocks.resize(starts.size() * static_cast<std::size_t>(spec.blocks), INT32_MAX);
     starts.push_back(static_cast<std::int32_t>(blocks.size()));
   }
-  if (spec.is_ragged) return run(kvcache::ragged_table_view{device.upload(starts), device.upload(blocks), spec.block_size});
+  if (spec.is_ragged)
+    return run(kvcache::ragged_table_view{device.upload(starts), device.upload(blocks), spec.block_size});
   return run(kvcache::dense_table_view{device.upload(blocks), spec.blocks, spec.block_size});
 }
 

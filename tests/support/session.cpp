@@ -10,11 +10,14 @@ std::span<const float> part(const std::vector<float>& values, std::int64_t index
   return std::span(values).subspan(static_cast<std::size_t>(index * width), static_cast<std::size_t>(width));
 }
 
-void add_to(std::vector<float>& values, std::span<const float> more) { values.insert(values.end(), more.begin(), more.end()); }
+void add_to(std::vector<float>& values, std::span<const float> more) {
+  values.insert(values.end(), more.begin(), more.end());
+}
 
 }  // namespace
 
-session::session(cache_spec spec, variant way) : spec_(std::move(spec)), way_(std::move(way)), cache_(make_cache(spec_, way_)) {
+session::session(cache_spec spec, variant way)
+    : spec_(std::move(spec)), way_(std::move(way)), cache_(make_cache(spec_, way_)) {
   kvcache::model_shape& model = spec_.model;
   if (model.value_size == 0) model.value_size = model.head_size;
   first_width_ = spec_.storage.is_latent ? model.value_size : model.head_size;
@@ -102,7 +105,8 @@ attend_request session::made_queries(const kvcache::step_plan& plan, int layer) 
   for (const kvcache::batch_row& row : plan.rows) {
     for (int position = row.length - row.tokens; position < row.length; ++position) {
       add_to(request.queries, made(row.table_row, position, layer, 2, count));
-      if (window != 0) add_to(request.sink_queries, made(row.table_row, position, layer, position < sinks + window ? 2 : 3, count));
+      if (window != 0)
+        add_to(request.sink_queries, made(row.table_row, position, layer, position < sinks + window ? 2 : 3, count));
     }
   }
   return request;
@@ -120,9 +124,11 @@ void session::write(const kvcache::step_plan& plan, int layer) {
   cache_->write(layer, values);
 }
 
-void session::check(const kvcache::batch_row& row, int layer, const attend_request& request, const attend_result& result) const {
+void session::check(const kvcache::batch_row& row, int layer, const attend_request& request,
+                    const attend_result& result) const {
   const kvcache::model_shape& model = spec_.model;
-  const int layer_window = model.windows.empty() ? 0 : model.windows[static_cast<std::size_t>(layer) % model.windows.size()];
+  const int layer_window =
+      model.windows.empty() ? 0 : model.windows[static_cast<std::size_t>(layer) % model.windows.size()];
   const planes held = stored({.index = row.table_row}, layer, {0, row.length});
   std::vector<float> keys;
   for (int index = 0; index < row.length * model.kv_heads; ++index) {
@@ -138,18 +144,21 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
     double worst_log_sum_exp = 0;
     for (int head = 0; head < model.query_heads; ++head) {
       const int query = (row.first_token + token) * model.query_heads + head;
-      reference_softmax softmax({request.scale, request.soft_cap, request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head});
+      reference_softmax softmax(
+          {request.scale, request.soft_cap, request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head});
       for (const int key : seen) {
         const int index = key * model.kv_heads + head / (model.query_heads / model.kv_heads);
         softmax.add(part(key < spec_.retention.sinks ? request.sink_queries : request.queries, query, model.head_size),
                     part(keys, index, model.head_size), part(values, index, model.value_size));
       }
       const double log_sum_exp = softmax.finish(expected);
-      const double error = std::abs(part(result.log_sum_exp, query, 1)[0] - log_sum_exp) / std::max(1.0, std::abs(log_sum_exp));
+      const double error =
+          std::abs(part(result.log_sum_exp, query, 1)[0] - log_sum_exp) / std::max(1.0, std::abs(log_sum_exp));
       if (!(error <= worst_log_sum_exp)) worst_log_sum_exp = std::isnan(error) ? HUGE_VAL : error;
     }
     CAPTURE(way_.name, spec_.storage.first, spec_.storage.second, layer, row.table_row, position);
-    REQUIRE(error_of(part(result.output, row.first_token + token, model.query_heads * model.value_size), expected) < way_.tolerance);
+    REQUIRE(error_of(part(result.output, row.first_token + token, model.query_heads * model.value_size), expected) <
+            way_.tolerance);
     REQUIRE(worst_log_sum_exp < way_.tolerance);
   }
 }
@@ -157,7 +166,8 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
 void session::commit(const kvcache::step_plan& plan) {
   for (std::size_t index = 0; index < plan.rows.size(); ++index) {
     const kvcache::batch_row& row = plan.rows[index];
-    cache_->commit(plan.sequences[index], std::span(sequences_.at(row.table_row).ids).last(static_cast<std::size_t>(row.tokens)));
+    cache_->commit(plan.sequences[index],
+                   std::span(sequences_.at(row.table_row).ids).last(static_cast<std::size_t>(row.tokens)));
   }
 }
 

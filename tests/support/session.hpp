@@ -43,7 +43,8 @@ class session {
   [[nodiscard]] planes made_planes(int row, int position, int layer) const;
   [[nodiscard]] attend_request made_queries(const kvcache::step_plan& plan, int layer) const;
   void write(const kvcache::step_plan& plan, int layer);
-  void check(const kvcache::batch_row& row, int layer, const attend_request& request, const attend_result& result) const;
+  void check(const kvcache::batch_row& row, int layer, const attend_request& request,
+             const attend_result& result) const;
   void commit(const kvcache::step_plan& plan);
 
   cache_spec spec_;

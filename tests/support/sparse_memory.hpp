@@ -11,7 +11,8 @@ namespace test {
 class sparse_memory {
  public:
   explicit sparse_memory(std::size_t bytes)
-      : bytes_(bytes), data_(::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
+      : bytes_(bytes),
+        data_(::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
     if (data_ == MAP_FAILED) throw std::bad_alloc();
   }
   sparse_memory(const sparse_memory&) = delete;

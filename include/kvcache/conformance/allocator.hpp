@@ -18,7 +18,8 @@ void check_allocator() {
     std::vector<block_id> taken;
     std::vector<bool> is_taken(blocks);
     for (std::size_t step = 0; step < 16 * blocks; ++step) {
-      expect(allocator.available() == blocks - taken.size(), "available() is ", allocator.available(), " with ", taken.size(), " of ", blocks, " blocks taken");
+      expect(allocator.available() == blocks - taken.size(), "available() is ", allocator.available(), " with ",
+             taken.size(), " of ", blocks, " blocks taken");
       const bool is_draining = step / (4 * blocks) % 2 == 0;
       if (!taken.empty() && dice.below(8) < (is_draining ? 1 : 7)) {
         const block_id block = dice.take_from(taken);

@@ -18,14 +18,21 @@ using copy_function = std::function<void(void* to, const void* from, std::size_t
 
 /// Applies plans with random copies, table edits and batches, and reads the results back. Throws `failure`.
 template <cache_backend Backend>
-void check_backend(const copy_function& copy = [](void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); }) {
+void check_backend(const copy_function& copy = [](void* to, const void* from, std::size_t bytes) {
+  std::memcpy(to, from, bytes);
+}) {
   using detail::expect;
   constexpr std::size_t blocks = 8;
   constexpr std::size_t block_bytes = 48;
   constexpr int lines = 4;
   const std::vector<layer_place> places{{.group = 0, .index = 0, .window = 0}, {.group = 1, .index = 0, .window = 9}};
-  Backend first(backend_shape{.blocks = blocks, .block_bytes = block_bytes, .table_words = std::int64_t{lines} * table_edit::line_words,
-                              .places = places, .groups = 2, .most_rows = 2, .most_tokens = 6});
+  Backend first(backend_shape{.blocks = blocks,
+                              .block_bytes = block_bytes,
+                              .table_words = std::int64_t{lines} * table_edit::line_words,
+                              .places = places,
+                              .groups = 2,
+                              .most_rows = 2,
+                              .most_tokens = 6});
   const std::byte* const pool = first.pool();
   Backend backend = std::move(first);
   expect(backend.pool() == pool, "the pool moved with the back end");
@@ -66,11 +73,14 @@ void check_backend(const copy_function& copy = [](void* to, const void* from, st
     const batch_view batch = backend.apply(plan);
     expect(holds(backend.pool(), bytes), "the pool differs from the result of the plan's copies");
     expect(holds(backend.table_words(), words), "the tables differ from the result of the plan's edits");
-    expect(batch.groups == 2 && !batch.rows.empty() && batch.tokens() >= plan.rows[0].tokens, "the batch is smaller than the plan");
+    expect(batch.groups == 2 && !batch.rows.empty() && batch.tokens() >= plan.rows[0].tokens,
+           "the batch is smaller than the plan");
     plan.rows.resize(static_cast<std::size_t>(batch.rows.size()));
     plan.slots.resize(static_cast<std::size_t>(batch.slots.size()), -1);
-    expect(holds(batch.rows.data(), plan.rows) && holds(batch.slots.data(), plan.slots), "the batch's rows or slots differ from the plan's, or from padding");
-    expect(holds(batch.positions.data(), plan.positions) && holds(batch.sink_positions.data(), plan.sink_positions), "the batch's positions differ from the plan's");
+    expect(holds(batch.rows.data(), plan.rows) && holds(batch.slots.data(), plan.slots),
+           "the batch's rows or slots differ from the plan's, or from padding");
+    expect(holds(batch.positions.data(), plan.positions) && holds(batch.sink_positions.data(), plan.sink_positions),
+           "the batch's positions differ from the plan's");
   }
 }
 

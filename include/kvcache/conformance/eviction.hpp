@@ -16,8 +16,8 @@ void check_eviction(Policy policy = {}) {
   constexpr std::size_t blocks = 40;
   policy.resize(blocks);
   const token_retention retention = detail::retention_of(policy);
-  detail::expect(retention.sinks >= 0 && retention.window >= (retention.sinks > 0 ? 1 : 0), "retention() has ", retention.sinks,
-                 " sinks and a window of ", retention.window);
+  detail::expect(retention.sinks >= 0 && retention.window >= (retention.sinks > 0 ? 1 : 0), "retention() has ",
+                 retention.sinks, " sinks and a window of ", retention.window);
 
   detail::dice dice;
   std::vector<block_id> free;
@@ -25,7 +25,9 @@ void check_eviction(Policy policy = {}) {
   std::vector<block_id> idle;  // and not on offer, as behind a longer prefix
   std::vector<block_id> offered;
   for (std::size_t block = 0; block < blocks; ++block) free.push_back(static_cast<block_id>(block));
-  const auto move = [&](std::vector<block_id>& from, std::vector<block_id>& to) { return to.emplace_back(dice.take_from(from)); };
+  const auto move = [&](std::vector<block_id>& from, std::vector<block_id>& to) {
+    return to.emplace_back(dice.take_from(from));
+  };
 
   for (int step = 0; step < 20'000; ++step) {
     const int action = dice.below(8);
@@ -37,7 +39,8 @@ void check_eviction(Policy policy = {}) {
     if (action == 6 && !held.empty()) policy.record(held[dice.below(held.size())], block_event::reused);
     if (action == 7 && !offered.empty()) {
       const block_id block = free.emplace_back(policy.take());
-      detail::expect(std::erase(offered, block) == 1, "take() gave block ", index_of(block), ", which was not on offer");
+      detail::expect(std::erase(offered, block) == 1, "take() gave block ", index_of(block),
+                     ", which was not on offer");
     }
   }
 }

@@ -21,7 +21,8 @@ void check_format(float largest_error) {
     const float stored = static_cast<float>(detail::quantize<Format>(value, scale)) * scale;
     const bool is_close = std::abs(stored - value) <= (step == 0 ? 0 : largest_error);
     if (!is_close || stored < previous) {
-      detail::fail<failure>(std::to_string(value), " is read back as ", std::to_string(stored), is_close ? ", below a smaller value" : "");
+      detail::fail<failure>(std::to_string(value), " is read back as ", std::to_string(stored),
+                            is_close ? ", below a smaller value" : "");
     }
     previous = stored;
   }

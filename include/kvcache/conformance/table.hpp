@@ -19,12 +19,14 @@ void check_table() {
     table_words words(table.words());
     const auto locator = table.locator();
     const std::int64_t room = table.room_left();
-    expect(table.room_for(0) == 0 && table.room_for(shape.row_entries) <= room, "an empty table must have room for one full row, and an empty row take none");
+    expect(table.room_for(0) == 0 && table.room_for(shape.row_entries) <= room,
+           "an empty table must have room for one full row, and an empty row take none");
 
     std::vector<std::int32_t> sizes(static_cast<std::size_t>(shape.rows));
     const auto locate = [&](std::int32_t row, std::int32_t index) {
       const std::int64_t word = locator(words.data(), row, index);
-      expect(0 <= word && word + 2 <= table.words(), "entry ", index, " of row ", row, " is at word ", word, " of ", table.words());
+      expect(0 <= word && word + 2 <= table.words(), "entry ", index, " of row ", row, " is at word ", word, " of ",
+             table.words());
       return word;
     };
     std::int64_t used = 0;
@@ -36,7 +38,8 @@ void check_table() {
       if (needed > table.room_left()) continue;
       table.resize(words, row, size, wanted);
       used += needed;
-      expect(table.room_left() == room - used, "room_left() is ", table.room_left(), ", but room_for() implies ", room - used);
+      expect(table.room_left() == room - used, "room_left() is ", table.room_left(), ", but room_for() implies ",
+             room - used);
       for (std::int32_t index = size; index < wanted; ++index) {
         words.set(locate(row, index), row);
         words.set(locate(row, index) + 1, index);
@@ -46,7 +49,8 @@ void check_table() {
       for (std::int32_t other = 0; other < shape.rows; ++other) {
         for (std::int32_t index = 0; index < sizes[static_cast<std::size_t>(other)]; ++index) {
           const std::int64_t word = locate(other, index);
-          expect(words[word] == other && words[word + 1] == index, "entry ", index, " of row ", other, " was lost when row ", row, " changed");
+          expect(words[word] == other && words[word + 1] == index, "entry ", index, " of row ", other,
+                 " was lost when row ", row, " changed");
         }
       }
     }

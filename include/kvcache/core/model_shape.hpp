@@ -11,8 +11,8 @@ namespace kvcache {
 struct model_shape {
   int layers = 0;
   int query_heads = 0;
-  int kv_heads = 0;   ///< 1 for multi-query and latent attention.
-  int head_size = 0;  ///< The width of a query and of a key. For latent attention: latent plus rotary.
+  int kv_heads = 0;    ///< 1 for multi-query and latent attention.
+  int head_size = 0;   ///< The width of a query and of a key. For latent attention: latent plus rotary.
   int value_size = 0;  ///< 0 means `head_size`. For latent attention: the latent width.
 
   /// Each layer's sliding window, current token included, or 0 for full attention. A short list
@@ -40,7 +40,8 @@ inline constexpr int longest_sequence = 2'000'000'000;
 inline void validate_heads(int query_heads, int kv_heads) {
   require_between("query_heads", query_heads, 1, most_heads);
   require_between("kv_heads", kv_heads, 1, most_heads);
-  require(query_heads % kv_heads == 0, "query_heads (", query_heads, ") must be a multiple of kv_heads (", kv_heads, ")");
+  require(query_heads % kv_heads == 0, "query_heads (", query_heads, ") must be a multiple of kv_heads (", kv_heads,
+          ")");
 }
 
 /// The manager needs only this part of a shape.

@@ -38,8 +38,10 @@ class rope {
   void apply(std::span<float> heads, int head_size, std::int64_t position) const {
     const std::size_t count = frequencies_.size();
     const auto width = static_cast<std::size_t>(head_size);
-    detail::require(head_size > 0 && 2 * count <= width, "head_size (", head_size, ") must be at least the rotary size (", 2 * count, ")");
-    detail::require(heads.size() % width == 0, "the number of values (", heads.size(), ") must be a multiple of head_size (", head_size, ")");
+    detail::require(head_size > 0 && 2 * count <= width, "head_size (", head_size,
+                    ") must be at least the rotary size (", 2 * count, ")");
+    detail::require(heads.size() % width == 0, "the number of values (", heads.size(),
+                    ") must be a multiple of head_size (", head_size, ")");
 
     const bool halves = pairs_ == rope_pairs::halves;
     for (std::size_t pair = 0; pair < count; ++pair) {

@@ -44,8 +44,10 @@ struct visible_keys {
   const auto first_within = [](std::int32_t window, std::int32_t last) {
     return window == 0 || last < window ? 0 : last - window + 1;
   };
-  const std::int32_t first_recent = greater(first_within(layer_window, position), first_within(retention.window, position));
-  return {.sinks = {first_within(layer_window, retention.sink_position(position)), detail::lesser(retention.sinks, position + 1)},
+  const std::int32_t first_recent =
+      greater(first_within(layer_window, position), first_within(retention.window, position));
+  return {.sinks = {first_within(layer_window, retention.sink_position(position)),
+                    detail::lesser(retention.sinks, position + 1)},
           .recent = {greater(first_recent, retention.sinks), position + 1}};
 }
 

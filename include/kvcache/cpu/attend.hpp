@@ -28,15 +28,18 @@ template <class Layer>
 /// On one instruction set, a query's result is the same to the bit whatever else is in the batch, how
 /// its prompt was chunked, and how many threads ran.
 template <class Storage, class Table>
-void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor queries,
-            output_tensor output, const attend_options& options = {}) {
+void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch,
+            input_tensor queries, output_tensor output, const attend_options& options = {}) {
   detail::validate(layer, memory_space::host);
   const std::int64_t tokens = detail::cpu::check_rows(layer, batch, !options.sink_queries.empty());
   const detail::attend_arguments arguments = detail::check_attend(layer, tokens, queries, output, options);
 
   detail::cpu::schedule& work = schedule_of(context);
-  work.plan({.kv_heads = layer.kv_heads, .group_size = layer.queries_per_kv_head(), .key_size = layer.key_size(),
-             .value_size = layer.value_size(), .window = layer.window},
+  work.plan({.kv_heads = layer.kv_heads,
+             .group_size = layer.queries_per_kv_head(),
+             .key_size = layer.key_size(),
+             .value_size = layer.value_size(),
+             .window = layer.window},
             batch.rows, context.threads());
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   context.parallel_for(work.workers(), [&](int worker) { kernel(layer, arguments, work, worker); });

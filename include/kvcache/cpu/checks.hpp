@@ -20,12 +20,13 @@ void check_held(const Layer& layer, std::int32_t row, position_range range) {
     const table_entry entry = layer.table.entry(row, index);
     const position_range overlap = intersect(range, {entry.first_position, entry.first_position + layer.block_size});
     if (overlap.empty()) break;
-    require(0 <= index_of(entry.block) && index_of(entry.block) < layer.blocks, "table row ", row, " has block ", index_of(entry.block),
-            " at position ", entry.first_position, ", but the layer has ", layer.blocks, " blocks");
+    require(0 <= index_of(entry.block) && index_of(entry.block) < layer.blocks, "table row ", row, " has block ",
+            index_of(entry.block), " at position ", entry.first_position, ", but the layer has ", layer.blocks,
+            " blocks");
     held += overlap.end - overlap.begin;
   }
-  require(held == range.end - range.begin, "table row ", row, " holds only ", held, " of the positions from ", range.begin,
-          " up to ", range.end);
+  require(held == range.end - range.begin, "table row ", row, " holds only ", held, " of the positions from ",
+          range.begin, " up to ", range.end);
 }
 
 /// Returns the tokens that the batch's tensors must have.
@@ -38,7 +39,8 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
     require_between("a row's length", row.length, 0, longest_sequence);
     require_between("a row's first_token", std::int64_t{row.first_token}, tokens, INT32_MAX - row.tokens);
     require_between("retention.window", row.retention.window, 0, longest_sequence);
-    require_between("retention.sinks", row.retention.sinks, 0, row.retention.window != 0 ? longest_sequence - row.retention.window : 0);
+    require_between("retention.sinks", row.retention.sinks, 0,
+                    row.retention.window != 0 ? longest_sequence - row.retention.window : 0);
     tokens = row.first_token + row.tokens;
 
     const std::int32_t last = row.length - 1;
@@ -46,16 +48,20 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
     const visible_keys newest = visible_from(last, layer.window, row.retention);
     check_held(layer, row.table_row, {oldest.sinks.begin, newest.sinks.end});
     check_held(layer, row.table_row, {oldest.recent.begin, newest.recent.end});
-    require(has_sink_queries || newest.sinks.empty() || row.retention.sink_position(last) == last, "table row ", row.table_row,
-            " has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the batch's sink_positions");
+    require(has_sink_queries || newest.sinks.empty() || row.retention.sink_position(last) == last, "table row ",
+            row.table_row,
+            " has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the batch's "
+            "sink_positions");
   }
   return tokens;
 }
 
 template <class Layer>
 void check_slots(const Layer& layer, const batch_view& batch) {
-  require(0 <= layer.group && layer.group < batch.groups, "the layer's group (", layer.group, ") must be below the batch's groups (", batch.groups, ")");
-  require(batch.slots.size() % batch.groups == 0, "the batch's slots (", batch.slots.size(), ") must be a multiple of its groups (", batch.groups, ")");
+  require(0 <= layer.group && layer.group < batch.groups, "the layer's group (", layer.group,
+          ") must be below the batch's groups (", batch.groups, ")");
+  require(batch.slots.size() % batch.groups == 0, "the batch's slots (", batch.slots.size(),
+          ") must be a multiple of its groups (", batch.groups, ")");
   for (std::int64_t token = 0; token < batch.tokens(); ++token) {
     require_between("a slot", batch.slot(token, layer.group), -1, std::int64_t{layer.blocks} * layer.block_size - 1);
   }

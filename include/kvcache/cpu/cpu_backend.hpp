@@ -31,12 +31,19 @@ class cpu_backend {
 
   batch_view apply(const step_plan& plan) noexcept {
     for (const block_copy& copy : plan.copies) std::copy_n(bytes_of(copy.from), block_bytes_, bytes_of(copy.to));
-    for (const table_edit& edit : plan.table_edits) std::copy_n(edit.words, table_edit::line_words, &words_[edit.first_word]);
-    return {.rows = plan.rows, .slots = plan.slots, .groups = groups_, .positions = plan.positions, .sink_positions = plan.sink_positions};
+    for (const table_edit& edit : plan.table_edits)
+      std::copy_n(edit.words, table_edit::line_words, &words_[edit.first_word]);
+    return {.rows = plan.rows,
+            .slots = plan.slots,
+            .groups = groups_,
+            .positions = plan.positions,
+            .sink_positions = plan.sink_positions};
   }
 
  private:
-  [[nodiscard]] std::byte* bytes_of(block_id block) const noexcept { return pool_ + static_cast<std::size_t>(block) * block_bytes_; }
+  [[nodiscard]] std::byte* bytes_of(block_id block) const noexcept {
+    return pool_ + static_cast<std::size_t>(block) * block_bytes_;
+  }
 
   detail::page_buffer owned_;
   std::byte* pool_;

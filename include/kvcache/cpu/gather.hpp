@@ -11,8 +11,8 @@ namespace kvcache {
 /// The inverse of `write`: decodes a range of one sequence's positions into `first` and `second`, each
 /// [token][KV head][plane width]. `table_row` is the sequence's `index`, and it must hold them all.
 template <class Storage, class Table>
-void gather(cpu_context& context, const layer_view<Storage, Table>& layer, std::int32_t table_row, position_range positions,
-            output_tensor first, output_tensor second) {
+void gather(cpu_context& context, const layer_view<Storage, Table>& layer, std::int32_t table_row,
+            position_range positions, output_tensor first, output_tensor second) {
   detail::validate(layer, memory_space::host);
   detail::validate(positions);
   detail::cpu::check_held(layer, table_row, positions);
@@ -21,10 +21,12 @@ void gather(cpu_context& context, const layer_view<Storage, Table>& layer, std::
 
   detail::cpu::for_each_head(context, tokens, layer.kv_heads, [&](std::int64_t token, int head) {
     const std::int32_t position = positions.begin + static_cast<std::int32_t>(token);
-    const table_entry entry = layer.table.entry(table_row, find_entry(layer.table, table_row, position, layer.block_size));
+    const table_entry entry =
+        layer.table.entry(table_row, find_entry(layer.table, table_row, position, layer.block_size));
     const auto read = [&](const auto& plane, const detail::shaped_tensor<void>& tensor) {
       tensor.visit(token, head, [&]<class T>(T* values) {
-        for (int i = 0; i < plane.width; ++i) values[i] = T(plane.read(entry.block, head, position - entry.first_position, i));
+        for (int i = 0; i < plane.width; ++i)
+          values[i] = T(plane.read(entry.block, head, position - entry.first_position, i));
       });
     };
     read(layer.first, planes.first);

@@ -26,7 +26,8 @@ class thread_pool {
   explicit thread_pool(int threads = 0) {
     detail::require_between("threads", threads, 0, 4096);
     try {
-      for (int started = 1; started < (threads != 0 ? threads : usable_cpus()); ++started) workers_.emplace_back([this] { serve(); });
+      for (int started = 1; started < (threads != 0 ? threads : usable_cpus()); ++started)
+        workers_.emplace_back([this] { serve(); });
     } catch (...) {
       stop();
       throw;

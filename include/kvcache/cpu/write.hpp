@@ -20,7 +20,8 @@ void write_row(const plane_view<Format>& plane, block_id block, int head, int of
     scale = plane.scales[plane.scale_strides.at(block, head, offset)] = scale_for<Format>(largest);
   }
   auto* codes = plane.row(block, head, offset);
-  for (int i = 0; i < plane.width; ++i) codes[i * plane.strides.channel] = quantize<Format>(static_cast<float>(values[i]), scale);
+  for (int i = 0; i < plane.width; ++i)
+    codes[i * plane.strides.channel] = quantize<Format>(static_cast<float>(values[i]), scale);
 }
 
 }  // namespace detail::cpu
@@ -28,7 +29,8 @@ void write_row(const plane_view<Format>& plane, block_id block, int head, int of
 /// Stores the batch's tokens in their slots, in the layer's formats. `first` and `second` are
 /// [token][KV head][plane width]: keys, already rotated, and values; or latent and rotary parts.
 template <class Storage, class Table>
-void write(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor first, input_tensor second) {
+void write(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor first,
+           input_tensor second) {
   detail::validate(layer, memory_space::host);
   detail::cpu::check_slots(layer, batch);
   const auto planes = detail::check_planes(layer, batch.tokens(), first, second);
@@ -38,8 +40,10 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
     if (slot < 0) return;
     const auto block = static_cast<block_id>(slot / layer.block_size);
     const auto offset = static_cast<int>(slot % layer.block_size);
-    planes.first.visit(token, head, [&](const auto* values) { detail::cpu::write_row(layer.first, block, head, offset, values); });
-    planes.second.visit(token, head, [&](const auto* values) { detail::cpu::write_row(layer.second, block, head, offset, values); });
+    planes.first.visit(token, head,
+                       [&](const auto* values) { detail::cpu::write_row(layer.first, block, head, offset, values); });
+    planes.second.visit(token, head,
+                        [&](const auto* values) { detail::cpu::write_row(layer.second, block, head, offset, values); });
   });
 }
 

@@ -20,16 +20,17 @@ enum class block_event : std::uint8_t {
 ///
 /// A policy that also has `token_retention retention() const` drops tokens of live sequences.
 template <class Policy>
-concept eviction_policy = std::movable<Policy> && requires(Policy policy, std::size_t blocks, block_id block, block_event event) {
-  // Called once, first.
-  policy.resize(blocks);
-  // Never called for a block that is on offer.
-  { policy.record(block, event) } noexcept;
-  { policy.offer(block) } noexcept;
-  { policy.withdraw(block) } noexcept;
-  // Withdraws and returns one of the blocks on offer. There is at least one.
-  { policy.take() } noexcept -> std::same_as<block_id>;
-};
+concept eviction_policy =
+    std::movable<Policy> && requires(Policy policy, std::size_t blocks, block_id block, block_event event) {
+      // Called once, first.
+      policy.resize(blocks);
+      // Never called for a block that is on offer.
+      { policy.record(block, event) } noexcept;
+      { policy.offer(block) } noexcept;
+      { policy.withdraw(block) } noexcept;
+      // Withdraws and returns one of the blocks on offer. There is at least one.
+      { policy.take() } noexcept -> std::same_as<block_id>;
+    };
 
 namespace detail {
 

@@ -58,7 +58,9 @@ class ranked {
     std::int64_t place;  // in the heap, while on offer
   };
 
-  [[nodiscard]] bool before(block_id a, block_id b) const noexcept { return Order{}(blocks_[a].history, blocks_[b].history); }
+  [[nodiscard]] bool before(block_id a, block_id b) const noexcept {
+    return Order{}(blocks_[a].history, blocks_[b].history);
+  }
 
   void put(block_id block, std::int64_t place) noexcept {
     heap_[place] = block;
@@ -67,7 +69,8 @@ class ranked {
 
   /// Moves the gap at `place` up or down until `block` belongs there.
   void settle(block_id block, std::int64_t place) noexcept {
-    for (; place > 0 && before(block, heap_[(place - 1) / 2]); place = (place - 1) / 2) put(heap_[(place - 1) / 2], place);
+    for (; place > 0 && before(block, heap_[(place - 1) / 2]); place = (place - 1) / 2)
+      put(heap_[(place - 1) / 2], place);
     for (std::int64_t child = 2 * place + 1; child < heap_.size(); child = 2 * place + 1) {
       if (child + 1 < heap_.size() && before(heap_[child + 1], heap_[child])) ++child;
       if (!before(heap_[child], block)) break;

@@ -45,7 +45,8 @@ void list_slots(step_plan& plan, const group_table<Locator>& tables, int groups,
     auto slot = static_cast<std::size_t>(group);
     for (const batch_row& row : plan.rows) {
       std::int32_t position = row.position(0);
-      for (std::int32_t index = find_entry(table, row.table_row, position, block_size); position < row.length; ++index) {
+      for (std::int32_t index = find_entry(table, row.table_row, position, block_size); position < row.length;
+           ++index) {
         const table_entry entry = table.entry(row.table_row, index);
         const std::int64_t shift = std::int64_t{index_of(entry.block)} * block_size - entry.first_position;
         for (; position < lesser(row.length, entry.first_position + block_size); ++position) {

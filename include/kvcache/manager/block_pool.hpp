@@ -95,7 +95,8 @@ class block_pool {
   void take_copies(std::vector<block_copy>& copies) {
     copies.clear();
     for (const block_id target : copy_targets_) {
-      for (block_id from = blocks_[target].copy_source, to = target; from != no_block; from = next(from), to = next(to)) {
+      for (block_id from = blocks_[target].copy_source, to = target; from != no_block;
+           from = next(from), to = next(to)) {
         copies.push_back({from, to});
       }
     }

@@ -29,7 +29,8 @@ class holdings {
         rewind_(config.limits.rewind),
         retention_(retention_of(eviction)),
         pool_(config, families_, std::move(eviction)),
-        tables_(groups.size(), config.limits.sequences, row_entries(config), static_cast<std::int32_t>(config.blocks)) {}
+        tables_(groups.size(), config.limits.sequences, row_entries(config), static_cast<std::int32_t>(config.blocks)) {
+  }
 
   [[nodiscard]] auto& pool() noexcept { return pool_; }
   [[nodiscard]] const auto& pool() const noexcept { return pool_; }
@@ -45,10 +46,12 @@ class holdings {
   [[nodiscard]] demand peak(std::int64_t length, std::int64_t chunk) const noexcept {
     demand total;
     for (const layer_family& family : families_) {
-      const std::int64_t window = family.window == 0 || retention_.window == 0 ? std::max(family.window, retention_.window)
-                                                                               : std::min(family.window, retention_.window);
+      const std::int64_t window = family.window == 0 || retention_.window == 0
+                                      ? std::max(family.window, retention_.window)
+                                      : std::min(family.window, retention_.window);
       std::int64_t entries = blocks_for(length);
-      if (window != 0) entries = std::min(entries, blocks_for(retention_.sinks) + blocks_for(window + rewind_ + chunk - 2) + 1);
+      if (window != 0)
+        entries = std::min(entries, blocks_for(retention_.sinks) + blocks_for(window + rewind_ + chunk - 2) + 1);
       count(total, family, 0, entries, entries);
     }
     return total;
@@ -107,7 +110,8 @@ class holdings {
       }
       resize(sequence, family, entries + fresh);
       for (std::int32_t index = 0; index < fresh; ++index) {
-        set(sequence, family, entries + index, {pool_.take(family), round_up(added.begin, block_size_) + index * block_size_});
+        set(sequence, family, entries + index,
+            {pool_.take(family), round_up(added.begin, block_size_) + index * block_size_});
       }
     }
   }
@@ -209,7 +213,8 @@ class holdings {
     return static_cast<std::int32_t>(std::min(limit, static_cast<std::int64_t>(config.blocks) / fewest_groups));
   }
 
-  void count(demand& total, const layer_family& family, std::int32_t from, std::int64_t to, std::int64_t bundles) const noexcept {
+  void count(demand& total, const layer_family& family, std::int32_t from, std::int64_t to,
+             std::int64_t bundles) const noexcept {
     const Table& table = tables_.policy();
     total.blocks += bundles * family.groups;
     total.table_room += (table.room_for(static_cast<std::int32_t>(to)) - table.room_for(from)) * family.groups;
@@ -227,8 +232,8 @@ class holdings {
 
   [[nodiscard]] bool holds(int sequence, const layer_family& family, position_range range) const noexcept {
     const std::int32_t end = round_up(range.end, block_size_);
-    return range.empty() ||
-           find(sequence, family, end) - find(sequence, family, range.begin) == end / block_size_ - range.begin / block_size_;
+    return range.empty() || find(sequence, family, end) - find(sequence, family, range.begin) ==
+                                end / block_size_ - range.begin / block_size_;
   }
 
   // A family's first group has the bundles' names; the tables of the others follow their chains.

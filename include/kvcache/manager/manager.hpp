@@ -97,7 +97,8 @@ class manager {
   void commit(sequence_id id, std::span<const token_id> tokens) {
     detail::sequence_progress progress = sequences_.at(id);
     detail::require(std::ssize(tokens) <= progress.prepared - progress.committed, "cannot commit ", tokens.size(),
-                    " tokens: sequence ", id.index, " has ", progress.prepared - progress.committed, " prepared and not yet committed");
+                    " tokens: sequence ", id.index, " has ", progress.prepared - progress.committed,
+                    " prepared and not yet committed");
     std::int32_t position = progress.committed - progress.committed % config_.block_size;
     progress.committed += static_cast<std::int32_t>(tokens.size());
     for (; trails_.is_open(id.index); position += config_.block_size) {
@@ -113,8 +114,8 @@ class manager {
   /// until one writes to it. Empty if there is no room for another sequence.
   [[nodiscard]] std::optional<sequence_id> fork(sequence_id parent) {
     const detail::sequence_progress progress = sequences_.at(parent);
-    detail::require(progress.reserved == progress.committed, "cannot fork sequence ", parent.index, ": commit or truncate its ",
-                    progress.reserved - progress.committed, " uncommitted tokens first");
+    detail::require(progress.reserved == progress.committed, "cannot fork sequence ", parent.index,
+                    ": commit or truncate its ", progress.reserved - progress.committed, " uncommitted tokens first");
     if (sequences_.full() || !grant(held_.to_fork(parent.index))) return std::nullopt;
     const sequence_id child = sequences_.open(progress.committed);
     held_.fork(parent.index, child.index);
@@ -125,11 +126,12 @@ class manager {
   /// Keeps the first `length` tokens and drops the rest, whether committed or only reserved.
   void truncate(sequence_id id, std::size_t length) {
     const detail::sequence_progress progress = sequences_.at(id);
-    detail::require(std::cmp_less_equal(length, progress.reserved), "cannot truncate sequence ", id.index, " to ", length,
-                    " tokens: it has ", progress.reserved);
+    detail::require(std::cmp_less_equal(length, progress.reserved), "cannot truncate sequence ", id.index, " to ",
+                    length, " tokens: it has ", progress.reserved);
     const auto end = static_cast<std::int32_t>(length);
-    detail::require(held_.can_cut(id.index, end), "cannot truncate sequence ", id.index, " from ", progress.committed, " to ", length,
-                    " tokens: its window has dropped tokens that it would need (limits.rewind is ", config_.limits.rewind, ")");
+    detail::require(held_.can_cut(id.index, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
+                    " to ", length, " tokens: its window has dropped tokens that it would need (limits.rewind is ",
+                    config_.limits.rewind, ")");
     held_.cut(id.index, end);
     if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
     sequences_.update(id, {std::min(progress.committed, end), std::min(progress.prepared, end), end});
@@ -146,12 +148,15 @@ class manager {
   }
 
   /// The sequence's committed tokens, dropped ones included.
-  [[nodiscard]] std::size_t length(sequence_id id) const { return static_cast<std::size_t>(sequences_.at(id).committed); }
+  [[nodiscard]] std::size_t length(sequence_id id) const {
+    return static_cast<std::size_t>(sequences_.at(id).committed);
+  }
 
   /// Whether one sequence, alone in the pool, can reach `tokens` if it commits after every `chunk`.
   [[nodiscard]] bool fits(std::size_t tokens, std::size_t chunk = SIZE_MAX) const noexcept {
     if (tokens > detail::longest_sequence) return false;
-    const detail::demand peak = held_.peak(static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(std::min(chunk, tokens)));
+    const detail::demand peak =
+        held_.peak(static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(std::min(chunk, tokens)));
     return std::cmp_less_equal(peak.blocks, config_.blocks) && within_token_limit(peak);
   }
 
@@ -188,25 +193,27 @@ class manager {
     return retention.window != 0 ? retention.sinks + retention.window : detail::longest_sequence;
   }
 
-  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const noexcept {
+  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt,
+                                          const request_options& options) const noexcept {
     if (prompt.empty()) return {};
     const std::size_t reusable = std::min(prompt.size(), static_cast<std::size_t>(exact_length())) - 1;
     return held_.pool().prefixes().longest_hit({options.salt, options.adapter}, prompt.first(reusable));
   }
 
   [[nodiscard]] static std::int32_t extended(std::int32_t length, std::size_t tokens) {
-    detail::require(std::cmp_less_equal(tokens, detail::longest_sequence - length), "cannot add ", tokens, " tokens to ", length,
-                    ": a sequence's positions end at ", detail::longest_sequence);
+    detail::require(std::cmp_less_equal(tokens, detail::longest_sequence - length), "cannot add ", tokens,
+                    " tokens to ", length, ": a sequence's positions end at ", detail::longest_sequence);
     return length + static_cast<std::int32_t>(tokens);
   }
 
   [[nodiscard]] bool within_token_limit(const detail::demand& wanted) const noexcept {
-    return config_.limits.tokens == 0 || wanted.longest_row <= detail::ceil_div(config_.limits.tokens, config_.block_size);
+    return config_.limits.tokens == 0 ||
+           wanted.longest_row <= detail::ceil_div(config_.limits.tokens, config_.block_size);
   }
 
   [[nodiscard]] bool grant(const detail::demand& wanted) const {
-    detail::require(within_token_limit(wanted), "the sequence would hold ", wanted.longest_row, " blocks of ", config_.block_size,
-                    " tokens, which is more than limits.tokens (", config_.limits.tokens, ")");
+    detail::require(within_token_limit(wanted), "the sequence would hold ", wanted.longest_row, " blocks of ",
+                    config_.block_size, " tokens, which is more than limits.tokens (", config_.limits.tokens, ")");
     return held_.can_meet(wanted);
   }
 

@@ -126,7 +126,9 @@ class prefix_cache {
     return nodes_per_block * static_cast<std::int32_t>(config.blocks) + config.limits.sequences + 1;
   }
 
-  [[nodiscard]] std::int64_t shelf_index(node_id node, int family) const noexcept { return node * std::ssize(families_) + family; }
+  [[nodiscard]] std::int64_t shelf_index(node_id node, int family) const noexcept {
+    return node * std::ssize(families_) + family;
+  }
 
   void set_idle(block_id bundle, bool idle) noexcept {
     listing& listed = listings_[bundle];
@@ -142,7 +144,8 @@ class prefix_cache {
 
   void update_offer(block_id bundle) noexcept {
     listing& listed = listings_[bundle];
-    const bool offered = listed.idle && (listed.slid || shelves_[shelf_index(listed.node, listed.family)].idle_children == 0);
+    const bool offered =
+        listed.idle && (listed.slid || shelves_[shelf_index(listed.node, listed.family)].idle_children == 0);
     if (offered == std::exchange(listed.offered, offered)) return;
     if (offered) {
       eviction_.offer(bundle);

@@ -20,14 +20,17 @@ struct sequence_progress {
 /// Issues sequence ids, refuses stale ones, and lists the sequences that wait for the next batch.
 class sequence_slots {
  public:
-  explicit sequence_slots(int capacity) : slots_(capacity), free_(capacity) { waiting_.reserve(static_cast<std::size_t>(capacity)); }
+  explicit sequence_slots(int capacity) : slots_(capacity), free_(capacity) {
+    waiting_.reserve(static_cast<std::size_t>(capacity));
+  }
 
   [[nodiscard]] bool full() const noexcept { return free_.available() == 0; }
   [[nodiscard]] std::int64_t live() const noexcept { return free_.taken(); }
   [[nodiscard]] std::span<const sequence_id> waiting() const noexcept { return waiting_; }
 
   [[nodiscard]] const sequence_progress& at(sequence_id id) const {
-    require(0 <= id.index && id.index < slots_.size() && slots_[id.index].live && slots_[id.index].generation == id.generation,
+    require(0 <= id.index && id.index < slots_.size() && slots_[id.index].live &&
+                slots_[id.index].generation == id.generation,
             "sequence ", id.index, " (generation ", id.generation, ") is not live: it was released, or never admitted");
     return slots_[id.index].progress;
   }

@@ -14,7 +14,8 @@ namespace kvcache::detail {
 /// published has its trail closed.
 class token_trails {
  public:
-  token_trails(int sequences, int block_size) : trails_(sequences), tails_(std::int64_t{sequences} * block_size), block_size_(block_size) {}
+  token_trails(int sequences, int block_size)
+      : trails_(sequences), tails_(std::int64_t{sequences} * block_size), block_size_(block_size) {}
 
   [[nodiscard]] bool is_open(int sequence) const noexcept { return tip(sequence) != no_node; }
   [[nodiscard]] node_id tip(int sequence) const noexcept { return trails_[sequence].tip; }

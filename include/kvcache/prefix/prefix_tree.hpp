@@ -26,7 +26,8 @@ class prefix_tree {
   };
 
   /// Node ids stay below `capacity`.
-  prefix_tree(std::int32_t capacity, int block_size) : nodes_(capacity), siblings_(capacity, block_size), free_(capacity - 1), scopes_(capacity) {}
+  prefix_tree(std::int32_t capacity, int block_size)
+      : nodes_(capacity), siblings_(capacity, block_size), free_(capacity - 1), scopes_(capacity) {}
 
   [[nodiscard]] std::int64_t room() const noexcept { return free_.available(); }
   [[nodiscard]] node_id parent(node_id node) const noexcept { return nodes_[node].parent; }

@@ -8,10 +8,10 @@ namespace kvcache {
 
 /// The formats of a layer's two planes, and how they make up its keys and values.
 template <class Storage>
-concept storage_policy = storage_format<typename Storage::first_format> && storage_format<typename Storage::second_format> &&
-                         requires {
-                           { Storage::is_latent } -> std::convertible_to<bool>;
-                         };
+concept storage_policy =
+    storage_format<typename Storage::first_format> && storage_format<typename Storage::second_format> && requires {
+      { Storage::is_latent } -> std::convertible_to<bool>;
+    };
 
 /// Ordinary attention: the first plane holds keys and the second values.
 template <storage_format Key, storage_format Value = Key>

@@ -7,8 +7,8 @@ namespace kvcache {
 
 /// How one value is stored: as a `code`, which converts to the float that it stands for.
 template <class Format>
-concept storage_format = std::is_trivially_copyable_v<typename Format::code> && 16 % sizeof(typename Format::code) == 0 &&
-                         requires(float value, typename Format::code code) {
+concept storage_format = std::is_trivially_copyable_v<typename Format::code> &&
+                         16 % sizeof(typename Format::code) == 0 && requires(float value, typename Format::code code) {
                            { Format::encode(value) } -> std::same_as<typename Format::code>;
                            static_cast<float>(code);
                          };

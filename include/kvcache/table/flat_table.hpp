@@ -14,7 +14,8 @@ class flat_table {
   struct locator_type {
     std::int64_t row_entries;
 
-    KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* /*words*/, std::int32_t row, std::int32_t index) const noexcept {
+    KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* /*words*/, std::int32_t row,
+                                                std::int32_t index) const noexcept {
       return 2 * (row * row_entries + index);
     }
   };
@@ -25,7 +26,8 @@ class flat_table {
   [[nodiscard]] locator_type locator() const noexcept { return {shape_.row_entries}; }
   [[nodiscard]] static std::int64_t room_for(std::int32_t /*size*/) noexcept { return 0; }
   [[nodiscard]] static std::int64_t room_left() noexcept { return 0; }
-  static void resize(table_words& /*words*/, std::int32_t /*row*/, std::int32_t /*from*/, std::int32_t /*to*/) noexcept {}
+  static void resize(table_words& /*words*/, std::int32_t /*row*/, std::int32_t /*from*/,
+                     std::int32_t /*to*/) noexcept {}
 
  private:
   table_shape shape_;

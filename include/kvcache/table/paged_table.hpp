@@ -22,7 +22,8 @@ class paged_table {
     std::int64_t row_pages;
     std::int64_t first_page_word;
 
-    KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* words, std::int32_t row, std::int32_t index) const noexcept {
+    KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* words, std::int32_t row,
+                                                std::int32_t index) const noexcept {
       const std::int64_t page = words[row * row_pages + index / page_entries];
       return first_page_word + 2 * (page * page_entries + index % page_entries);
     }
@@ -37,7 +38,9 @@ class paged_table {
     return locator_.first_page_word + (pages_.available() + pages_.taken()) * 2 * page_entries;
   }
   [[nodiscard]] locator_type locator() const noexcept { return locator_; }
-  [[nodiscard]] static std::int64_t room_for(std::int32_t size) noexcept { return detail::ceil_div(size, page_entries); }
+  [[nodiscard]] static std::int64_t room_for(std::int32_t size) noexcept {
+    return detail::ceil_div(size, page_entries);
+  }
   [[nodiscard]] std::int64_t room_left() const noexcept { return pages_.available(); }
 
   void resize(table_words& words, std::int32_t row, std::int32_t from, std::int32_t to) noexcept {

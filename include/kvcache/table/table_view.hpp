@@ -18,11 +18,12 @@ struct table_entry {
 
 /// How a kernel reads a layer's block table.
 template <class View>
-concept table_view = std::is_trivially_copyable_v<View> && requires(const View view, std::int32_t row, std::int32_t index) {
-  { view.rows() } -> std::same_as<std::int32_t>;
-  { view.size(row) } -> std::same_as<std::int32_t>;
-  { view.entry(row, index) } -> std::same_as<table_entry>;
-};
+concept table_view =
+    std::is_trivially_copyable_v<View> && requires(const View view, std::int32_t row, std::int32_t index) {
+      { view.rows() } -> std::same_as<std::int32_t>;
+      { view.size(row) } -> std::same_as<std::int32_t>;
+      { view.entry(row, index) } -> std::same_as<table_entry>;
+    };
 
 /// The index of the entry that holds `position`, or else of the first one after it, or else the
 /// row's size.
@@ -51,7 +52,8 @@ template <class Locator>
 class group_table {
  public:
   group_table() = default;
-  KVCACHE_HOST_DEVICE group_table(const std::int32_t* words, const std::int32_t* sizes, Locator locator, std::int32_t rows) noexcept
+  KVCACHE_HOST_DEVICE group_table(const std::int32_t* words, const std::int32_t* sizes, Locator locator,
+                                  std::int32_t rows) noexcept
       : words_(words), sizes_(sizes), locator_(locator), rows_(rows) {}
 
   /// The same tables, seen from another group.
@@ -62,7 +64,9 @@ class group_table {
   }
 
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t rows() const noexcept { return rows_; }
-  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t size(std::int32_t row) const noexcept { return sizes_[first_row_ + row]; }
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t size(std::int32_t row) const noexcept {
+    return sizes_[first_row_ + row];
+  }
   [[nodiscard]] KVCACHE_HOST_DEVICE table_entry entry(std::int32_t row, std::int32_t index) const noexcept {
     const std::int32_t* words = words_ + locator_(words_, first_row_ + row, index);
     return {block_id{words[0]}, words[1]};

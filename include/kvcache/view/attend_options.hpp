@@ -51,8 +51,8 @@ template <class Layer>
   const int heads = layer.query_heads;
   require(std::isfinite(options.scale), "scale must be finite");
   require(std::isfinite(options.soft_cap) && options.soft_cap >= 0, "soft_cap must be finite and not negative");
-  require(options.sink_logits.empty() || std::ssize(options.sink_logits) == heads, "sink_logits has ", options.sink_logits.size(),
-          " values, but needs one for each of the ", heads, " query heads");
+  require(options.sink_logits.empty() || std::ssize(options.sink_logits) == heads, "sink_logits has ",
+          options.sink_logits.size(), " values, but needs one for each of the ", heads, " query heads");
   require(options.log_sum_exp.empty() || std::ssize(options.log_sum_exp) >= tokens * heads, "log_sum_exp has ",
           options.log_sum_exp.size(), " elements, too few for ", tokens, " tokens of ", heads, " heads");
 

@@ -19,7 +19,9 @@ struct batch_view {
   array_ref<const std::int32_t> sink_positions{};  ///< [token]: rotate `sink_queries` to these
 
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t tokens() const noexcept { return slots.size() / groups; }
-  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t slot(std::int64_t token, int group) const noexcept { return slots[token * groups + group]; }
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t slot(std::int64_t token, int group) const noexcept {
+    return slots[token * groups + group];
+  }
 };
 
 }  // namespace kvcache

@@ -18,7 +18,8 @@ class cache_view {
 
   /// `origin` describes the first part of a block in group 0. `places` is the same list as the host
   /// and the back end's kernels can each read it.
-  cache_view(const layer_type& origin, std::int64_t layer_bytes, std::span<const layer_place> places, const layer_place* kernel_places) noexcept
+  cache_view(const layer_type& origin, std::int64_t layer_bytes, std::span<const layer_place> places,
+             const layer_place* kernel_places) noexcept
       : origin_(origin),
         layer_bytes_(layer_bytes),
         host_places_(places.data()),

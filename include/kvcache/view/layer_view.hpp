@@ -38,7 +38,9 @@ struct layer_view {
     }
   }
 
-  [[nodiscard]] KVCACHE_HOST_DEVICE int key_size() const noexcept { return first.width + (Storage::is_latent ? second.width : 0); }
+  [[nodiscard]] KVCACHE_HOST_DEVICE int key_size() const noexcept {
+    return first.width + (Storage::is_latent ? second.width : 0);
+  }
   [[nodiscard]] KVCACHE_HOST_DEVICE int value_size() const noexcept { return value_plane().width; }
   [[nodiscard]] KVCACHE_HOST_DEVICE int queries_per_kv_head() const noexcept { return query_heads / kv_heads; }
 
@@ -62,8 +64,10 @@ inline void validate(position_range positions) {
 template <class Format>
 void validate(const plane_view<Format>& plane, const char* name) {
   require(plane.codes != nullptr, name, ".codes is null");
-  require(0 < plane.width && plane.width <= widest_head, name, ".width (", plane.width, ") must be between 1 and ", widest_head);
-  require(plane.strides.token > 0 && plane.strides.channel > 0, name, ".strides must be positive for tokens and channels");
+  require(0 < plane.width && plane.width <= widest_head, name, ".width (", plane.width, ") must be between 1 and ",
+          widest_head);
+  require(plane.strides.token > 0 && plane.strides.channel > 0, name,
+          ".strides must be positive for tokens and channels");
   require(!scaled_format<Format> || plane.scales != nullptr, name, ".scales is null, but its format has scales");
 }
 

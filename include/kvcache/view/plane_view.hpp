@@ -15,7 +15,8 @@ struct plane_strides {
   std::int64_t token = 0;
   std::int64_t channel = 1;
 
-  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int64_t at(block_id in_block, int in_head, int offset) const noexcept {
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int64_t at(block_id in_block, int in_head,
+                                                              int offset) const noexcept {
     return index_of(in_block) * block + in_head * head + offset * token;
   }
 };
@@ -39,7 +40,8 @@ struct plane_view {
     return codes + strides.at(block, head, offset);
   }
 
-  [[nodiscard]] KVCACHE_HOST_DEVICE float scale([[maybe_unused]] block_id block, [[maybe_unused]] int head, [[maybe_unused]] int offset) const noexcept {
+  [[nodiscard]] KVCACHE_HOST_DEVICE float scale([[maybe_unused]] block_id block, [[maybe_unused]] int head,
+                                                [[maybe_unused]] int offset) const noexcept {
     if constexpr (scaled_format<Format>) {
       return scales[scale_strides.at(block, head, offset)];
     } else {

@@ -21,12 +21,15 @@ class pool_layout {
   static constexpr std::int64_t alignment = 16;
 
   pool_layout(const model_shape& model, int layers_per_group, int block_size, block_layout layout)
-      : layout_(layout), block_size_(block_size), section_heads_(layout == block_layout::token_major ? model.kv_heads : 1) {
+      : layout_(layout),
+        block_size_(block_size),
+        section_heads_(layout == block_layout::token_major ? model.kv_heads : 1) {
     validate(model);
     validate_block_size(block_size);
     const int value_size = value_size_of(model);
     require(!Storage::is_latent || value_size < model.head_size, "with latent storage, value_size (", value_size,
-            ") is the latent width and must be less than head_size (", model.head_size, "), which adds the rotary width");
+            ") is the latent width and must be less than head_size (", model.head_size,
+            "), which adds the rotary width");
     first_.width = Storage::is_latent ? value_size : model.head_size;
     second_.width = Storage::is_latent ? model.head_size - value_size : value_size;
 
@@ -67,7 +70,8 @@ class pool_layout {
     const std::int64_t block = block_bytes_ / element_bytes;
     const std::int64_t section = section_bytes_ / element_bytes;
     if (layout_ == block_layout::token_major) return {.block = block, .head = width, .token = width * section_heads_};
-    if (layout_ == block_layout::transposed_keys && is_key) return {.block = block, .head = section, .token = 1, .channel = block_size_};
+    if (layout_ == block_layout::transposed_keys && is_key)
+      return {.block = block, .head = section, .token = 1, .channel = block_size_};
     return {.block = block, .head = section, .token = width};
   }
 

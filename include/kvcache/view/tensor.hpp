@@ -72,19 +72,24 @@ class basic_tensor {
     requires std::ranges::borrowed_range<Range> && (element_type_of<element_of<Range>> != element_type::none) &&
                  std::convertible_to<decltype(std::data(std::declval<Range&>())), Void*>
   basic_tensor(Range&& values, tensor_strides strides = {}) noexcept
-      : data_(std::data(values)), size_(std::ssize(values)), strides_(strides), type_(element_type_of<element_of<Range>>) {}
+      : data_(std::data(values)),
+        size_(std::ssize(values)),
+        strides_(strides),
+        type_(element_type_of<element_of<Range>>) {}
 
   /// Throws, using `name`, unless the tensor holds at least `tokens` tokens of this shape.
-  friend shaped_tensor<Void> shaped(const basic_tensor& tensor, const char* name, std::int64_t tokens, int heads, int width) {
+  friend shaped_tensor<Void> shaped(const basic_tensor& tensor, const char* name, std::int64_t tokens, int heads,
+                                    int width) {
     constexpr std::int64_t longest_stride = std::int64_t{1} << 48U;
     tensor_strides strides = tensor.strides_;
-    require(0 <= strides.token && 0 <= strides.head && strides.head <= longest_stride, "the strides of ", name, " (", strides.token, " and ",
-            strides.head, ") must be between 0 and ", longest_stride);
+    require(0 <= strides.token && 0 <= strides.head && strides.head <= longest_stride, "the strides of ", name, " (",
+            strides.token, " and ", strides.head, ") must be between 0 and ", longest_stride);
     if (strides.head == 0) strides.head = width;
     if (strides.token == 0) strides.token = heads * strides.head;
     const std::int64_t spare = tensor.size_ - ((heads - 1) * strides.head + width);
     const std::int64_t room = spare < 0 ? 0 : spare / strides.token + 1;
-    require(room >= tokens, name, " has ", tensor.size_, " elements, too few for ", tokens, " tokens of ", heads, " heads of ", width);
+    require(room >= tokens, name, " has ", tensor.size_, " elements, too few for ", tokens, " tokens of ", heads,
+            " heads of ", width);
     return {tensor.data_, tensor.type_, strides, room};
   }
 
@@ -105,10 +110,12 @@ struct plane_tensors {
 };
 
 template <class Layer, class Void>
-[[nodiscard]] plane_tensors<Void> check_planes(const Layer& layer, std::int64_t tokens, const basic_tensor<Void>& first, const basic_tensor<Void>& second) {
+[[nodiscard]] plane_tensors<Void> check_planes(const Layer& layer, std::int64_t tokens, const basic_tensor<Void>& first,
+                                               const basic_tensor<Void>& second) {
   constexpr bool is_latent = Layer::storage::is_latent;
-  return {shaped(first, is_latent ? "the latent tensor" : "the key tensor", tokens, layer.kv_heads, layer.first.width),
-          shaped(second, is_latent ? "the rotary tensor" : "the value tensor", tokens, layer.kv_heads, layer.second.width)};
+  return {
+      shaped(first, is_latent ? "the latent tensor" : "the key tensor", tokens, layer.kv_heads, layer.first.width),
+      shaped(second, is_latent ? "the rotary tensor" : "the value tensor", tokens, layer.kv_heads, layer.second.width)};
 }
 
 }  // namespace detail

@@ -49,7 +49,12 @@ template <table_view Table>
 class tile_walker {
  public:
   tile_walker(const Table& table, std::int32_t row, int block_size, position_range range) noexcept
-      : table_(table), row_(row), block_size_(block_size), rest_(range), index_(find_entry(table, row, range.begin, block_size)), size_(table.size(row)) {}
+      : table_(table),
+        row_(row),
+        block_size_(block_size),
+        rest_(range),
+        index_(find_entry(table, row, range.begin, block_size)),
+        size_(table.size(row)) {}
 
   /// Leaves `tile` empty at the end.
   void next(key_tile& tile) noexcept {
@@ -63,8 +68,10 @@ class tile_walker {
       if (begin >= rest_.end || begin >= tile.first_position + tile_tokens) return;
 
       const std::int32_t end = std::min({rest_.end, block_end, begin - begin % strip_tokens + strip_tokens});
-      tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {
-          .block = entry.block, .offset = begin - entry.first_position, .column = begin - tile.first_position, .tokens = end - begin};
+      tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {.block = entry.block,
+                                                                       .offset = begin - entry.first_position,
+                                                                       .column = begin - tile.first_position,
+                                                                       .tokens = end - begin};
       tile.present |= tile.columns({begin, end});
       rest_.begin = end;
       if (end == block_end) ++index_;

@@ -15,7 +15,7 @@
 namespace kvcache::detail::cpu {
 
 inline constexpr int widest_vector = 16;  // floats
-inline constexpr int most_rows = 4;  // queries that a product takes at once
+inline constexpr int most_rows = 4;       // queries that a product takes at once
 inline constexpr int most_unit_queries = 96;
 /// Up to this many queries read a tile in place, as fast as memory allows. More share one conversion of it.
 inline constexpr int most_direct_queries = 8;
@@ -48,7 +48,7 @@ struct work_unit {
   int first_head;
   int heads;
   std::int64_t first_query;
-  int queries;  ///< In each head.
+  int queries;        ///< In each head.
   visible_keys keys;  ///< All that any of them sees.
 
   // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
@@ -59,8 +59,10 @@ struct work_unit {
   /// The segments of the sinks come first.
   [[nodiscard]] int segments() const noexcept { return segments_in(keys.sinks) + segments_in(keys.recent); }
   [[nodiscard]] std::int64_t cost() const noexcept {
-    const int tokens = std::max(0, keys.sinks.end - keys.sinks.begin) + std::max(0, keys.recent.end - keys.recent.begin);
-    return (std::int64_t{tokens} + tile_tokens) * heads * (queries + 4);  // reading a key costs about 4 queries' arithmetic
+    const int tokens =
+        std::max(0, keys.sinks.end - keys.sinks.begin) + std::max(0, keys.recent.end - keys.recent.begin);
+    return (std::int64_t{tokens} + tile_tokens) * heads *
+           (queries + 4);  // reading a key costs about 4 queries' arithmetic
   }
 };
 
@@ -93,7 +95,8 @@ class schedule {
     const auto bytes = static_cast<std::size_t>(workers_ * scratch_floats() + partials) * sizeof(float);
     if (memory_.size() < bytes) memory_ = page_buffer(2 * bytes);
     if (counters_.size() <= units_.size()) counters_ = std::vector<std::atomic<int>>(2 * units_.size() + 1);
-    for (std::size_t counter = 0; counter <= units_.size(); ++counter) counters_[counter].store(0, std::memory_order_relaxed);
+    for (std::size_t counter = 0; counter <= units_.size(); ++counter)
+      counters_[counter].store(0, std::memory_order_relaxed);
   }
 
   [[nodiscard]] const attention_shape& shape() const noexcept { return shape_; }
@@ -110,7 +113,8 @@ class schedule {
   [[nodiscard]] bool finish(const work_task& task) noexcept { return ++counters_[task.unit] == unit_of(task).tasks; }
 
   [[nodiscard]] float* partial(const work_unit& unit, int segment) const noexcept {
-    return floats() + workers_ * scratch_floats() + unit.first_partial + std::int64_t{segment} * unit.states() * shape_.state_stride();
+    return floats() + workers_ * scratch_floats() + unit.first_partial +
+           std::int64_t{segment} * unit.states() * shape_.state_stride();
   }
 
   [[nodiscard]] scratch scratch_of(int worker) const noexcept {
@@ -153,7 +157,8 @@ class schedule {
       const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), most_rows);
       const int heads = queries <= most_direct_queries ? most_heads_together : 1;
       const auto keys_of = [&](std::int64_t query) {
-        return visible_from(row.position(static_cast<std::int32_t>(query / shape_.group_size)), shape_.window, row.retention);
+        return visible_from(row.position(static_cast<std::int32_t>(query / shape_.group_size)), shape_.window,
+                            row.retention);
       };
       most_queries_ = std::max(most_queries_, heads * step);
       for (int head = 0; head < shape_.kv_heads; head += heads) {
@@ -161,12 +166,13 @@ class schedule {
           const std::int64_t end = std::min(queries, first + step);
           const visible_keys oldest = keys_of(first);
           const visible_keys newest = keys_of(end - 1);
-          units_.push_back({.row = row,
-                            .first_head = head,
- .heads = std::min(heads, shape_.kv_heads - head),
-                            .first_query = first,
-                            .queries = static_cast<int>(end - first),
-                            .keys = {{oldest.sinks.begin, newest.sinks.end}, {oldest.recent.begin, newest.recent.end}}});
+          units_.push_back(
+              {.row = row,
+               .first_head = head,
+               .heads = std::min(heads, shape_.kv_heads - head),
+               .first_query = first,
+               .queries = static_cast<int>(end - first),
+               .keys = {{oldest.sinks.begin, newest.sinks.end}, {oldest.recent.begin, newest.recent.end}}});
         }
       }
     }
@@ -186,7 +192,8 @@ class schedule {
       unit.tasks = 0;
       int first = 0;
       do {
-        const std::int64_t share = threads == 1 ? segments : std::max<std::int64_t>(1, cost_left / (2 * segment_cost * threads));
+        const std::int64_t share =
+            threads == 1 ? segments : std::max<std::int64_t>(1, cost_left / (2 * segment_cost * threads));
         const int end = static_cast<int>(std::min<std::int64_t>(segments, first + share));
         tasks_.push_back({index, first, end});
         cost_left -= (end - first) * segment_cost;

@@ -70,7 +70,8 @@ inline vec raise_maximum(float* logits, std::uint64_t visible, float* state, con
 
 /// Turns masked logits into weights, counts them in the state, and multiplies them by the values' scales.
 template <bool ScaleValues>
-inline void weigh(float* logits, vec correction, const float* value_scales, float* state, const attention_shape& shape) noexcept {
+inline void weigh(float* logits, vec correction, const float* value_scales, float* state,
+                  const attention_shape& shape) noexcept {
   const vec largest = load(state + shape.maximum_offset());
   vec sum = multiply(load(state + shape.sum_offset()), correction);
 #pragma GCC unroll 4
@@ -83,7 +84,8 @@ inline void weigh(float* logits, vec correction, const float* value_scales, floa
 }
 
 /// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.
-[[gnu::noinline]] inline void merge_states(float* totals, const float* parts, int queries, const attention_shape& shape) noexcept {
+[[gnu::noinline]] inline void merge_states(float* totals, const float* parts, int queries,
+                                           const attention_shape& shape) noexcept {
   for (int query = 0; query < queries; ++query, totals += shape.state_stride(), parts += shape.state_stride()) {
     const vec total_maximum = load(totals + shape.maximum_offset());
     const vec part_maximum = load(parts + shape.maximum_offset());
@@ -109,6 +111,7 @@ inline float normalise(float* state, const float* sink_logit, const attention_sh
     sum = sum * factor + std::exp2(logit - largest);
   }
   if (sum == 0) return -std::numeric_limits<float>::infinity();
-  for (int i = 0; i < shape.value_stride(); i += lanes) store(state + i, multiply(load(state + i), splat(factor / sum)));
+  for (int i = 0; i < shape.value_stride(); i += lanes)
+    store(state + i, multiply(load(state + i), splat(factor / sum)));
   return (largest + std::log2(sum)) * ln_2;
 }

@@ -2,7 +2,8 @@
 // width, and lets many queries share one conversion. Part of kernel.inl.
 
 template <class Format>
-[[gnu::noinline]] key_strips<float> stage_keys(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile, float* staged) noexcept {
+[[gnu::noinline]] key_strips<float> stage_keys(const plane_view<Format>& plane, int head, int block_size,
+                                               const key_tile& tile, float* staged) noexcept {
   using code = typename Format::code;
   if (has_key_strips(plane, block_size)) {
     const key_strips<code> keys = strips_of(plane, head, tile);
@@ -17,7 +18,8 @@ template <class Format>
     const code* rows[tile_tokens];  // a column with no token repeats another, and is masked later
     std::fill_n(rows, tile_tokens, plane.row(tile.pieces()[0].block, head, tile.pieces()[0].offset));
     for (const tile_piece& piece : tile.pieces()) {
-      for (int token = 0; token < piece.tokens; ++token) rows[piece.column + token] = plane.row(piece.block, head, piece.offset + token);
+      for (int token = 0; token < piece.tokens; ++token)
+        rows[piece.column + token] = plane.row(piece.block, head, piece.offset + token);
     }
     for (int column = 0; column < tile_tokens; column += lanes) {
       std::int64_t channel = 0;
@@ -30,7 +32,8 @@ template <class Format>
         for (int i = 0; i < lanes; ++i) store(staged + (channel + i) * tile_tokens + column, square[i]);
       }
       for (; channel < plane.width; ++channel) {
-        for (int i = column; i < column + lanes; ++i) staged[channel * tile_tokens + i] = static_cast<float>(rows[i][channel * plane.strides.channel]);
+        for (int i = column; i < column + lanes; ++i)
+          staged[channel * tile_tokens + i] = static_cast<float>(rows[i][channel * plane.strides.channel]);
       }
     }
   }
@@ -39,7 +42,8 @@ template <class Format>
 
 /// Pads each token with zeros to a whole number of vectors.
 template <class Format>
-[[gnu::noinline]] void stage_values(const plane_view<Format>& plane, int head, const key_tile& tile, float* staged, value_pieces<float>& values) noexcept {
+[[gnu::noinline]] void stage_values(const plane_view<Format>& plane, int head, const key_tile& tile, float* staged,
+                                    value_pieces<float>& values) noexcept {
   values.pieces = tile.pieces();
   values.token_stride = round_up(plane.width, lanes);
   for (int index = 0; index < tile.piece_count; ++index) {
@@ -48,8 +52,10 @@ template <class Format>
     for (int token = 0; token < piece.tokens; ++token, staged += values.token_stride) {
       const auto* row = plane.row(piece.block, head, piece.offset + token);
       int channel = 0;
-      for (; plane.strides.channel == 1 && channel + lanes <= plane.width; channel += lanes) store(staged + channel, load(row + channel));
-      for (; channel < plane.width; ++channel) staged[channel] = static_cast<float>(row[channel * plane.strides.channel]);
+      for (; plane.strides.channel == 1 && channel + lanes <= plane.width; channel += lanes)
+        store(staged + channel, load(row + channel));
+      for (; channel < plane.width; ++channel)
+        staged[channel] = static_cast<float>(row[channel * plane.strides.channel]);
       for (; channel < values.token_stride; ++channel) staged[channel] = 0;
     }
   }

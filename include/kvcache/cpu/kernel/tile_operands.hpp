@@ -43,7 +43,9 @@ template <class Format>
 
 template <class Format>
 [[nodiscard]] auto strips_of(const plane_view<Format>& plane, int head, const key_tile& tile) noexcept {
-  const auto start = [&](const tile_piece& piece) { return plane.row(piece.block, head, piece.offset - piece.column % strip_tokens); };
+  const auto start = [&](const tile_piece& piece) {
+    return plane.row(piece.block, head, piece.offset - piece.column % strip_tokens);
+  };
   key_strips<typename Format::code> keys{.strip = {}, .channel_stride = plane.strides.channel};
   std::fill_n(keys.strip, tile_strips, start(tile.pieces()[0]));
   for (const tile_piece& piece : tile.pieces()) keys.strip[piece.column / strip_tokens] = start(piece);
@@ -58,7 +60,8 @@ alignas(64) inline constexpr std::array<float, tile_tokens> unit_scales = [] {
 
 /// Each column's scale: all 1, or in `buffer`, with 0 where a column has no token.
 template <class Format>
-[[nodiscard]] const float* scales_of(const plane_view<Format>& plane, int head, const key_tile& tile, float* buffer) noexcept {
+[[nodiscard]] const float* scales_of(const plane_view<Format>& plane, int head, const key_tile& tile,
+                                     float* buffer) noexcept {
   if (!scaled_format<Format>) return unit_scales.data();
   if (~tile.present != 0) std::fill_n(buffer, tile_tokens, 0.0F);
   for (const tile_piece& piece : tile.pieces()) {
@@ -66,7 +69,8 @@ template <class Format>
     if (piece.tokens == strip_tokens && plane.scale_strides.token == 1) {
       std::memcpy(buffer + piece.column, stored, strip_tokens * sizeof(float));
     } else {
-      for (int token = 0; token < piece.tokens; ++token) buffer[piece.column + token] = stored[token * plane.scale_strides.token];
+      for (int token = 0; token < piece.tokens; ++token)
+        buffer[piece.column + token] = stored[token * plane.scale_strides.token];
     }
   }
   return buffer;
@@ -83,11 +87,13 @@ class prefetcher {
   template <class Format>
   prefetcher(const plane_view<Format>& plane, int head, const key_tile& tile, int turns) noexcept {
     const plane_strides& strides = plane.strides;
-    const bool is_dense = (strides.token == 1 && strides.channel == strip_tokens) || (strides.channel == 1 && strides.token == plane.width);
+    const bool is_dense = (strides.token == 1 && strides.channel == strip_tokens) ||
+                          (strides.channel == 1 && strides.token == plane.width);
     if (tile.empty() || !is_dense) return;
     for (int strip = 0; strip < tile_strips; ++strip) {
       const tile_piece& piece = tile.pieces()[std::min(strip, tile.piece_count - 1)];
-      if constexpr (scaled_format<Format>) fetch(reinterpret_cast<std::uintptr_t>(plane.scales + plane.scale_strides.at(piece.block, head, piece.offset)));
+      if constexpr (scaled_format<Format>)
+        fetch(reinterpret_cast<std::uintptr_t>(plane.scales + plane.scale_strides.at(piece.block, head, piece.offset)));
       start_[strip] = reinterpret_cast<std::uintptr_t>(plane.row(piece.block, head, piece.offset));
     }
     step_ = static_cast<std::size_t>(ceil_div(strip_tokens * plane.width * int{sizeof(typename Format::code)}, turns));

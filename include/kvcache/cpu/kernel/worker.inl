@@ -25,7 +25,8 @@ class worker {
 
   /// Attends to the task's share of the unit's sinks, or of its recent keys. `first_segment` is the
   /// number that the first of their segments has in the unit.
-  [[gnu::noinline]] void attend_keys(const work_task& task, position_range visible_keys::* part, int first_segment, const shaped_tensor<const void>& queries) noexcept {
+  [[gnu::noinline]] void attend_keys(const work_task& task, position_range visible_keys::* part, int first_segment,
+                                     const shaped_tensor<const void>& queries) noexcept {
     const position_range keys = unit_.keys.*part;
     const int first = std::max(task.first_segment, first_segment);
     const int end = std::min(task.end_segment, first_segment + segments_in(keys));
@@ -54,7 +55,8 @@ class worker {
     for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
       const int head = unit_.first_head + index;
       score(layer_.first, head, tile, packed_query(index, 0), false);
-      if constexpr (Layer::storage::is_latent) score(layer_.second, head, tile, packed_query(index, 0) + layer_.first.width * most_rows, true);
+      if constexpr (Layer::storage::is_latent)
+        score(layer_.second, head, tile, packed_query(index, 0) + layer_.first.width * most_rows, true);
       update_softmax(head, tile, states);
       const bool is_last = index + 1 == unit_.heads;
       accumulate(head, tile, states, is_last ? unit_.first_head : head + 1, is_last ? next : tile);
@@ -62,32 +64,48 @@ class worker {
   }
 
   template <class Format>
-  void score(const plane_view<Format>& plane, int head, const key_tile& tile, const float* queries, bool adds) noexcept {
+  void score(const plane_view<Format>& plane, int head, const key_tile& tile, const float* queries,
+             bool adds) noexcept {
     const float* scales = scales_of(plane, head, tile, scales_);
     if (unit_.queries <= most_direct_queries && has_key_strips(plane, layer_.block_size)) {
       using direct = score_product<typename Format::code, prefetcher>;
-      direct product{strips_of(plane, head, tile), plane.width, scales, queries, shape_.key_stride(), scratch_.logits, adds,
+      direct product{strips_of(plane, head, tile),
+                     plane.width,
+                     scales,
+                     queries,
+                     shape_.key_stride(),
+                     scratch_.logits,
+                     adds,
                      prefetcher(layer_.value_plane(), head, tile, turns_of<direct>(unit_.queries, plane.width))};
       run_product(product, unit_.queries);
     } else {
       score_product<float, no_prefetch> product{stage_keys(plane, head, layer_.block_size, tile, scratch_.staged),
-                                                plane.width, scales, queries, shape_.key_stride(), scratch_.logits, adds, {}};
+                                                plane.width,
+                                                scales,
+                                                queries,
+                                                shape_.key_stride(),
+                                                scratch_.logits,
+                                                adds,
+                                                {}};
       run_product(product, unit_.queries);
     }
   }
 
   void update_softmax(int head, const key_tile& tile, float* states) noexcept {
     if (arguments_.soft_cap != 0) {
-      for (int i = 0; i < unit_.queries * tile_tokens; i += lanes) store(scratch_.logits + i, soft_cap(load(scratch_.logits + i), arguments_.soft_cap));
+      for (int i = 0; i < unit_.queries * tile_tokens; i += lanes)
+        store(scratch_.logits + i, soft_cap(load(scratch_.logits + i), arguments_.soft_cap));
     }
     // Two loops, because each step is a long chain and the CPU can overlap those of several queries.
     for (std::int64_t query = 0; query < unit_.queries; ++query) {
       store(scratch_.corrections + query * widest_vector,
-            raise_maximum(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]), states + query * shape_.state_stride(), shape_));
+            raise_maximum(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]),
+                          states + query * shape_.state_stride(), shape_));
     }
     const float* scales = scales_of(layer_.value_plane(), head, tile, scales_);
     for (std::int64_t query = 0; query < unit_.queries; ++query) {
-      weigh<scaled_format<value_format>>(scratch_.logits + query * tile_tokens, load(scratch_.corrections + query * widest_vector), scales,
+      weigh<scaled_format<value_format>>(scratch_.logits + query * tile_tokens,
+                                         load(scratch_.corrections + query * widest_vector), scales,
                                          states + query * shape_.state_stride(), shape_);
     }
   }
@@ -102,13 +120,20 @@ class worker {
       for (int index = 0; index < tile.piece_count; ++index) {
         values.first_row[index] = plane.row(tile.pieces()[index].block, head, tile.pieces()[index].offset);
       }
-      direct product{values, plane.width, scratch_.logits, scratch_.corrections, states, shape_.state_stride(),
+      direct product{values,
+                     plane.width,
+                     scratch_.logits,
+                     scratch_.corrections,
+                     states,
+                     shape_.state_stride(),
                      prefetcher(layer_.first, next_head, next, turns_of<direct>(unit_.queries, plane.width))};
       run_product(product, unit_.queries);
     } else {
       value_pieces<float> values;
       stage_values(plane, head, tile, scratch_.staged, values);
-      value_product<float, no_prefetch> product{values, round_up(plane.width, lanes), scratch_.logits, scratch_.corrections, states, shape_.state_stride(), {}};
+      value_product<float, no_prefetch> product{
+          values, round_up(plane.width, lanes), scratch_.logits, scratch_.corrections, states, shape_.state_stride(),
+          {}};
       run_product(product, unit_.queries);
     }
   }
@@ -117,7 +142,8 @@ class worker {
     return static_cast<std::int32_t>((unit_.first_query + query) / shape_.group_size);
   }
   [[nodiscard]] int head_of(int index, int query) const noexcept {
-    return (unit_.first_head + index) * shape_.group_size + static_cast<int>((unit_.first_query + query) % shape_.group_size);
+    return (unit_.first_head + index) * shape_.group_size +
+           static_cast<int>((unit_.first_query + query) % shape_.group_size);
   }
 
   [[nodiscard]] float* packed_query(std::int64_t index, int query) const noexcept {
@@ -132,7 +158,8 @@ class worker {
       for (int index = 0; index < unit_.heads; ++index) {
         read_head(queries, unit_.row.first_token + token, head_of(index, query), {scratch_.staged, shape_.key_size});
         float* packed = packed_query(index, query);
-        for (std::int64_t i = 0; i < shape_.key_size; ++i) packed[i * most_rows] = scratch_.staged[i] * arguments_.scale;
+        for (std::int64_t i = 0; i < shape_.key_size; ++i)
+          packed[i * most_rows] = scratch_.staged[i] * arguments_.scale;
       }
     }
   }
@@ -143,7 +170,8 @@ class worker {
       for (int query = 0; query < unit_.queries; ++query, state += shape_.state_stride()) {
         const std::int64_t token = unit_.row.first_token + token_of(query);
         const int head = head_of(index, query);
-        const float log_sum_exp = normalise(state, arguments_.sink_logits != nullptr ? arguments_.sink_logits + head : nullptr, shape_);
+        const float log_sum_exp =
+            normalise(state, arguments_.sink_logits != nullptr ? arguments_.sink_logits + head : nullptr, shape_);
         if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
         write_head(arguments_.output, token, head, {state, shape_.value_size});
       }
@@ -162,6 +190,7 @@ class worker {
 
 /// The way in from code that is compiled for another instruction set.
 template <class Layer>
-[[gnu::noinline]] void attend_tasks(const Layer& layer, const attend_arguments& arguments, schedule& work, int index) noexcept {
+[[gnu::noinline]] void attend_tasks(const Layer& layer, const attend_arguments& arguments, schedule& work,
+                                    int index) noexcept {
   worker<Layer>(layer, arguments, work, index).run();
 }

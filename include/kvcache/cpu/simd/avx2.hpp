@@ -23,9 +23,12 @@ using vec = __m256;
 
 inline vec splat(float value) noexcept { return _mm256_set1_ps(value); }
 inline vec load(const float* codes) noexcept { return _mm256_loadu_ps(codes); }
-inline vec load(const half* codes) noexcept { return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))); }
+inline vec load(const half* codes) noexcept {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
+}
 inline vec load(const bfloat16* codes) noexcept {
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 16));
+  return _mm256_castsi256_ps(
+      _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 16));
 }
 inline vec load(const std::int8_t* codes) noexcept {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes))));
@@ -53,7 +56,8 @@ inline vec times_power_of_two(vec a, vec n) noexcept {
 
 inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
   const __m256i into_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
-  return _mm256_blendv_ps(b, a, _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_set1_epi32(static_cast<int>(bits)), into_sign)));
+  return _mm256_blendv_ps(b, a,
+                          _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_set1_epi32(static_cast<int>(bits)), into_sign)));
 }
 
 template <int Distance>

@@ -27,13 +27,16 @@ inline constexpr __mmask16 all = 0xFFFF;
 
 inline vec splat(float value) noexcept { return _mm512_set1_ps(value); }
 inline vec load(const float* codes) noexcept { return _mm512_loadu_ps(codes); }
-inline vec load(const half* codes) noexcept { return _mm512_maskz_cvtph_ps(all, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes))); }
+inline vec load(const half* codes) noexcept {
+  return _mm512_maskz_cvtph_ps(all, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
+}
 inline vec load(const bfloat16* codes) noexcept {
   const __m512i words = _mm512_maskz_cvtepu16_epi32(all, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
   return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(all, words, 16));
 }
 inline vec load(const std::int8_t* codes) noexcept {
-  return _mm512_maskz_cvtepi32_ps(all, _mm512_maskz_cvtepi8_epi32(all, _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
+  return _mm512_maskz_cvtepi32_ps(
+      all, _mm512_maskz_cvtepi8_epi32(all, _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
 }
 template <class Code>
 inline vec load(const Code* codes) noexcept {
@@ -55,7 +58,9 @@ inline vec times_power_of_two(vec a, vec n) noexcept {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-127), _CMP_NLE_UQ), a, n);
 }
 
-inline vec select(std::uint64_t bits, vec a, vec b) noexcept { return _mm512_mask_mov_ps(b, static_cast<__mmask16>(bits), a); }
+inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
+  return _mm512_mask_mov_ps(b, static_cast<__mmask16>(bits), a);
+}
 
 template <int Distance>
 inline vec swap_lanes(vec a) noexcept {
@@ -71,7 +76,8 @@ inline void transpose(vec (&rows)[lanes]) noexcept {
   for (int round = 0; round < 4; ++round) {
     vec mixed[lanes];
 #pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i) mixed[i] = _mm512_permutex2var_ps(rows[i / 2], i % 2 == 0 ? low : high, rows[i / 2 + 8]);
+    for (int i = 0; i < lanes; ++i)
+      mixed[i] = _mm512_permutex2var_ps(rows[i / 2], i % 2 == 0 ? low : high, rows[i / 2 + 8]);
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];
   }

@@ -34,15 +34,29 @@ inline vec load(const Code* codes) noexcept {
 inline void store(float* to, vec a) noexcept { std::copy_n(a.lane.data(), lanes, to); }
 inline float first_lane(vec a) noexcept { return a.lane[0]; }
 
-inline vec add(vec a, vec b) noexcept { return each([&](std::size_t i) { return a.lane[i] + b.lane[i]; }); }
-inline vec subtract(vec a, vec b) noexcept { return each([&](std::size_t i) { return a.lane[i] - b.lane[i]; }); }
-inline vec multiply(vec a, vec b) noexcept { return each([&](std::size_t i) { return a.lane[i] * b.lane[i]; }); }
-inline vec divide(vec a, vec b) noexcept { return each([&](std::size_t i) { return a.lane[i] / b.lane[i]; }); }
-inline vec multiply_add(vec a, vec b, vec c) noexcept { return each([&](std::size_t i) { return a.lane[i] * b.lane[i] + c.lane[i]; }); }
+inline vec add(vec a, vec b) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] + b.lane[i]; });
+}
+inline vec subtract(vec a, vec b) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] - b.lane[i]; });
+}
+inline vec multiply(vec a, vec b) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] * b.lane[i]; });
+}
+inline vec divide(vec a, vec b) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] / b.lane[i]; });
+}
+inline vec multiply_add(vec a, vec b, vec c) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] * b.lane[i] + c.lane[i]; });
+}
 
 /// Both give `b` if either is NaN.
-inline vec maximum(vec a, vec b) noexcept { return each([&](std::size_t i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; }); }
-inline vec minimum(vec a, vec b) noexcept { return each([&](std::size_t i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; }); }
+inline vec maximum(vec a, vec b) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+inline vec minimum(vec a, vec b) noexcept {
+  return each([&](std::size_t i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
 
 /// To a nearest whole number, for values from −127 to 127. NaN may give any number.
 inline vec nearest(vec a) noexcept {
@@ -52,7 +66,9 @@ inline vec nearest(vec a) noexcept {
 
 /// a × 2^n for whole n from −126 to 127, and 0 for −127.
 inline vec times_power_of_two(vec a, vec n) noexcept {
-  return each([&](std::size_t i) { return a.lane[i] * std::bit_cast<float>(static_cast<std::uint32_t>(static_cast<int>(n.lane[i]) + 127) << 23U); });
+  return each([&](std::size_t i) {
+    return a.lane[i] * std::bit_cast<float>(static_cast<std::uint32_t>(static_cast<int>(n.lane[i]) + 127) << 23U);
+  });
 }
 
 /// Lane i comes from `a` if bit i is set, and else from `b`.

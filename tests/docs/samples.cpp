@@ -1,0 +1,114 @@
+// The code samples of docs/, which a test compares with this file.
+
+#include <kvcache/conformance.hpp>
+#include <kvcache/kvcache.hpp>
+
+#include "support/checks.hpp"
+
+namespace {
+
+const kvcache::model_shape model{.layers = 2, .query_heads = 8, .kv_heads = 2, .head_size = 64};
+
+TEST_CASE("the sample shapes make caches") {
+  // Five layers with a window of 1,024 tokens, then a full one, and so on.
+  const kvcache::model_shape gemma{
+      .layers = 62, .query_heads = 32, .kv_heads = 16, .head_size = 128, .windows = {1024, 1024, 1024, 1024, 1024, 0}};
+  kvcache::cache<kvcache::kv<kvcache::int8, kvcache::f16>> mixed({.model = gemma, .pool_bytes = 1 << 30});
+
+  // Latent attention: 512 latent and 64 rotary channels, stored once for all heads.
+  const kvcache::model_shape deepseek{
+      .layers = 61, .query_heads = 128, .kv_heads = 1, .head_size = 576, .value_size = 512};
+  kvcache::cache<kvcache::latent<kvcache::bf16>> mla({.model = deepseek, .pool_bytes = 1 << 30});
+
+  CHECK(mixed.groups().size() == 13);
+  CHECK(mla.view().layer(0).second.width == 64);
+}
+
+TEST_CASE("the sample manager plans a step") {
+  const test::tokens prompt = test::run_of(20);
+  kvcache::manager<> manager({.model = {.layers = 32}, .blocks = 4096});
+  const auto request = manager.admit(prompt);
+  const kvcache::step_plan& plan = manager.prepare();  // make plan.copies, then write to plan.slots
+  const auto table = manager.table();                  // table.entry(request->id.index, i).block
+
+  CHECK(plan.slots.size() == 20);
+  CHECK(table.size(request.value().id.index) == 2);
+}
+
+TEST_CASE("the sample cache borrows memory") {
+  std::vector<float> arena(1 << 16);
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model,
+                                                   .memory = std::as_writable_bytes(std::span(arena)),
+                                                   .layout = kvcache::block_layout::head_major});
+  CHECK(static_cast<void*>(cache.view().layer(0).first.codes) == arena.data());
+}
+
+struct my_pool {
+  int threads() const { return 8; }
+  void parallel_for(int count, kvcache::task_ref task) {
+    for (int index = 0; index < count; ++index) task(index);  // on any threads, in any order
+  }
+};
+
+TEST_CASE("the sample view attends over an engine's tensors, on an engine's threads") {
+  my_pool pool;
+  kvcache::cpu_context cpu(pool);
+  std::vector<kvcache::half> keys(std::size_t{100} * 2048, kvcache::half(1));
+  std::vector<kvcache::half> values(keys.size(), kvcache::half(2));
+  const std::vector<float> queries(512, 1);
+  std::vector<float> output(512);
+
+  // Keys and values are each [100 blocks][16 tokens][2 heads][64 channels].
+  const kvcache::plane_strides strides{.block = 2048, .head = 64, .token = 128};
+  const std::vector<std::int32_t> block_table{7, 42, 3};
+  const kvcache::layer_view<kvcache::kv<kvcache::f16>, kvcache::dense_table_view> layer{
+      .first = {.codes = keys.data(), .width = 64, .strides = strides},
+      .second = {.codes = values.data(), .width = 64, .strides = strides},
+      .table = {.blocks = block_table, .row_size = 3, .block_size = 16},
+      .blocks = 100,
+      .block_size = 16,
+      .query_heads = 8,
+      .kv_heads = 2};
+  const std::vector<kvcache::batch_row> rows{{.table_row = 0, .first_token = 0, .tokens = 1, .length = 40}};
+  kvcache::attend(cpu, layer, {.rows = rows}, queries, output);
+
+  CHECK(output == std::vector<float>(512, 2));
+}
+
+TEST_CASE("the sample stream fits a small pool") {
+  using streaming = kvcache::sink_window<>;
+  kvcache::cache<kvcache::kv<kvcache::f16>, streaming> cache({.model = model, .pool_bytes = 4 << 20},
+                                                             streaming({.sinks = 4, .window = 1020}));
+  CHECK(cache.fits(1'000'000, 256));
+}
+
+/// Blocks that were never hit go first, oldest first.
+struct unproven_first {
+  bool operator()(const kvcache::block_history& a, const kvcache::block_history& b) const noexcept {
+    return std::pair(a.hits > 0, a.used_at) < std::pair(b.hits > 0, b.used_at);
+  }
+};
+using my_eviction = kvcache::ranked<unproven_first>;
+
+struct int16 {
+  using code = std::int16_t;
+  static constexpr float largest_code = 32767;
+  KVCACHE_HOST_DEVICE static code encode(float value) noexcept { return static_cast<code>(rintf(value)); }
+};
+
+TEST_CASE("the sample policies conform, and the kernels read the sample format") {
+  kvcache::conformance::check_eviction<my_eviction>();
+  kvcache::conformance::check_format<int16>(2e-5F);  // the largest error, for values from -1 to 1
+
+  kvcache::cache<kvcache::kv<int16>, my_eviction> cache({.model = model, .pool_bytes = 1 << 20});
+  REQUIRE(cache.admit(test::run_of(1)));
+  kvcache::cpu_context cpu;
+  const std::vector<float> values(512, 32767);
+  std::vector<float> output(512);
+  const kvcache::batch_view batch = cache.prepare();
+  kvcache::write(cpu, cache.view().layer(0), batch, values, values);
+  kvcache::attend(cpu, cache.view().layer(0), batch, values, output);
+  CHECK(output == values);
+}
+
+}  // namespace

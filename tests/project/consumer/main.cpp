@@ -1,0 +1,10 @@
+#include <kvcache/kvcache.hpp>
+
+bool attends_rightly(kvcache::instruction_set instructions);
+
+int main() {
+  using enum kvcache::instruction_set;
+  for (const auto instructions : {portable, avx2, avx512}) {
+    if (is_supported(instructions) && !attends_rightly(instructions)) return 1;
+  }
+}

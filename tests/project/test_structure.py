@@ -1,0 +1,48 @@
+"""The layering of the headers, and the code samples of the docs."""
+
+import re
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LIBRARY = ROOT / "include/kvcache"
+
+# A folder includes only from itself and from the rows above its own.
+ROWS = [
+    ["core"],
+    ["alloc", "table", "eviction", "prefix", "storage"],
+    ["manager", "view"],
+    ["cache.hpp", "conformance"],
+    ["cpu"],
+    ["kvcache.hpp", "conformance.hpp"],
+]
+ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
+GUARDED_SYSTEM_HEADERS = {"immintrin.h", "sched.h", "sys/mman.h"}
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+class Structure(unittest.TestCase):
+    def test_folders_include_only_from_rows_above(self):
+        for file in LIBRARY.rglob("*.*"):
+            own = file.relative_to(LIBRARY).parts[0]
+            for other in re.findall(r'#include "kvcache/([^/"]+)', file.read_text(encoding="utf-8")):
+                self.assertTrue(other == own or ROW_OF[other] < ROW_OF[own], f"{file} includes {other}")
+
+    def test_the_core_needs_only_the_standard_library(self):
+        for file in [*LIBRARY.rglob("*.hpp"), *LIBRARY.rglob("*.inl")]:
+            for header in re.findall(r"#include <(.+)>", file.read_text(encoding="utf-8")):
+                self.assertTrue(re.fullmatch(r"[a-z_]+", header) or header in GUARDED_SYSTEM_HEADERS, (file, header))
+
+    def test_every_code_sample_is_taken_from_a_compiled_file(self):
+        files = [file for folder in ("examples", "tests/docs") for file in (ROOT / folder).rglob("*.c*")]
+        compiled = [squeezed(file.read_text(encoding="utf-8")) for file in files]
+        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+            for sample in re.findall(r"```cpp\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+                self.assertTrue(any(squeezed(sample) in source for source in compiled), f"{page.name}:\n{sample}")
+
+
+if __name__ == "__main__":
+    unittest.main()
