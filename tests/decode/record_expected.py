@@ -11,7 +11,7 @@ from typing import Any
 import tiny_models
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
@@ -57,7 +57,9 @@ def record(name: str, tokenizer: Any, prompts: list[str], chat: bool) -> list[di
 
 
 def main() -> None:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    # Runs tokenizer.json as it is written. The AutoTokenizer of Transformers 5 rebuilds this model's
+    # tokenizer as GPT-2's, without the step that splits digits.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
     sets = {"chat": record(MODEL, tokenizer, CHAT_PROMPTS, True), "raw": record(MODEL, tokenizer, RAW_PROMPTS, False)}
     for variant in tiny_models.VARIANTS:
         with tempfile.TemporaryDirectory() as folder:
