@@ -22,7 +22,7 @@ class model_files {
 
   /// Returns what `reader` makes of a JSON file, and puts the file's name on any error.
   template <class Reader>
-  auto read_json(const std::string& file, const Reader& reader) const {
+  [[nodiscard]] auto read_json(const std::string& file, const Reader& reader) const {
     const std::filesystem::path found = path(file);
     try {
       return reader(parse(found));

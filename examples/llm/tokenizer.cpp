@@ -60,6 +60,11 @@ tokenizer::tokenizer(const json& file) : pairs_(file.at("model")) {
 void tokenizer::read_step(const json& step) {
   if (step.is_null()) return;
   const auto type = field<std::string>(step, "type");
+  // As a post-processor it only adjusts offsets.
+  if (type == "ByteLevel" && is_byte_level_) return;
+  // Implied by a vocabulary that is not byte-level.
+  if (type == "Replace" && step.at("pattern").value("String", "") == " " && step.at("content") == space_mark) return;
+
   if (type == "Sequence") {
     for (const json& part : step) {
       if (!part.is_array()) continue;
@@ -69,16 +74,12 @@ void tokenizer::read_step(const json& step) {
     splitters_.emplace_back(field<bool>(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
   } else if (type == "Split" && step.at("behavior") == "Isolated" && step.at("pattern").contains("Regex")) {
     splitters_.emplace_back(step["pattern"]["Regex"].get<std::string>());
-  } else if (type == "ByteLevel" && is_byte_level_) {
-    // As a post-processor it only adjusts offsets.
   } else if (type == "ByteLevel" && !field<bool>(step, "add_prefix_space", false)) {
     is_byte_level_ = true;
     if (field<bool>(step, "use_regex", true))
       splitters_.emplace_back(R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)");
   } else if (type == "Prepend" && step.at("prepend") == space_mark) {
     prefix_ = space_prefix::even_before_a_space;
-  } else if (type == "Replace" && step.at("pattern").value("String", "") == " " && step.at("content") == space_mark) {
-    // Implied by a vocabulary that is not byte-level.
   } else if (type == "Metaspace" && step.at("replacement") == space_mark && !field<bool>(step, "split", true)) {
     const auto scheme = field<std::string>(step, "prepend_scheme", "always");
     if (scheme != "never") prefix_ = scheme == "first" ? space_prefix::at_start : space_prefix::after_added_tokens_too;

@@ -39,7 +39,7 @@ struct overlapping_table : flat_table {
 
 struct forgetful_order : fifo {
   void withdraw(block_id block) noexcept { withdrawn = block; }
-  block_id take() noexcept { return withdrawn; }
+  [[nodiscard]] block_id take() const noexcept { return withdrawn; }
   static void offer(block_id /*block*/) noexcept {}
   block_id withdrawn{};
 };

@@ -136,7 +136,7 @@ def write_model(folder: Path, variant: str) -> Path:
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer(variant)))
-    tensors = shapes(config.get("attention_bias", False))
+    tensors = shapes(bool(config.get("attention_bias")))
     if variant != "mistral":
         write_safetensors(folder / "model.safetensors", tensors, "F32")
         return folder

@@ -44,8 +44,8 @@ TEST_CASE("the sample cache borrows memory") {
 }
 
 struct my_pool {
-  int threads() const { return 8; }
-  void parallel_for(int count, kvcache::task_ref task) {
+  static int threads() { return 8; }
+  static void parallel_for(int count, kvcache::task_ref task) {
     for (int index = 0; index < count; ++index) task(index);  // on any threads, in any order
   }
 };

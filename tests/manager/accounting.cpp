@@ -87,7 +87,7 @@ TEST_CASE("running out of sequences, or of a paged table's room, is a refusal") 
   const auto id = start(cache, run_of(5120));
   kvcache::sequence_id last;
   while (const auto child = cache.fork(id)) last = *child;
-  CHECK(cache.statistics().sequences == (config.limits.sequences == 3 ? 3 : 26));
+  CHECK(cache.statistics().sequences == (config.limits.sequences == 3 ? 3U : 26U));
   cache.release(last);
   CHECK(cache.fork(id));
 }

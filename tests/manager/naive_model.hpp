@@ -134,7 +134,7 @@ class naive_model {
   void prepare() {
     const kvcache::step_plan& plan = manager_.prepare();
     for (const kvcache::table_edit& edit : plan.table_edits)
-      std::copy_n(edit.words, edit.line_words, words_.begin() + edit.first_word);
+      std::copy_n(edit.words, kvcache::table_edit::line_words, words_.begin() + edit.first_word);
     std::set<kvcache::block_id> targets;
     for (const auto [from, to] : plan.copies) REQUIRE(targets.insert(to).second);
     for (const auto [from, to] : plan.copies) {

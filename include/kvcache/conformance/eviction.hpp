@@ -24,7 +24,7 @@ void check_eviction(Policy policy = {}) {
   std::vector<block_id> held;
   std::vector<block_id> idle;  // and not on offer, as behind a longer prefix
   std::vector<block_id> offered;
-  for (std::size_t block = 0; block < blocks; ++block) free.push_back(static_cast<block_id>(block));
+  while (free.size() < blocks) free.push_back(static_cast<block_id>(free.size()));
   const auto move = [&](std::vector<block_id>& from, std::vector<block_id>& to) {
     return to.emplace_back(dice.take_from(from));
   };

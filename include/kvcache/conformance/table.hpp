@@ -15,7 +15,7 @@ void check_table() {
   using detail::expect;
   detail::dice dice;
   for (const table_shape shape : {table_shape{1, 1, 1}, table_shape{5, 300, 300}, table_shape{48, 700, 700}}) {
-    Table table = Table(shape);
+    Table table(shape);
     table_words words(table.words());
     const auto locator = table.locator();
     const std::int64_t room = table.room_left();

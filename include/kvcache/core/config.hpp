@@ -48,7 +48,7 @@ namespace detail {
 
 inline constexpr std::size_t most_blocks = std::size_t{1} << 26U;
 
-inline const manager_config& validated(const manager_config& config) {
+[[nodiscard]] inline manager_config validated(const manager_config& config) {
   validate_layers(config.model);
   validate_block_size(config.block_size);
   require_between("blocks", config.blocks, 1, most_blocks);

@@ -19,7 +19,7 @@ inline void append(std::string& message, std::string_view text) { message += tex
 void append(std::string& message, std::integral auto number) { message += std::to_string(number); }
 
 template <class Error = usage_error, class... Parts>
-[[noreturn]] void fail(Parts... parts) {
+[[noreturn]] void fail(const Parts&... parts) {
   std::string message;
   (append(message, parts), ...);
   throw Error(message);

@@ -134,7 +134,7 @@ class prefix_cache {
     listing& listed = listings_[bundle];
     const int change = idle ? 1 : -1;
     listed.idle = idle;
-    idle_blocks_ += change * families_[static_cast<std::size_t>(listed.family)].groups;
+    idle_blocks_ += std::int64_t{change} * families_[static_cast<std::size_t>(listed.family)].groups;
     update_offer(bundle);
 
     shelf& above = shelves_[shelf_index(tree_.parent(listed.node), listed.family)];

@@ -1,6 +1,4 @@
-#include <kvcache/kvcache.hpp>
-
-bool attends_rightly(kvcache::instruction_set instructions);
+#include "second.hpp"
 
 int main() {
   using enum kvcache::instruction_set;

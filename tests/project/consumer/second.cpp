@@ -1,6 +1,7 @@
+#include "second.hpp"
+
 #include <algorithm>
 #include <cmath>
-#include <kvcache/kvcache.hpp>
 #include <vector>
 
 /// With every channel of key and value t equal to t, the second of two queries has a known result.

@@ -51,7 +51,7 @@ struct score_product {
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; ++v) {
+        for (std::int64_t v = 0; v < vectors; ++v) {
           float* logit = logits + (first_query + r) * tile_tokens + first + v * lanes;
           store(logit, multiply_add(sums[r][v], load(scales + first + v * lanes), adds ? load(logit) : splat(0)));
         }
@@ -93,7 +93,7 @@ struct value_product {
     for (int r = 0; r < Rows; ++r) {
       const vec correction = load(corrections + (first_query + r) * widest_vector);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply(load(state + r * state_stride + v * lanes), correction);
+      for (std::int64_t v = 0; v < Vectors; ++v) sums[r][v] = multiply(load(state + r * state_stride + v * lanes), correction);
     }
 
     Prefetcher ahead = prefetch;
@@ -105,12 +105,12 @@ struct value_product {
         ahead.turn();
         vec value[std::size_t{Vectors}];
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) value[v] = load(row + offset + v * lanes);
+        for (std::int64_t v = 0; v < Vectors; ++v) value[v] = load(row + offset + v * lanes);
 #pragma GCC unroll 4
-        for (int r = 0; r < Rows; ++r) {
+        for (std::int64_t r = 0; r < Rows; ++r) {
           const vec factor = splat(weight[r * tile_tokens]);
 #pragma GCC unroll 4
-          for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, value[v], sums[r][v]);
+          for (std::int64_t v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, value[v], sums[r][v]);
         }
       }
     }
@@ -119,7 +119,7 @@ struct value_product {
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) store(state + r * state_stride + v * lanes, sums[r][v]);
+      for (std::int64_t v = 0; v < Vectors; ++v) store(state + r * state_stride + v * lanes, sums[r][v]);
     }
   }
 };

@@ -1,0 +1,5 @@
+#pragma once
+
+#include <kvcache/kvcache.hpp>
+
+bool attends_rightly(kvcache::instruction_set instructions);
