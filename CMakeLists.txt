@@ -7,6 +7,7 @@ project(kvcache VERSION ${version} DESCRIPTION "A header-only KV cache for LLM i
 option(KVCACHE_BUILD_EXAMPLES "Build the examples" OFF)
 option(KVCACHE_BUILD_TESTS "Build the tests, and the examples that they run" OFF)
 option(KVCACHE_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(KVCACHE_BUILD_CUDA "Build those of them that need nvcc as well" OFF)
 option(KVCACHE_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
@@ -19,6 +20,8 @@ target_include_directories(kvcache INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 target_link_libraries(kvcache INTERFACE Threads::Threads)
+# Not `cuda_std_20`, which CMake 3.25 rejects.
+target_compile_options(kvcache INTERFACE $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-std=c++20>)
 
 if(KVCACHE_INSTALL)
   include(cmake/install.cmake)
@@ -27,6 +30,9 @@ endif()
 if(KVCACHE_BUILD_EXAMPLES OR KVCACHE_BUILD_TESTS OR KVCACHE_BUILD_BENCHMARKS)
   include(cmake/development.cmake)
   include(cmake/dependencies.cmake)
+  if(KVCACHE_BUILD_CUDA)
+    include(cmake/cuda.cmake)
+  endif()
 endif()
 if(KVCACHE_BUILD_EXAMPLES OR KVCACHE_BUILD_TESTS)
   add_subdirectory(examples)

@@ -4,6 +4,19 @@
 list(APPEND CMAKE_PREFIX_PATH ${PROJECT_SOURCE_DIR}/build/deps)
 set(missing_packages "")
 
+# For a library that has no CMake package: `name` becomes its target.
+macro(kvcache_find_plain name header library)
+  find_path(${name}_INCLUDE_DIR ${header})
+  find_library(${name}_LIBRARY ${library})
+  if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+    add_library(${name} UNKNOWN IMPORTED)
+    set_target_properties(${name} PROPERTIES
+      IMPORTED_LOCATION ${${name}_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE_DIR})
+  else()
+    list(APPEND missing_packages ${ARGN})
+  endif()
+endmacro()
+
 macro(kvcache_find name version package)
   find_package(${name} ${version} CONFIG QUIET)
   if(NOT ${name}_FOUND)
@@ -15,23 +28,13 @@ if(KVCACHE_BUILD_EXAMPLES OR KVCACHE_BUILD_TESTS)
   kvcache_find(CLI11 2.1 cli11=2.4.2)
   kvcache_find(Eigen3 3.4 eigen=3.4.0)
   kvcache_find(nlohmann_json 3.11 nlohmann_json=3.11.3)
-
-  find_path(PCRE2_INCLUDE_DIR pcre2.h)
-  find_library(PCRE2_LIBRARY pcre2-8)
-  if(PCRE2_INCLUDE_DIR AND PCRE2_LIBRARY)
-    add_library(pcre2 UNKNOWN IMPORTED)
-    set_target_properties(pcre2 PROPERTIES
-      IMPORTED_LOCATION ${PCRE2_LIBRARY}
-      INTERFACE_INCLUDE_DIRECTORIES ${PCRE2_INCLUDE_DIR}
-      INTERFACE_COMPILE_DEFINITIONS PCRE2_CODE_UNIT_WIDTH=8)
-  else()
-    list(APPEND missing_packages pcre2=10.44)
-  endif()
+  kvcache_find_plain(pcre2 pcre2.h pcre2-8 pcre2=10.44)
 endif()
 
-# These two builds are old enough to link against the libstdc++ of g++ 12.
+# These builds are old enough to link against the libstdc++ of g++ 12.
 if(KVCACHE_BUILD_TESTS)
   kvcache_find(Catch2 3 catch2=3.5.4)
+  kvcache_find_plain(boost_context boost/context/fiber.hpp boost_context libboost=1.82.0 libboost-headers=1.82.0 libboost-devel=1.82.0)
 endif()
 if(KVCACHE_BUILD_BENCHMARKS)
   kvcache_find(benchmark 1.7 benchmark=1.8.4)

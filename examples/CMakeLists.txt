@@ -6,10 +6,21 @@ add_library(llm STATIC
   llm/byte_pairs.cpp llm/chat_template.cpp llm/hub.cpp llm/llama.cpp llm/llama_config.cpp llm/matrix.cpp
   llm/model_files.cpp llm/pattern.cpp llm/safetensors.cpp llm/tokenizer.cpp)
 target_include_directories(llm PUBLIC .)
+target_compile_definitions(llm PRIVATE PCRE2_CODE_UNIT_WIDTH=8)
 target_link_libraries(llm PUBLIC kvcache::kvcache nlohmann_json::nlohmann_json PRIVATE Eigen3::Eigen pcre2)
 # g++ 12 warns inside its own AVX-512 header.
 set_source_files_properties(llm/matrix.cpp PROPERTIES
   COMPILE_OPTIONS "${KVCACHE_NATIVE_FLAGS};$<$<CONFIG:Release>:-O3>;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 
-add_executable(kvcache-decode decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp)
-target_link_libraries(kvcache-decode PRIVATE llm CLI11::CLI11)
+# All of kvcache-decode but its CUDA back end.
+add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp)
+target_link_libraries(decode PUBLIC llm PRIVATE CLI11::CLI11)
+
+add_executable(kvcache-decode decode/$<IF:$<BOOL:${KVCACHE_BUILD_CUDA}>,on_cuda.cu,without_cuda.cpp>)
+target_link_libraries(kvcache-decode PRIVATE decode)
+
+if(KVCACHE_BUILD_CUDA)
+  add_executable(kvcache-own-kernel cuda/own_kernel.cu)
+  target_include_directories(kvcache-own-kernel PRIVATE .)
+  target_link_libraries(kvcache-own-kernel PRIVATE kvcache::kvcache)
+endif()

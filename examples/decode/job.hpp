@@ -20,5 +20,9 @@ struct job {
 
 /// Answers the requests, with the cache type that the options name.
 void run_on_cpu(const job& work);
+void run_on_cuda(const job& work);
+
+/// Throws, with the cause, if `run_on_cuda` has no device.
+void require_cuda();
 
 }  // namespace decode

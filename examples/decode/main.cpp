@@ -31,6 +31,8 @@ std::vector<request> make_requests(const options& chosen, const llm::model_files
 }
 
 void run(const options& chosen) {
+  const bool on_cuda = chosen.backend == "cuda";
+  if (on_cuda) require_cuda();
   const llm::model_files files(chosen.model);
   const llm::llama_config config = llm::read_config(files);
   const auto tokenizer =
@@ -40,7 +42,8 @@ void run(const options& chosen) {
   kvcache::cpu_context cpu(chosen.threads);
   llm::llama model(files, config, cpu);
   report output(chosen, tokenizer, requests);
-  run_on_cpu({.chosen = chosen, .model = model, .cpu = cpu, .requests = requests, .output = output});
+  const job work{.chosen = chosen, .model = model, .cpu = cpu, .requests = requests, .output = output};
+  on_cuda ? run_on_cuda(work) : run_on_cpu(work);
 }
 
 }  // namespace

@@ -29,6 +29,8 @@ options parse_options(int argc, char** argv) {
   app.add_option("--temperature", chosen.temperature, "0 is greedy")->check(CLI::Range(0.0, 100.0));
   app.add_option("--seed", chosen.seed, "For a temperature above 0");
 
+  app.add_option("--backend", chosen.backend, "Where the cache and attention are")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--storage", chosen.storage, "The format of keys and values")
       ->check(CLI::IsMember({"f32", "f16", "bf16", "int8"}));
   app.add_option("--eviction", chosen.eviction, "The eviction policy")

@@ -19,6 +19,7 @@ struct options {
   double temperature = 0;
   std::uint32_t seed = 0;
 
+  std::string backend = "cpu";
   std::string storage = "f16";
   std::string eviction = "lru";
   int budget = 1024;

@@ -52,7 +52,16 @@ class cache : private manager<Eviction, Allocator, Table> {
       backend.apply(plan, std::forward<Arguments>(arguments)...);
     }
   batch_view prepare(Arguments&&... arguments) {
+    if constexpr (requires { backend_.check(arguments...); }) backend_.check(arguments...);
     return backend_.apply(base::prepare(), std::forward<Arguments>(arguments)...);
+  }
+
+  /// For capturing a CUDA graph: whichever batch is the latest when a kernel runs, padded to this size.
+  /// Replay the graph only for a `plan()` with no more rows and tokens than these.
+  [[nodiscard]] batch_view padded_batch(int rows, std::int64_t tokens) const
+    requires requires(const Backend backend) { backend.padded(rows, tokens); }
+  {
+    return backend_.padded(rows, tokens);
   }
 
   /// The latest batch in host memory, with the sequence of each row.

@@ -92,6 +92,12 @@ TEST_CASE("long and short sequences are split and merged rightly") {
   }
 }
 
+TEST_CASE("a long prompt with many heads equals the reference") {
+  session run({.model = {.layers = 1, .query_heads = 48, .kv_heads = 1, .head_size = 2}}, variants().front());
+  run.admit(run_of(140));
+  run.step();
+}
+
 TEST_CASE("a window gives the same result token by token and as one chunk") {
   kvcache::model_shape model = grouped;
   model.windows = {4};
@@ -165,7 +171,7 @@ TEST_CASE("rotating the query equals renumbering the kept tokens") {
   fresh.finish(expected);
   // Narrow inputs are rounded after they are rotated.
   const double rounding = way.inputs == number::f16 ? 1e-3 : 1e-2;
-  CHECK(error_of(last.output, expected) < (way.inputs == number::f32 ? way.tolerance : rounding));
+  CHECK(error_of(last.output, expected) < (way.inputs == number::f32 ? 1e-5 : rounding));
 }
 
 }  // namespace

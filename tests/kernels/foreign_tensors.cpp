@@ -72,7 +72,7 @@ TEST_CASE("a view of an engine's own tensors ignores stale bytes, and an empty r
       softmax.finish(expected);
     }
   }
-  CHECK(error_of(result.output, expected) < way.tolerance);
+  CHECK(error_of(result.output, expected) < way.tolerance({}));
   CHECK(std::count(result.output.begin() + std::ssize(expected), result.output.end(), 0.0F) == heads * width);
   CHECK(result.log_sum_exp.back() == -INFINITY);
 }

@@ -23,6 +23,14 @@ class Headers(unittest.TestCase):
             result = compile_text(f"#include <{header.relative_to(ROOT / 'include')}>\n", "-fsyntax-only")
             self.assertEqual(result.returncode, 0, result.stderr)
 
+    def test_every_cuda_header_compiles_alone_for_the_emulator(self):
+        emulator = [f"-I{ROOT / 'tests/emulator/include'}", f"-I{ROOT / 'tests'}"]
+        for header in sorted((ROOT / "include").rglob("*.cuh")):
+            command = [COMPILER, *emulator, *FLAGS, "-Wno-unknown-pragmas", "-fsyntax-only", "-x", "c++", "-"]
+            source = f"#include <{header.relative_to(ROOT / 'include')}>\n"
+            result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+            self.assertEqual(result.returncode, 0, result.stderr)
+
     def test_two_translation_units_link_and_run_unoptimised(self):
         sources = [ROOT / "tests/project/consumer" / name for name in ("main.cpp", "second.cpp")]
         with tempfile.TemporaryDirectory() as folder:

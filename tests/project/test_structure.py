@@ -13,8 +13,10 @@ ROWS = [
     ["alloc", "table", "eviction", "prefix", "storage"],
     ["manager", "view"],
     ["cache.hpp", "conformance"],
-    ["cpu"],
+    ["cpu", "cuda"],
+    ["interop"],
     ["kvcache.hpp", "conformance.hpp"],
+    ["cuda.cuh"],
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
 GUARDED_SYSTEM_HEADERS = {"immintrin.h", "sched.h", "sys/mman.h"}

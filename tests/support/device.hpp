@@ -37,7 +37,12 @@ struct variant {
   std::string name;
   int code = 0;  // for the back end to read
   number inputs = number::f32;
-  double tolerance = 1e-5;
+  bool uses_tensor_cores = false;  // where the storage allows
+
+  [[nodiscard]] double tolerance(const storage_kind& storage) const {
+    if (!uses_tensor_cores || storage.is_latent || storage.first == number::f32) return 1e-5;
+    return storage.first == number::bf16 ? 1e-2 : 1e-3;
+  }
 };
 
 struct attend_request {

@@ -158,8 +158,8 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
     }
     CAPTURE(way_.name, spec_.storage.first, spec_.storage.second, layer, row.table_row, position);
     REQUIRE(error_of(part(result.output, row.first_token + token, model.query_heads * model.value_size), expected) <
-            way_.tolerance);
-    REQUIRE(worst_log_sum_exp < way_.tolerance);
+            way_.tolerance(spec_.storage));
+    REQUIRE(worst_log_sum_exp < way_.tolerance(spec_.storage));
   }
 }
 

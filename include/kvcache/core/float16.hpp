@@ -34,6 +34,9 @@ struct half {
   half() = default;
 
   KVCACHE_HOST_DEVICE explicit half(float value) noexcept {
+#ifdef __CUDA_ARCH__
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const auto word = detail::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = word & detail::float_magnitude;
     std::uint32_t result = (word >> 16U) & 0x8000U;
@@ -47,14 +50,21 @@ struct half {
       result |= detail::bit_cast<std::uint32_t>(detail::bit_cast<float>(magnitude) + 0.5F) & 0x7FFU;
     }
     bits = static_cast<std::uint16_t>(result);
+#endif
   }
 
   KVCACHE_HOST_DEVICE explicit operator float() const noexcept {
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#else
     const std::uint32_t magnitude = bits & 0x7FFFU;
     std::uint32_t word = (magnitude << 13U) + exponent_gap;
     if (magnitude >= 0x7C00U) word |= detail::float_infinity;
     if (magnitude < 0x400U) word = detail::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
     return detail::bit_cast<float>(word | ((bits & 0x8000U) << 16U));
+#endif
   }
 
  private:

@@ -2,10 +2,18 @@
 
 #include "kvcache/cpu/checks.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
+#include "kvcache/view/attend_options.hpp"
+
+#ifdef __NVCC__  // It warns of `#pragma GCC unroll`, which it passes on to the host compiler.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
 #include "kvcache/cpu/simd/avx2.hpp"
 #include "kvcache/cpu/simd/avx512.hpp"
 #include "kvcache/cpu/simd/portable.hpp"
-#include "kvcache/view/attend_options.hpp"
+#ifdef __NVCC__
+#pragma nv_diagnostic pop
+#endif
 
 namespace kvcache {
 namespace detail::cpu {
@@ -35,11 +43,11 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
   const detail::attend_arguments arguments = detail::check_attend(layer, tokens, queries, output, options);
 
   detail::cpu::schedule& work = schedule_of(context);
-  work.plan({.kv_heads = layer.kv_heads,
-             .group_size = layer.queries_per_kv_head(),
-             .key_size = layer.key_size(),
-             .value_size = layer.value_size(),
-             .window = layer.window},
+  work.plan(detail::cpu::attention_shape{.kv_heads = layer.kv_heads,
+                                         .group_size = layer.queries_per_kv_head(),
+                                         .key_size = layer.key_size(),
+                                         .value_size = layer.value_size(),
+                                         .window = layer.window},
             batch.rows, context.threads());
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   context.parallel_for(work.workers(), [&](int worker) { kernel(layer, arguments, work, worker); });

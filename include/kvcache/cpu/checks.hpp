@@ -20,9 +20,8 @@ void check_held(const Layer& layer, std::int32_t row, position_range range) {
     const table_entry entry = layer.table.entry(row, index);
     const position_range overlap = intersect(range, {entry.first_position, entry.first_position + layer.block_size});
     if (overlap.empty()) break;
-    require(0 <= index_of(entry.block) && index_of(entry.block) < layer.blocks, "table row ", row, " has block ",
-            index_of(entry.block), " at position ", entry.first_position, ", but the layer has ", layer.blocks,
-            " blocks");
+    require(layer.has(entry.block), "table row ", row, " has block ", index_of(entry.block), " at position ",
+            entry.first_position, ", but the layer has ", layer.blocks, " blocks");
     held += overlap.end - overlap.begin;
   }
   require(held == range.end - range.begin, "table row ", row, " holds only ", held, " of the positions from ",
@@ -58,10 +57,7 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
 
 template <class Layer>
 void check_slots(const Layer& layer, const batch_view& batch) {
-  require(0 <= layer.group && layer.group < batch.groups, "the layer's group (", layer.group,
-          ") must be below the batch's groups (", batch.groups, ")");
-  require(batch.slots.size() % batch.groups == 0, "the batch's slots (", batch.slots.size(),
-          ") must be a multiple of its groups (", batch.groups, ")");
+  validate(batch, layer.group);
   for (std::int64_t token = 0; token < batch.tokens(); ++token) {
     require_between("a slot", batch.slot(token, layer.group), -1, std::int64_t{layer.blocks} * layer.block_size - 1);
   }

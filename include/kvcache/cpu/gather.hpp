@@ -20,13 +20,10 @@ void gather(cpu_context& context, const layer_view<Storage, Table>& layer, std::
   const auto planes = detail::check_planes(layer, tokens, first, second);
 
   detail::cpu::for_each_head(context, tokens, layer.kv_heads, [&](std::int64_t token, int head) {
-    const std::int32_t position = positions.begin + static_cast<std::int32_t>(token);
-    const table_entry entry =
-        layer.table.entry(table_row, find_entry(layer.table, table_row, position, layer.block_size));
+    const token_place place = layer.find(table_row, positions.begin + static_cast<std::int32_t>(token));
     const auto read = [&](const auto& plane, const detail::shaped_tensor<void>& tensor) {
       tensor.visit(token, head, [&]<class T>(T* values) {
-        for (int i = 0; i < plane.width; ++i)
-          values[i] = T(plane.read(entry.block, head, position - entry.first_position, i));
+        for (int i = 0; i < plane.width; ++i) values[i] = T(plane.read(place.block, head, place.offset, i));
       });
     };
     read(layer.first, planes.first);

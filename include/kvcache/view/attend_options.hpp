@@ -5,6 +5,7 @@
 #include <numbers>
 #include <span>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
 #include "kvcache/view/tensor.hpp"
 
@@ -44,6 +45,24 @@ inline constexpr float ln_2 = std::numbers::ln2_v<float>;
 // far enough below even the first running maximum to get a weight of exactly 0.
 inline constexpr float masked_logit = -2e30F;
 inline constexpr float initial_maximum = -1e30F;
+
+struct softmax_end {
+  float factor;  ///< Turns the weighted values into the output. 0 if no key was seen.
+  float log_sum_exp;
+};
+
+/// Closes one head's running softmax, adding its sink logit if it has one.
+[[nodiscard]] KVCACHE_HOST_DEVICE inline softmax_end end_softmax(const attend_arguments& arguments, int head,
+                                                                 float maximum, float sum) noexcept {
+  float factor = 1;
+  if (arguments.sink_logits != nullptr) {
+    const float logit = arguments.sink_logits[head] * log2_e;
+    factor = ::exp2f(lesser(0.0F, maximum - logit));
+    maximum = greater(maximum, logit);
+    sum = sum * factor + ::exp2f(logit - maximum);
+  }
+  return {sum == 0 ? 0 : factor / sum, (maximum + ::log2f(sum)) * ln_2};
+}
 
 template <class Layer>
 [[nodiscard]] attend_arguments check_attend(const Layer& layer, std::int64_t tokens, const input_tensor& queries,

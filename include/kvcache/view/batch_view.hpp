@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/error.hpp"
 #include "kvcache/core/step_plan.hpp"
 
 namespace kvcache {
@@ -24,4 +25,14 @@ struct batch_view {
   }
 };
 
+namespace detail {
+
+inline void validate(const batch_view& batch, int group) {
+  require(0 <= group && group < batch.groups, "the layer's group (", group, ") must be below the batch's groups (",
+          batch.groups, ")");
+  require(batch.slots.size() % batch.groups == 0, "the batch's slots (", batch.slots.size(),
+          ") must be a multiple of its groups (", batch.groups, ")");
+}
+
+}  // namespace detail
 }  // namespace kvcache

@@ -12,6 +12,14 @@ namespace kvcache {
 
 enum class memory_space : std::uint8_t { host, device };
 
+/// Where a token is stored.
+struct token_place {
+  block_id block = detail::no_block;
+  int offset = 0;  ///< Tokens from the start of the block.
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool is_held() const noexcept { return index_of(block) >= 0; }
+};
+
 /// All that a kernel needs to read or write one layer. Get one from `cache.view().layer(i)`, or fill
 /// one in to describe tensors and a table of your own.
 template <storage_policy Storage, table_view Table>
@@ -44,13 +52,27 @@ struct layer_view {
   [[nodiscard]] KVCACHE_HOST_DEVICE int value_size() const noexcept { return value_plane().width; }
   [[nodiscard]] KVCACHE_HOST_DEVICE int queries_per_kv_head() const noexcept { return query_heads / kv_heads; }
 
-  /// One stored value, decoded. `offset` counts tokens from the start of the block.
-  [[nodiscard]] KVCACHE_HOST_DEVICE float key(block_id block, int kv_head, int offset, int channel) const noexcept {
+  [[nodiscard]] KVCACHE_HOST_DEVICE bool has(block_id block) const noexcept {
+    return 0 <= index_of(block) && index_of(block) < blocks;
+  }
+
+  /// Not held if the sequence has dropped that position, or has no block for it yet.
+  [[nodiscard]] KVCACHE_HOST_DEVICE token_place find(std::int32_t table_row, std::int32_t position) const noexcept {
+    const std::int32_t index = find_entry(table, table_row, position, block_size);
+    if (index == table.size(table_row)) return {};
+    const table_entry entry = table.entry(table_row, index);
+    if (position < entry.first_position || !has(entry.block)) return {};
+    return {entry.block, position - entry.first_position};
+  }
+
+  /// One stored value, decoded.
+  [[nodiscard]] KVCACHE_HOST_DEVICE float key(token_place place, int kv_head, int channel) const noexcept {
+    const auto [block, offset] = place;
     if (Storage::is_latent && channel >= first.width) return second.read(block, kv_head, offset, channel - first.width);
     return first.read(block, kv_head, offset, channel);
   }
-  [[nodiscard]] KVCACHE_HOST_DEVICE float value(block_id block, int kv_head, int offset, int channel) const noexcept {
-    return value_plane().read(block, kv_head, offset, channel);
+  [[nodiscard]] KVCACHE_HOST_DEVICE float value(token_place place, int kv_head, int channel) const noexcept {
+    return value_plane().read(place.block, kv_head, place.offset, channel);
   }
 };
 

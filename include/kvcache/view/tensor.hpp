@@ -42,6 +42,9 @@ struct shaped_tensor {
   std::int64_t tokens = 0;  ///< How many it has room for.
 
   /// Calls `visitor` with a typed pointer to one head's channels.
+#ifdef __NVCC__  // The visitor is for the host or the device, as its caller is.
+#pragma nv_exec_check_disable
+#endif
   template <class Visitor>
   KVCACHE_HOST_DEVICE void visit(std::int64_t token, int head, const Visitor& visitor) const {
     const std::int64_t offset = token * strides.token + head * strides.head;
@@ -52,6 +55,15 @@ struct shaped_tensor {
     } else {
       visitor(as<bfloat16>() + offset);
     }
+  }
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE float get(std::int64_t token, int head, int channel) const noexcept {
+    float value = 0;
+    visit(token, head, [&](const auto* values) { value = static_cast<float>(values[channel]); });
+    return value;
+  }
+  KVCACHE_HOST_DEVICE void set(std::int64_t token, int head, int channel, float value) const noexcept {
+    visit(token, head, [&]<class T>(T* values) { values[channel] = T(value); });
   }
 
  private:

@@ -93,7 +93,8 @@ struct value_product {
     for (int r = 0; r < Rows; ++r) {
       const vec correction = load(corrections + (first_query + r) * widest_vector);
 #pragma GCC unroll 4
-      for (std::int64_t v = 0; v < Vectors; ++v) sums[r][v] = multiply(load(state + r * state_stride + v * lanes), correction);
+      for (std::int64_t v = 0; v < Vectors; ++v)
+        sums[r][v] = multiply(load(state + r * state_stride + v * lanes), correction);
     }
 
     Prefetcher ahead = prefetch;

@@ -100,18 +100,10 @@ inline void weigh(float* logits, vec correction, const float* value_scales, floa
 }
 
 /// Divides a state's values by its sum, leaving zeros if it saw no key, and returns its log-sum-exp.
-inline float normalise(float* state, const float* sink_logit, const attention_shape& shape) noexcept {
-  float largest = state[shape.maximum_offset()];
-  float sum = first_lane(sum_of_lanes(load(state + shape.sum_offset())));
-  float factor = 1;
-  if (sink_logit != nullptr) {
-    const float logit = *sink_logit * log2_e;
-    factor = std::exp2(std::min(0.0F, largest - logit));
-    largest = std::max(largest, logit);
-    sum = sum * factor + std::exp2(logit - largest);
-  }
-  if (sum == 0) return -std::numeric_limits<float>::infinity();
-  for (int i = 0; i < shape.value_stride(); i += lanes)
-    store(state + i, multiply(load(state + i), splat(factor / sum)));
-  return (largest + std::log2(sum)) * ln_2;
+inline float normalise(float* state, const attend_arguments& arguments, int head,
+                       const attention_shape& shape) noexcept {
+  const softmax_end end = end_softmax(arguments, head, state[shape.maximum_offset()],
+                                      first_lane(sum_of_lanes(load(state + shape.sum_offset()))));
+  for (int i = 0; i < shape.value_stride(); i += lanes) store(state + i, multiply(load(state + i), splat(end.factor)));
+  return end.log_sum_exp;
 }

@@ -37,7 +37,9 @@ template <class Format>
       }
     }
   }
-  return {{staged, staged + strip_tokens, staged + std::int64_t{2} * strip_tokens, staged + std::int64_t{3} * strip_tokens}, tile_tokens};
+  return {
+      {staged, staged + strip_tokens, staged + std::int64_t{2} * strip_tokens, staged + std::int64_t{3} * strip_tokens},
+      tile_tokens};
 }
 
 /// Pads each token with zeros to a whole number of vectors.

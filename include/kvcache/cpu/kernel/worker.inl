@@ -170,8 +170,7 @@ class worker {
       for (int query = 0; query < unit_.queries; ++query, state += shape_.state_stride()) {
         const std::int64_t token = unit_.row.first_token + token_of(query);
         const int head = head_of(index, query);
-        const float log_sum_exp =
-            normalise(state, arguments_.sink_logits != nullptr ? arguments_.sink_logits + head : nullptr, shape_);
+        const float log_sum_exp = normalise(state, arguments_, head, shape_);
         if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
         write_head(arguments_.output, token, head, {state, shape_.value_size});
       }

@@ -1,0 +1,16 @@
+# Settings for the project's own CUDA programs.
+
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+if(NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+list(JOIN KVCACHE_WARNINGS "," host_warnings)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings};--threads=2>")
+if(KVCACHE_WARNINGS_AS_ERRORS)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
+endif()

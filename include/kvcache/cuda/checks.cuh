@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kvcache/core/error.hpp"
+#include "kvcache/cuda/runtime.cuh"
+#include "kvcache/view/layer_view.hpp"
+#include "kvcache/view/tensor.hpp"
+
+struct __half;         // NOLINT(bugprone-reserved-identifier,readability-identifier-naming)
+struct __nv_bfloat16;  // NOLINT(bugprone-reserved-identifier,readability-identifier-naming)
+
+namespace kvcache::detail {
+
+// Tensors may hold CUDA's own 16-bit types.
+template <>
+inline constexpr element_type element_type_of<::__half> = element_type::f16;
+template <>
+inline constexpr element_type element_type_of<::__nv_bfloat16> = element_type::bf16;
+
+namespace cuda {
+
+/// A kernel that followed a plain host pointer would end the whole CUDA context, and not say why.
+inline void require_reachable(const void* pointer, const char* name) {
+  if (pointer == nullptr) return;
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, pointer), "could not query a pointer");
+  require(attributes.type != cudaMemoryTypeUnregistered || device_attribute(cudaDevAttrPageableMemoryAccess) != 0, name,
+          " is in host memory, which the GPU cannot reach");
+}
+
+template <class Layer>
+void check_layer(const Layer& layer) {
+  validate(layer, memory_space::device);
+  require_reachable(layer.first.codes, "the layer");
+}
+
+/// What only a kernel can find out, since batches and tables are in device memory. It skips the token
+/// or the row, and leaves one of these for the host to report.
+enum class fault : std::int32_t {
+  none,
+  bad_slot,
+  bad_row,
+  missing_key,
+  no_sink_queries
+};  // NOLINT(performance-enum-size)
+
+[[nodiscard]] inline const char* describe(fault found) noexcept {
+  switch (found) {
+    case fault::bad_slot:
+      return "write skipped a slot that is outside the layer's blocks";
+    case fault::bad_row:
+      return "attend skipped a batch row that is outside the table or the tensors, or has an impossible length";
+    case fault::missing_key:
+      return "a table row has no valid block for a position that attend or gather was to read";
+    default:
+      return "a sequence has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the "
+             "batch's sink_positions";
+  }
+}
+
+}  // namespace cuda
+}  // namespace kvcache::detail

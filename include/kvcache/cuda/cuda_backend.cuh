@@ -1,0 +1,158 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "kvcache/cuda/checks.cuh"
+#include "kvcache/cuda/kernel/apply_plan.cuh"
+#include "kvcache/cuda/staging_ring.cuh"
+#include "kvcache/view/backend.hpp"
+
+namespace kvcache {
+
+/// Keeps the pool, the tables and the batch on the current CUDA device, at fixed addresses. A plan is
+/// applied in the order of the stream given to `cache::prepare`, with no allocation and no waiting.
+class cuda_backend {
+ public:
+  static constexpr memory_space space = memory_space::device;
+  static constexpr block_layout native_layout = block_layout::head_major;
+
+  explicit cuda_backend(const backend_shape& shape)
+      : block_chunks_(static_cast<std::int64_t>(shape.block_bytes / sizeof(uint4))),
+        groups_(shape.groups),
+        size_(detail::round_up(shape.table_words, line_words)),
+        rows_(append<batch_row>(shape.most_rows)),
+        slots_(append<std::int64_t>(shape.most_tokens * shape.groups)),
+        positions_(append<std::int32_t>(shape.most_tokens)),
+        sink_positions_(append<std::int32_t>(shape.most_tokens)),
+        places_(append<layer_place>(std::ssize(shape.places))),
+        words_(detail::cuda::allocate_on_device<std::int32_t>(size_)),
+        pool_(shape.memory.data()) {
+    using detail::cuda::check;
+    if (shape.memory.empty()) {
+      owned_ = detail::cuda::allocate_on_device<std::byte>(static_cast<std::int64_t>(shape.blocks * shape.block_bytes));
+      pool_ = owned_.get();
+    }
+    detail::cuda::require_reachable(pool_, "the cache's memory");
+    constexpr const char* failure = "could not set up the cache's tables";
+    check(cudaMemset(words_.get(), 0, static_cast<std::size_t>(size_) * sizeof(std::int32_t)), failure);
+    check(cudaMemset(data(slots_), no_slot, static_cast<std::size_t>(slots_.capacity) * sizeof(std::int64_t)), failure);
+    check(cudaMemcpy(data(places_), shape.places.data(), shape.places.size_bytes(), cudaMemcpyHostToDevice), failure);
+    check(cudaStreamSynchronize(nullptr), failure);  // the engine's stream need not wait for the default one
+  }
+
+  [[nodiscard]] std::byte* pool() const noexcept { return pool_; }
+  [[nodiscard]] const std::int32_t* table_words() const noexcept { return words_.get(); }
+  [[nodiscard]] const layer_place* places() const noexcept { return data(places_); }
+
+  static void check(cudaStream_t stream = nullptr) {
+    cudaStreamCaptureStatus status{};
+    detail::cuda::check(cudaStreamIsCapturing(stream, &status), "prepare cannot use its stream");
+    detail::require(status == cudaStreamCaptureStatusNone,
+                    "prepare cannot be captured, since every step has its own plan: capture the kernels over "
+                    "padded_batch(), and call prepare before each replay");
+  }
+
+  batch_view apply(const step_plan& plan, cudaStream_t stream = nullptr) {
+    copy_blocks(plan.copies, stream);
+
+    auto edits = edits_.write(stream, [&](array_ref<const table_edit> lines) {
+      const auto blocks = detail::ceil_div(lines.size() * line_words, detail::cuda::block_threads);
+      detail::cuda::launch(detail::cuda::apply_edits<table_edit>,
+                           {.blocks = dim3(static_cast<unsigned>(blocks)), .threads = detail::cuda::block_threads},
+                           stream, lines, words_.get());
+    });
+    for (const table_edit& edit : plan.table_edits) edits.push(edit);
+    replace(rows_, plan.rows, 0, edits);
+    replace(slots_, plan.slots, no_slot, edits);
+    replace(positions_, plan.positions, 0, edits);
+    replace(sink_positions_, plan.sink_positions, 0, edits);
+    edits.flush();
+    return padded(static_cast<int>(plan.rows.size()), std::ssize(plan.positions));
+  }
+
+  [[nodiscard]] batch_view padded(int rows, std::int64_t tokens) const {
+    detail::require_between("a padded batch's rows", std::int64_t{rows}, 0, rows_.capacity);
+    detail::require_between("a padded batch's tokens", tokens, 0, positions_.capacity);
+    return {.rows = {data(rows_), rows},
+            .slots = {data(slots_), tokens * groups_},
+            .groups = groups_,
+            .positions = {data(positions_), tokens},
+            .sink_positions = {data(sink_positions_), tokens}};
+  }
+
+ private:
+  static constexpr int line_words = table_edit::line_words;
+  static constexpr std::size_t line_bytes = sizeof(table_edit::words);
+  static constexpr int no_slot = 0xFF;  // each byte of −1
+
+  /// The batch's arrays follow the tables in one array of words, so one kernel edits them all.
+  template <class T>
+  struct region {
+    std::int64_t first_word;
+    std::int64_t capacity;
+    std::size_t used_bytes = 0;  ///< The rest is padding.
+  };
+
+  template <class T>
+  region<T> append(std::int64_t capacity) noexcept {
+    const region<T> added{.first_word = size_, .capacity = capacity};
+    size_ += detail::round_up(capacity * std::int64_t{sizeof(T) / sizeof(std::int32_t)}, line_words);
+    return added;
+  }
+
+  template <class T>
+  [[nodiscard]] T* data(const region<T>& array) const noexcept {
+    return reinterpret_cast<T*>(words_.get() + array.first_word);
+  }
+
+  /// Writes the new values, and `padding` bytes over whatever remains of the old.
+  template <class T>
+  static void replace(region<T>& array, const std::vector<T>& values, int padding, auto& edits) {
+    const auto bytes = std::as_bytes(std::span(values));
+    for (std::size_t at = 0; at < std::max(bytes.size(), array.used_bytes); at += line_bytes) {
+      table_edit edit;
+      edit.first_word = array.first_word + static_cast<std::int64_t>(at / sizeof(std::int32_t));
+      std::memset(edit.words, padding, line_bytes);
+      if (at < bytes.size()) std::memcpy(edit.words, &bytes[at], std::min(line_bytes, bytes.size() - at));
+      edits.push(edit);
+    }
+    array.used_bytes = bytes.size();
+  }
+
+  void copy_blocks(const std::vector<block_copy>& wanted, cudaStream_t stream) {
+    auto copies = copies_.write(stream, [&](array_ref<const block_copy> listed) {
+      constexpr std::int64_t chunks_a_thread = 8;
+      const auto width = detail::ceil_div(block_chunks_, chunks_a_thread * detail::cuda::block_threads);
+      detail::cuda::launch(detail::cuda::copy_blocks<uint4>,
+                           {.blocks = dim3(static_cast<unsigned>(width), static_cast<unsigned>(listed.size())),
+                            .threads = detail::cuda::block_threads},
+                           stream, listed.data(), reinterpret_cast<uint4*>(pool_), block_chunks_);
+    });
+    for (const block_copy& copy : wanted) copies.push(copy);
+    copies.flush();
+  }
+
+  // First, so that they outlast the device memory, whose release waits for the kernels that read them.
+  detail::cuda::staging_ring<table_edit> edits_{1024};
+  detail::cuda::staging_ring<block_copy> copies_{256};
+
+  std::int64_t block_chunks_;
+  int groups_;
+  std::int64_t size_;  // in words
+  region<batch_row> rows_;
+  region<std::int64_t> slots_;
+  region<std::int32_t> positions_;
+  region<std::int32_t> sink_positions_;
+  region<layer_place> places_;
+  detail::cuda::device_memory<std::int32_t> words_;
+  detail::cuda::device_memory<std::byte> owned_;
+  std::byte* pool_;
+};
+static_assert(cache_backend<cuda_backend>);
+
+}  // namespace kvcache

@@ -1,0 +1,252 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kvcache/cuda/kernel/shared_plane.cuh"
+#include "kvcache/cuda/kernel/warp_softmax.cuh"
+
+namespace kvcache::detail::cuda {
+
+struct tuning {
+  int width;      ///< The head size.
+  int warps;      ///< Each has its own queries, and all share the keys.
+  int tiles;      ///< Of 16 queries, in each warp.
+  int step_keys;  ///< A multiple of 16.
+  int stages;     ///< Steps in shared memory: one is computed while the others arrive.
+};
+
+/// Attention on tensor cores. Keys and values stream through shared memory as they are stored, and are
+/// converted in registers. Sums are in float.
+template <class Layer, tuning Tuning>
+class tuned_attention {
+  using key_format = typename Layer::storage::first_format;
+  using value_format = typename Layer::storage::second_format;
+  using key_operand = operands<key_format>;
+
+  static constexpr int width = Tuning.width;
+  static constexpr int tiles = Tuning.tiles;
+  static constexpr int stages = Tuning.stages;
+  static constexpr int queries = 16 * tiles * Tuning.warps;
+  static constexpr int slices = width / 16;
+  static constexpr int strips = Tuning.step_keys / strip_keys;
+
+  using logits_type = warp_matrix<tiles, 2 * strips>;
+
+  struct stage {
+    shared_plane<key_format, width, Tuning.step_keys> keys;
+    shared_plane<value_format, width, Tuning.step_keys> values;
+    std::int32_t positions[strips];  // of each strip's first key
+  };
+
+  struct alignas(16) fragment {
+    std::uint32_t words[4];
+  };
+
+  struct shared_state {
+    stage ring[stages];
+    fragment query_fragments[tiles][slices][Tuning.warps * warp_threads];  // each thread's own
+    position_range visible[queries];
+  };
+  static_assert(sizeof(shared_state) + sizeof(stretch) <= 99 << 10, "every GPU from sm_80 on has this much");
+
+ public:
+  using layer_type = Layer;
+  static constexpr int threads = Tuning.warps * warp_threads;
+  static constexpr int step_keys = Tuning.step_keys;
+
+  [[nodiscard]] static int tile_queries(const Layer& /*layer*/) noexcept { return queries; }
+  [[nodiscard]] static std::size_t shared_bytes(const Layer& /*layer*/) noexcept { return sizeof(shared_state); }
+
+  __device__ tuned_attention(const Layer& layer, const attention_job& job, const piece& part) noexcept
+      : layer_(layer), job_(job), piece_(part), shared_(*static_cast<shared_state*>(shared_memory())) {}
+
+  __device__ void run() {
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part) attend_keys(part == 0);
+    write_results();
+  }
+
+ private:
+  /// No query sees this position, or the 15 after it.
+  static constexpr std::int32_t nowhere = -strip_keys;
+
+  /// The tile's number for one of this lane's rows.
+  [[nodiscard]] __device__ static int query_of(int row) noexcept {
+    return (Tuning.warps == 1 ? 0 : warp_index() * 16 * tiles) + logits_type::row_of(row);
+  }
+
+  __device__ void attend_keys(bool sinks) {
+    const position_range keys = piece_.keys(job_, sinks);
+    if (keys.empty()) return;
+    const std::int32_t table_row = piece_.tile.row.table_row;
+    int first = first_strip_key(keys);
+
+    __syncthreads();
+#pragma unroll 1
+    for (int ahead = 0; ahead < stages - 1; ++ahead)
+      fetch(shared_.ring[ahead], table_row, keys, first + ahead * step_keys);
+    read_queries(sinks);
+
+#pragma unroll 1
+    for (int current = 0; first < keys.end; first += step_keys, current = (current + 1) % stages) {
+      await_copies<stages - 2>();
+      __syncthreads();
+      fetch(shared_.ring[(current + stages - 1) % stages], table_row, keys, first + (stages - 1) * step_keys);
+
+      stage& step = shared_.ring[current];
+      logits_type logits;
+      score(logits, step);
+      scale(logits, step);
+      mask(logits, step);
+      softmax_.add_step(logits, step.values);
+    }
+  }
+
+  /// Starts to copy the step that begins at key number `first`, if there is one.
+  __device__ void fetch(stage& step, std::int32_t table_row, position_range keys, int first) noexcept {
+    const int block_shift = __ffs(layer_.block_size) - 1;
+#pragma unroll 1
+    for (int strip = 0; strip < strips && first < keys.end; ++strip) {
+      const int key = first + strip * strip_keys;
+      const key_run run = key < keys.end
+                              ? locate(layer_, job_, table_row, key >> block_shift, key & (layer_.block_size - 1))
+                              : key_run{};
+      const bool is_held = run.place.is_held();
+      const token_place place = is_held ? run.place : token_place{block_id{0}, 0};
+      const position_range present{keys.begin - key, is_held ? keys.end - key : 0};
+      step.keys.template fill<threads>(strip, layer_.first, place, piece_.kv_head, present);
+      step.values.template fill<threads>(strip, layer_.second, place, piece_.kv_head, present);
+      if (thread_index() == 0) step.positions[strip] = is_held ? run.position : nowhere;
+    }
+    commit_copies();
+  }
+
+  /// Rows past the tile's last query repeat it, and are never written out.
+  __device__ void read_queries(bool sinks) {
+    const auto& tensor = sinks ? job_.arguments.sink_queries : job_.arguments.queries;
+#pragma unroll 1
+    for (int row = 0; row < logits_type::lane_rows; ++row) {
+      const int query = lesser(query_of(row), piece_.tile.queries - 1);
+      const visible_keys visible = job_.visible_to(piece_.tile, query);
+      if (first_column() == 0) shared_.visible[query_of(row)] = sinks ? visible.sinks : visible.recent;
+
+      const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
+      tensor.visit(place.token, place.head, [&](const auto* values) {
+#pragma unroll 4
+        for (int i = 0; i < 2 * slices; ++i) {
+          const auto value = [&](int column) {
+            return static_cast<float>(values[key_operand::channel(i / 2, i % 2, first_column() + column)]);
+          };
+          shared_.query_fragments[row / 2][i / 2][thread_index()].words[i % 2 * 2 + row % 2] =
+              pack<typename key_operand::type>(value(0), value(1));
+        }
+      });
+    }
+  }
+
+  __device__ void score(logits_type& logits, stage& step) noexcept {
+#pragma unroll
+    for (int chunks = 0; chunks < slices / key_operand::packing; ++chunks) {
+      fragment query[key_operand::packing][tiles];
+#pragma unroll
+      for (int i = 0; i < key_operand::packing * tiles; ++i) {
+        query[i / tiles][i % tiles] =
+            shared_.query_fragments[i % tiles][chunks * key_operand::packing + i / tiles][thread_index()];
+      }
+#pragma unroll
+      for (int strip = 0; strip < strips; ++strip) {
+        std::uint32_t words[4];
+        step.keys.template load<false>(words, strip, chunks);
+#pragma unroll
+        for (int i = 0; i < 2 * key_operand::packing; ++i) {
+          const std::uint32_t low = key_operand::pair(words[i % 2], i / 2);
+          const std::uint32_t high = key_operand::pair(words[i % 2 + 2], i / 2);
+#pragma unroll
+          for (int tile = 0; tile < tiles; ++tile) {
+            multiply_add<typename key_operand::type>(logits.fragments[tile][2 * strip + i % 2],
+                                                     query[i / 2][tile].words, low, high);
+          }
+        }
+      }
+    }
+  }
+
+  /// Calls `visit(logit, row, key)` for each of this lane's logits.
+  template <class Visit>
+  __device__ static void for_each(logits_type& logits, Visit visit) noexcept {
+#pragma unroll
+    for (int i = 0; i < logits_type::lane_rows * logits_type::lane_columns; ++i) {
+      const int row = i / logits_type::lane_columns;
+      const int column = i % logits_type::lane_columns;
+      visit(logits(row, column), row, logits_type::column_of(column));
+    }
+  }
+
+  __device__ void scale(logits_type& logits, const stage& step) const noexcept {
+    for_each(logits, [&](float& logit, int /*row*/, int key) { logit *= job_.arguments.scale * step.keys.scale(key); });
+    const float cap = job_.arguments.soft_cap;
+    if (cap == 0) return;
+    const float rate = __fdividef(2 * log2_e, cap);
+    for_each(logits, [&](float& logit, int /*row*/, int /*key*/) {
+      logit = cap - __fdividef(2 * cap, fast_exp2(logit * rate) + 1);
+    });
+  }
+
+  __device__ void mask(logits_type& logits, const stage& step) const noexcept {
+    const position_range seen_by_all{shared_.visible[queries - 1].begin, shared_.visible[0].end};
+    bool is_plain = true;
+#pragma unroll
+    for (const std::int32_t position : step.positions)
+      is_plain = is_plain && seen_by_all.begin <= position && position + strip_keys <= seen_by_all.end;
+    if (is_plain) return;
+    for_each(logits, [&](float& logit, int row, int key) {
+      const std::int32_t position = step.positions[key / strip_keys] + key % strip_keys;
+      logit = shared_.visible[query_of(row)].contains(position) ? logit : masked_logit;
+    });
+  }
+
+  __device__ void write_results() {
+#pragma unroll
+    for (int row = 0; row < logits_type::lane_rows; ++row) {
+      const float sum = softmax_.sum(row);
+      if (query_of(row) >= piece_.tile.queries) continue;
+      if (piece_.is_whole) {
+        const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query_of(row));
+        const float factor = job_.finish(place, softmax_.maximum(row), sum, first_column() == 0);
+        job_.arguments.output.visit(place.token, place.head, [&](auto* values) { write_row(row, factor, values); });
+      } else {
+        const partial_softmax partial = piece_.partial(job_, query_of(row));
+        if (first_column() == 0) partial.maximum() = softmax_.maximum(row);
+        if (first_column() == 0) partial.sum() = sum;
+        write_row(row, 1, partial.values());
+      }
+    }
+  }
+
+  template <class T>
+  __device__ void write_row(int row, float factor, T* values) noexcept {
+#pragma unroll
+    for (int column = 0; column < softmax_type::lane_columns; ++column)
+      values[softmax_type::channel_of(column)] = T(softmax_.value(row, column) * factor);
+  }
+
+  using softmax_type = warp_softmax<value_format, width, tiles>;
+
+  const Layer& layer_;
+  const attention_job& job_;
+  const piece& piece_;
+  shared_state& shared_;
+  softmax_type softmax_;
+};
+
+/// Empty when it is compiled for a GPU before sm_80, which the host then finds out.
+template <class Attention>
+__global__ void __launch_bounds__(Attention::threads, 1)
+    attend_on_tensor_cores([[maybe_unused]] typename Attention::layer_type layer, [[maybe_unused]] attention_job job) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+  attend_stretch<Attention>(layer, job);
+#endif
+}
+
+}  // namespace kvcache::detail::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kvcache/cuda/cuda_context.cuh"
+#include "kvcache/cuda/kernel/threads.cuh"
+#include "kvcache/storage/quantize.hpp"
+#include "kvcache/view/batch_view.hpp"
+
+namespace kvcache {
+namespace detail::cuda {
+
+template <class Format, class T>
+__device__ void write_row(const plane_view<Format>& plane, token_place place, int head, const T* values) {
+  float scale = 1;
+  if constexpr (scaled_format<Format>) {
+    std::uint32_t largest = 0;
+    for (int i = lane_index(); i < plane.width; i += warp_threads)
+      largest = greater(largest, magnitude_bits(static_cast<float>(values[i])));
+    scale = scale_for<Format>(reduce_lanes(largest, take_greater()));
+    if (lane_index() == 0) plane.scales[plane.scale_strides.at(place.block, head, place.offset)] = scale;
+  }
+  auto* codes = plane.row(place.block, head, place.offset);
+  for (int i = lane_index(); i < plane.width; i += warp_threads)
+    codes[i * plane.strides.channel] = quantize<Format>(static_cast<float>(values[i]), scale);
+}
+
+/// A warp for each token and head.
+template <class Layer>
+__global__ void write_rows(Layer layer, batch_view batch, plane_tensors<const void> planes, volatile fault* found) {
+  const std::int64_t token = job_of_warp() / layer.kv_heads;
+  const auto head = static_cast<int>(job_of_warp() % layer.kv_heads);
+  if (token >= batch.tokens()) return;
+  const std::int64_t slot = batch.slot(token, layer.group);
+  if (slot < 0 || slot / layer.block_size >= layer.blocks) {
+    if (slot != -1) *found = fault::bad_slot;
+    return;
+  }
+  const token_place place{static_cast<block_id>(slot / layer.block_size), static_cast<int>(slot % layer.block_size)};
+  planes.first.visit(token, head, [&](const auto* values) { write_row(layer.first, place, head, values); });
+  planes.second.visit(token, head, [&](const auto* values) { write_row(layer.second, place, head, values); });
+}
+
+}  // namespace detail::cuda
+
+/// `write` on the context's stream, for tensors in device memory. It stores the bytes that the CPU would.
+template <class Storage, class Table>
+void write(cuda_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor first,
+           input_tensor second) {
+  using namespace detail::cuda;
+  check_layer(layer);
+  detail::validate(batch, layer.group);
+  const auto planes = detail::check_planes(layer, batch.tokens(), first, second);
+  if (batch.tokens() == 0) return;
+  require_reachable(batch.slots.data(), "the batch");
+  require_reachable(planes.first.data, "the first tensor");
+  require_reachable(planes.second.data, "the second tensor");
+  launch(write_rows<layer_view<Storage, Table>>, warp_for_each(batch.tokens() * layer.kv_heads), context.stream(),
+         layer, batch, planes, workspace_of(context).found);
+}
+
+}  // namespace kvcache

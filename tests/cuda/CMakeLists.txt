@@ -1,0 +1,17 @@
+if(NOT KVCACHE_BUILD_CUDA)
+  add_test(NAME "gpu/not built" COMMAND ${CMAKE_COMMAND} -E echo "skipped: KVCACHE_BUILD_CUDA is off")
+  set_tests_properties("gpu/not built" PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION skipped)
+  return()
+endif()
+
+add_executable(test_gpu ${cuda_cases})
+target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(test_gpu PRIVATE kernel_cases reference)
+add_dependencies(tests test_gpu kvcache-own-kernel)
+kvcache_add_cases(test_gpu gpu)
+
+kvcache_add_script(gpu "kvcache-decode" decode/test_cuda.py $<TARGET_FILE:kvcache-decode>)
+add_test(NAME "gpu/own kernel example" COMMAND kvcache-own-kernel)
+set_tests_properties("gpu/own kernel example" PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "no CUDA device")
+
+kvcache_add_script(project "CUDA machine code" project/test_machine_code.py $<TARGET_FILE:test_gpu>)

@@ -1,0 +1,21 @@
+#include "cuda/cuda_device.cuh"
+
+namespace test {
+
+/// Float inputs take the general kernel, and the others the tuned ones wherever those apply.
+std::vector<variant> variants() {
+  return {{.name = "float inputs", .inputs = number::f32},
+          {.name = "f16 inputs", .inputs = number::f16, .uses_tensor_cores = true},
+          {.name = "bf16 inputs", .inputs = number::bf16, .uses_tensor_cores = true}};
+}
+
+std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way) {
+  return make_cache_on<cuda_device>(spec, way);
+}
+
+foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values,
+                                const std::vector<float>& queries) {
+  return write_and_attend_on<cuda_device>(spec, way, values, queries);
+}
+
+}  // namespace test

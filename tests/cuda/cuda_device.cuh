@@ -1,0 +1,70 @@
+#pragma once
+
+// The tests in this folder are built twice: by nvcc for a GPU, and as C++ for the emulator.
+
+#include <kvcache/cuda.cuh>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "support/device_adapter.hpp"
+
+namespace test {
+
+inline void must(cudaError_t code) { kvcache::detail::cuda::check(code, "a test's own CUDA call failed"); }
+
+/// Works on a stream that does not wait for the default one, as an engine's would.
+class cuda_device {
+  using owned_stream =
+      std::unique_ptr<std::remove_pointer_t<cudaStream_t>, kvcache::detail::cuda::releaser<cudaStreamDestroy>>;
+
+  static owned_stream make_stream() {
+    int device = 0;
+    if (const cudaError_t error = cudaGetDevice(&device); error != cudaSuccess)
+      SKIP("no CUDA device: " << cudaGetErrorString(error));
+    cudaStream_t made = nullptr;
+    must(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking));
+    return owned_stream(made);
+  }
+
+  owned_stream stream_ = make_stream();
+  std::vector<kvcache::detail::cuda::device_memory<std::byte>> buffers_;
+
+ public:
+  using backend = kvcache::cuda_backend;
+
+  cuda_device() = default;
+  cuda_device(const variant& /*way*/, int /*threads*/) {}
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  kvcache::batch_view prepare(auto& cache) const { return cache.prepare(stream()); }
+
+  template <class T>
+  std::span<T> allocate(std::size_t count) {
+    buffers_.push_back(
+        kvcache::detail::cuda::allocate_on_device<std::byte>(static_cast<std::int64_t>(count * sizeof(T))));
+    return {reinterpret_cast<T*>(buffers_.back().get()), count};
+  }
+
+  template <class T>
+  std::span<T> upload(const std::vector<T>& values) {
+    const std::span<T> copy = allocate<T>(values.size());
+    must(cudaMemcpyAsync(copy.data(), values.data(), copy.size_bytes(), cudaMemcpyHostToDevice, stream()));
+    return copy;
+  }
+
+  template <class T>
+  std::vector<T> download(std::span<T> values) {
+    std::vector<T> copy(values.size());
+    must(cudaMemcpyAsync(copy.data(), values.data(), values.size_bytes(), cudaMemcpyDeviceToHost, stream()));
+    context.synchronize();
+    return copy;
+  }
+
+  kvcache::cuda_context context{stream()};
+};
+
+template <class Format, class Eviction = kvcache::lru>
+using cuda_cache = kvcache::cache<kvcache::kv<Format>, Eviction, kvcache::cuda_backend>;
+
+}  // namespace test

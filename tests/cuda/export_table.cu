@@ -1,0 +1,122 @@
+#include <kvcache/interop/export_table.cuh>
+
+#include "cuda/cuda_device.cuh"
+
+namespace test {
+namespace {
+
+using numbers = std::vector<std::int32_t>;
+
+/// Each token's key is its position plus 100 times its sequence. Blocks hold 4 tokens, and the cache
+/// borrows all pages but the first two.
+struct exporting : cuda_device {
+  static constexpr std::size_t page_floats = 8;
+  std::span<float> pages = upload(std::vector<float>(32 * page_floats));
+  cuda_cache<kvcache::f32> cache{
+      {.model = {.layers = 2, .query_heads = 1, .kv_heads = 1, .head_size = 1, .windows = {0, 3}},
+       .memory = std::as_writable_bytes(pages.subspan(2 * page_floats)),
+       .block_size = 4,
+       .limits = {.rewind = 0}}};
+
+  /// Leaves a batch of a decode step at length 14, and prompts of 8 and 1.
+  exporting() {
+    const auto id = cache.admit(run_of(13)).value().id;
+    step();
+    cache.commit(id, run_of(13));
+    REQUIRE((cache.reserve(id, 1) && cache.admit(run_of(8, 50)) && cache.admit(run_of(1, 70))));
+    step();
+  }
+
+  void step() {
+    const kvcache::batch_view batch = prepare(cache);
+    std::vector<float> keys;
+    for (const kvcache::batch_row& row : cache.plan().rows) {
+      for (int token = 0; token < row.tokens; ++token)
+        keys.push_back(static_cast<float>(100 * row.table_row + row.position(token)));
+    }
+    for (const int layer : {0, 1})
+      kvcache::write(context, cache.view().layer(layer), batch, upload(keys), upload(keys));
+  }
+
+  std::span<std::int32_t> room(std::size_t count) { return upload(numbers(count, -7)); }
+
+  /// The key that another library would find at the start of each page.
+  numbers first_keys(const numbers& table, std::size_t first_page) {
+    const std::vector<float> memory = download(pages);
+    numbers keys;
+    for (const std::int32_t page : table)
+      keys.push_back(static_cast<std::int32_t>(memory.at((first_page + static_cast<std::size_t>(page)) * page_floats)));
+    return keys;
+  }
+};
+
+TEST_CASE_METHOD(exporting, "FlashInfer's table leads to the right pages") {
+  const kvcache::flashinfer_table table{room(4), room(7), room(3), room(4)};
+  kvcache::export_table(context, cache, 0, table);
+  CHECK(download(table.indptr) == numbers{0, 4, 6, 7});
+  CHECK(first_keys(download(table.indices), 2) == numbers{0, 4, 8, 12, 100, 104, 200});
+  CHECK(download(table.last_page_len) == numbers{2, 4, 1});
+  CHECK(download(table.qo_indptr) == numbers{0, 1, 9, 10});
+
+  kvcache::export_table(context, cache, 1, table);
+  CHECK(download(table.indptr) == numbers{0, 2, 4, 5});
+  CHECK(first_keys(download(table.indices.first(5)), 2) == numbers{8, 12, 100, 104, 200});
+}
+
+TEST_CASE_METHOD(exporting, "FlashAttention's table leads to the right pages") {
+  const kvcache::flash_attention_table table{
+      .block_table = room(6), .row_size = 2, .cache_seqlens = room(3), .cu_seqlens_q = room(4), .version = 3};
+  kvcache::export_table(context, cache, 1, table);
+  CHECK(first_keys(download(table.block_table.first(5)), 2) == numbers{8, 12, 100, 104, 200});
+  CHECK(download(table.block_table).back() == 0);
+  CHECK(download(table.cache_seqlens) == numbers{6, 8, 1});
+  CHECK(download(table.cu_seqlens_q) == numbers{0, 1, 9, 10});
+}
+
+TEST_CASE_METHOD(exporting, "vLLM's table counts from the engine's first page, and never uses it") {
+  const kvcache::vllm_table table{.pages = std::as_bytes(pages),
+                                  .block_table = room(12),
+                                  .row_size = 4,
+                                  .seq_lens = room(3),
+                                  .slot_mapping = allocate<std::int64_t>(12)};
+  kvcache::export_table(context, cache, 0, table);
+  const numbers blocks = download(table.block_table);
+  CHECK(first_keys(blocks, 0) == numbers{0, 4, 8, 12, 100, 104, 0, 0, 200, 0, 0, 0});
+  CHECK(std::count(blocks.begin(), blocks.end(), 0) == 5);
+  CHECK(download(table.seq_lens) == numbers{14, 8, 1});
+  const std::vector<std::int64_t> slots = download(table.slot_mapping);
+  CHECK(slots[0] == blocks[3] * 4 + 1);
+  CHECK(slots[9] == std::int64_t{blocks[8]} * 4);
+  CHECK((slots[10] == -1 && slots[11] == -1));
+}
+
+TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing is written") {
+  const auto all = room(16);
+  const kvcache::flashinfer_table ragged{all, all, all};
+  CHECK_THROWS_WITH(kvcache::export_table(context, cache, 0, kvcache::flashinfer_table{all, all.first(6), all}),
+                    "indices has 6 elements, but the batch needs 7");
+  CHECK_THROWS_WITH(kvcache::export_table(context, cache, 0, kvcache::flash_attention_table{all, 4, all}),
+                    ContainsSubstring("blocks of 4 tokens: version 2 needs a multiple of 256"));
+  CHECK_THROWS_WITH(kvcache::export_table(context, cache, 0, kvcache::vllm_table{std::as_bytes(pages), all, 3, all}),
+                    ContainsSubstring("row_size (3) is less than the 4 blocks"));
+  CHECK_THROWS_WITH(
+      kvcache::export_table(context, cache, 0,
+                            kvcache::vllm_table{std::as_bytes(pages.subspan(2 * page_floats)), all, 4, all}),
+      ContainsSubstring("reserves page 0"));
+
+  kvcache::cache_config config{.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 8},
+                               .pool_bytes = 1 << 14};
+  CHECK_THROWS_WITH(kvcache::export_table(context, cuda_cache<kvcache::int8>(config), 0, ragged),
+                    "FlashInfer's table cannot express a format other than f32, f16 and bf16");
+  cuda_cache<kvcache::f32, kvcache::sink_window<>> streaming(config, kvcache::sink_window<>({.sinks = 2, .window = 4}));
+  REQUIRE(streaming.admit(run_of(7)));
+  prepare(streaming);
+  CHECK_THROWS_WITH(kvcache::export_table(context, streaming, 0, ragged), ContainsSubstring("the hole"));
+  config.layout = kvcache::block_layout::transposed_keys;
+  CHECK_THROWS_WITH(kvcache::export_table(context, cuda_cache<kvcache::f32>(config), 0, ragged),
+                    ContainsSubstring("transposed keys"));
+  CHECK(download(all) == numbers(16, -7));
+}
+
+}  // namespace
+}  // namespace test

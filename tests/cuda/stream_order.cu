@@ -1,0 +1,153 @@
+#include <kvcache/conformance/backend.hpp>
+
+#include "cuda/cuda_device.cuh"
+
+namespace test {
+namespace {
+
+const kvcache::model_shape model{.layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64, .windows = {0, 20}};
+constexpr std::size_t query_size = std::size_t{4} * 64;
+constexpr std::size_t most_tokens = 48;
+
+/// A cache, with an engine's fixed tensors for a step.
+struct engine : cuda_device {
+  cuda_cache<kvcache::f16> cache{{.model = model, .pool_bytes = 1 << 20, .limits = {.sequences = 8}}};
+  std::span<kvcache::half> inputs = upload(converted<kvcache::half>(noise(2 * most_tokens * query_size, 1)));
+  std::span<float> outputs = upload(std::vector<float>(2 * most_tokens * query_size));
+
+  void run_layers(const kvcache::batch_view& batch) {
+    for (const int layer : {0, 1}) {
+      kvcache::write(context, cache.view().layer(layer), batch, inputs.subspan(64), inputs.subspan(128));
+      kvcache::attend(context, cache.view().layer(layer), batch, inputs,
+                      outputs.subspan(static_cast<std::size_t>(layer) * most_tokens * query_size));
+    }
+  }
+
+  void commit_all() {
+    for (std::size_t row = 0; row < cache.plan().rows.size(); ++row)
+      cache.commit(cache.plan().sequences[row], run_of(cache.plan().rows[row].tokens));
+  }
+
+  /// Sequences come, fork, grow and go. Returns every step's output.
+  std::vector<float> serve(const auto& run_step) {
+    std::vector<float> all;
+    const auto step = [&] {
+      run_step(prepare(cache));
+      commit_all();
+      const std::vector<float> output = download(outputs);
+      all.insert(all.end(), output.begin(), output.end());
+    };
+    const auto first = cache.admit(run_of(45)).value().id;
+    step();
+    const auto second = cache.fork(first).value();
+    REQUIRE((cache.reserve(first, 1) && cache.reserve(second, 2) && cache.admit(run_of(30, 100))));
+    step();
+    cache.release(first);
+    REQUIRE(cache.admit(run_of(3, 200)));
+    step();
+    step();  // an empty one
+    REQUIRE(cache.reserve(second, 1));
+    step();
+    return all;
+  }
+};
+
+TEST_CASE_METHOD(cuda_device, "the CUDA back end conforms") {
+  CHECK_NOTHROW(
+      kvcache::conformance::check_backend<kvcache::cuda_backend>([](void* to, const void* from, std::size_t bytes) {
+        must(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
+        must(cudaDeviceSynchronize());
+      }));
+}
+
+TEST_CASE("a captured step replays rightly as sequences come and go") {
+  engine direct;
+  const std::vector<float> expected = direct.serve([&](const kvcache::batch_view& batch) { direct.run_layers(batch); });
+
+  engine captured;
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  must(cudaStreamBeginCapture(captured.stream(), cudaStreamCaptureModeGlobal));
+  captured.run_layers(captured.cache.padded_batch(6, most_tokens));
+  must(cudaStreamEndCapture(captured.stream(), &graph));
+  must(cudaGraphInstantiate(&replay, graph));
+  const std::vector<float> found =
+      captured.serve([&](const kvcache::batch_view& /*batch*/) { must(cudaGraphLaunch(replay, captured.stream())); });
+  must(cudaGraphExecDestroy(replay));
+  must(cudaGraphDestroy(graph));
+
+  CHECK(std::count(expected.begin(), expected.end(), 0.0F) < std::ssize(expected) / 10);
+  CHECK(found == expected);
+}
+
+TEST_CASE_METHOD(engine, "prepare refuses to be captured, and keeps its reservations") {
+  REQUIRE(cache.admit(run_of(5)));
+  cudaGraph_t graph = nullptr;
+  must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeGlobal));
+  CHECK_THROWS_WITH(prepare(cache), ContainsSubstring("prepare cannot be captured"));
+  must(cudaStreamEndCapture(stream(), &graph));
+  must(cudaGraphDestroy(graph));
+  CHECK(prepare(cache).tokens() == 5);
+  CHECK_THROWS_WITH(cache.padded_batch(9, 9), "a padded batch's rows (9) must be between 0 and 8");
+}
+
+TEST_CASE_METHOD(cuda_device, "the host may run hundreds of steps ahead of the device") {
+  constexpr int steps = 200;
+  cuda_cache<kvcache::f32> cache(
+      {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 4}, .pool_bytes = 1 << 16});
+  const std::vector<float> expected = noise(std::size_t{4} * steps, 1);
+  const std::span<float> values = upload(expected);
+  auto id = cache.admit({}).value().id;
+  for (int step = 0; step < steps; ++step) {
+    // A fork makes every step copy a block as well.
+    const auto parent = std::exchange(id, cache.fork(id).value());
+    REQUIRE(cache.reserve(id, 1));
+    const auto token = values.subspan(4 * static_cast<std::size_t>(step), 4);
+    kvcache::write(context, cache.view().layer(0), prepare(cache), token, token);
+    cache.commit(id, {&step, 1});
+    cache.release(parent);
+  }
+  const std::span<float> found = allocate<float>(expected.size());
+  kvcache::gather(context, cache.view().layer(0), id.index, {0, steps}, found, allocate<float>(expected.size()));
+  CHECK(cache.statistics().copied_blocks > steps / 2);
+  CHECK(download(found) == expected);
+}
+
+TEST_CASE_METHOD(cuda_device, "a plan larger than the staging memory arrives whole") {
+  constexpr int length = 400'000;
+  cuda_cache<kvcache::f16> cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 1},
+                                  .pool_bytes = std::size_t{4} * length,
+                                  .limits = {.sequences = 1}});
+  REQUIRE(cache.admit(run_of(length)));
+  const kvcache::batch_view batch = prepare(cache);
+  CHECK((download(std::span(const_cast<std::int64_t*>(batch.slots.data()), length)) == cache.plan().slots));
+}
+
+#ifdef KVCACHE_EMULATED
+TEST_CASE_METHOD(engine, "a step neither allocates nor waits") {
+  const emulator::counts before = emulator::counted();
+  const auto id = cache.admit(run_of(21)).value().id;
+  for (int step = 0; step < 4; ++step) {
+    run_layers(prepare(cache));
+    commit_all();
+    REQUIRE(cache.reserve(cache.fork(id).value(), 1));
+  }
+  CHECK(emulator::counted() == before);
+}
+
+TEST_CASE("code compiled for a GPU before sm_80 takes the general kernel") {
+  const auto output_for = [](int version) {
+    engine run;
+    REQUIRE(run.cache.admit(run_of(20)));
+    const int usual = std::exchange(emulator::ptx_version, version);
+    run.run_layers(run.prepare(run.cache));
+    emulator::ptx_version = usual;
+    return run.download(run.outputs);
+  };
+  const double difference = error_of(output_for(80), converted<double>(output_for(75)));
+  CHECK((1e-5 < difference && difference < 1e-3));
+}
+#endif
+
+}  // namespace
+}  // namespace test

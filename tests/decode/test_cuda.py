@@ -1,0 +1,44 @@
+"""`--backend cuda` in the program given as the first argument."""
+
+import os
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import tiny_models
+from harness import EXPECTED, column, decode, run
+
+os.environ["KVCACHE_DECODE"] = sys.argv.pop(1)
+
+
+class Cuda(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        folder = tiny_models.write_model(Path(scratch.name), "mistral")
+        self.flags = ["--raw", "--model", str(folder), "--max-tokens", "12", "--ignore-eos", "--chunk", "16"]
+        self.flags += ["--pool-mib", "1"]
+        self.prompts = column(EXPECTED["mistral"], "prompt")[:2]
+
+    def test_equals_transformers(self):
+        results = decode(self.prompts, *self.flags, "--backend", "cuda", "--storage", "f32")
+        self.assertEqual(column(results, "output_ids"), [case["output_ids"][:12] for case in EXPECTED["mistral"][:2]])
+
+    def test_equals_the_cpu_with_lossy_policies(self):
+        flags = [*self.flags, "--storage", "int8", "--eviction", "sink-window", "--budget", "12"]
+        on_cpu, on_cuda = (decode(self.prompts[:1], *flags, "--backend", name) for name in ("cpu", "cuda"))
+        self.assertEqual(column(on_cuda, "output_ids"), column(on_cpu, "output_ids"))
+
+    def test_a_cuda_error_is_named(self):
+        result = run(*self.flags[:-2], "--prompt", "a", "--backend", "cuda", "--pool-mib", "1000000")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("cudaErrorMemoryAllocation", result.stderr)
+
+
+if __name__ == "__main__":
+    probe = run("--backend", "cuda", "--model", os.devnull, "--prompt", "a")
+    if "no CUDA device" in probe.stderr:
+        print("skipped:", probe.stderr)
+        sys.exit(77)
+    unittest.main()

@@ -1,0 +1,45 @@
+"""What nvcc made of the tuned kernels, in the program given as the first argument."""
+
+import re
+import shutil
+import subprocess
+import sys
+import unittest
+
+PROGRAM = sys.argv.pop(1)
+TUNED = "attend_on_tensor_cores"
+
+
+def kernels(*flags):
+    """The architecture, name and text of each tuned kernel in cuobjdump's output."""
+    output = subprocess.run(["cuobjdump", *flags, PROGRAM], capture_output=True, text=True, check=True).stdout
+    for section in output.split("Fatbin elf code:")[1:]:
+        architecture = re.search(r"arch = (sm_\d+)", section)[1]
+        for text in re.split(r"Function :? ?", section)[1:]:
+            name = text.split()[0].rstrip(":")
+            if TUNED in name:
+                yield architecture, name, text
+
+
+class MachineCode(unittest.TestCase):
+    def test_no_tuned_kernel_spills(self):
+        found = list(kernels("--dump-resource-usage"))
+        self.assertGreaterEqual({architecture for architecture, _, _ in found}, {"sm_80", "sm_90"})
+        for architecture, name, text in found:
+            self.assertRegex(text, r"STACK:0 .*LOCAL:0 ", f"{name} for {architecture}")
+
+    def test_they_hold_the_instructions_that_were_meant(self):
+        names = {name for _, name, _ in kernels("--dump-resource-usage") if "flat_table" in name and "Li128E" in name}
+        found = list(kernels("--dump-sass", "--function", ",".join(names)))
+        self.assertGreaterEqual(len(found), 12)
+        for architecture, name, text in found:
+            product = r"HMMA\.16816\.F32\.BF16 " if "4bf16" in name else r"HMMA\.16816\.F32 "
+            for instruction in (product, r"LDGSTS\.E\.BYPASS\S*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4"):
+                self.assertTrue(re.search(instruction, text), f"{name} for {architecture} has no {instruction}")
+
+
+if __name__ == "__main__":
+    if shutil.which("cuobjdump") is None or shutil.which("nvdisasm") is None:
+        print("skipped: cuobjdump and nvdisasm are not installed")
+        sys.exit(77)
+    unittest.main()
