@@ -10,7 +10,7 @@ enable_language(CUDA)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 list(JOIN KVCACHE_WARNINGS "," host_warnings)
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings};--threads=2>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings}>")
 if(KVCACHE_WARNINGS_AS_ERRORS)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()

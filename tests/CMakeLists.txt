@@ -60,8 +60,6 @@ kvcache_add_script(decode "fetching by name" decode/test_hub.py)
 kvcache_add_script(decode "the real model" decode/test_real_model.py)
 set_tests_properties("decode/the real model" PROPERTIES RUN_SERIAL ON)
 
-set(cuda_cases cuda_device.cu export_table.cu kernel_calls.cu stream_order.cu)
-list(TRANSFORM cuda_cases PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/cuda/)
 add_subdirectory(emulator)
 add_subdirectory(cuda)
 

@@ -5,7 +5,7 @@ preset=${KVCACHE_PRESET:-release}
 build=$root/build/$preset
 tools=$root/build/tools
 jobs=$(getconf _NPROCESSORS_ONLN)
-export PATH=$tools/bin:$PATH
+export PATH=$tools/bin:$PATH:$root/build/deps/bin
 
 say() { printf '%s\n' "$*" >&2; }
 die() { say "error: $*"; exit 1; }

@@ -86,7 +86,7 @@ TEST_CASE("long and short sequences are split and merged rightly") {
               GENERATE(from_range(variants())));
   const std::vector ids{run.admit(run_of(2100)).id, run.admit(run_of(3, 5000)).id, run.admit(run_of(511, 6000)).id};
   run.fill();
-  for (const int count : {1, 1, 9}) {
+  for (const int count : {1, 9, 20}) {
     for (const auto id : ids) run.append(id, run_of(count));
     run.step();
   }
@@ -96,6 +96,38 @@ TEST_CASE("a long prompt with many heads equals the reference") {
   session run({.model = {.layers = 1, .query_heads = 48, .kv_heads = 1, .head_size = 2}}, variants().front());
   run.admit(run_of(140));
   run.step();
+}
+
+TEST_CASE("int8 values keep their precision, however small or uneven their scales") {
+  const variant way = GENERATE(from_range(variants()));
+  const float size = GENERATE(1e-12F, 1.0F);
+  constexpr int length = 100;
+  constexpr std::size_t width = 64;
+  const auto cache = make_cache(
+      {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = width}, .storage = all_storage[3]}, way);
+  std::vector<float> keys = noise(length * width, 1);
+  std::vector<float> values = noise(length * width, 2);
+  const std::vector<float> query(width, 1);
+  for (float& value : values) value *= way.inputs == number::f16 ? std::max(size, 1e-4F) : size;
+  for (std::size_t i = 70 * width; i < 71 * width; ++i) {  // a huge value that gets almost no attention
+    keys[i] = -4;
+    values[i] *= 1e4F;
+  }
+  const planes written{as_stored(keys, way.inputs), as_stored(values, way.inputs)};
+
+  REQUIRE(cache->admit(run_of(length), {}));
+  cache->prepare();
+  cache->write(0, written);
+  const std::vector<float> output = cache->attend(0, {.queries = std::vector<float>(length * width, 1)}).output;
+  reference_softmax softmax;
+  std::vector<std::vector<float>> stored;
+  for (std::size_t at = 0; at < length * width; at += width) {
+    softmax.add(query, as_stored(std::span(written.first).subspan(at, width), number::int8),
+                stored.emplace_back(as_stored(std::span(written.second).subspan(at, width), number::int8)));
+  }
+  std::vector<double> expected;
+  softmax.finish(expected);
+  CHECK(error_of(std::span(output).last(width), expected) < way.tolerance(all_storage[3]));
 }
 
 TEST_CASE("a window gives the same result token by token and as one chunk") {

@@ -53,7 +53,8 @@ class general_attention {
     attend_keys(true);
     attend_keys(false);
     __syncthreads();
-    write_results();
+    for (int query = warp_index(); query < queries_; query += block_warps)
+      piece_.hand_in(job_, query, shared_.maximum[query], shared_.sum[query], &sums_[query * job_.value_size]);
   }
 
  private:
@@ -147,23 +148,6 @@ class general_attention {
         if (query >= queries_) break;
         float& sum = sums_[query * job_.value_size + i];
         sum = sum * shared_.correction[query] + added[query];
-      }
-    }
-  }
-
-  __device__ void write_results() {
-    for (int query = warp_index(); query < queries_; query += block_warps) {
-      const float* values = &sums_[query * job_.value_size];
-      if (piece_.is_whole) {
-        const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
-        const float factor = job_.finish(place, shared_.maximum[query], shared_.sum[query], lane_index() == 0);
-        for (int i = lane_index(); i < job_.value_size; i += warp_threads)
-          job_.arguments.output.set(place.token, place.head, i, values[i] * factor);
-      } else {
-        const partial_softmax partial = piece_.partial(job_, query);
-        if (lane_index() == 0) partial.maximum() = shared_.maximum[query];
-        if (lane_index() == 0) partial.sum() = shared_.sum[query];
-        for (int i = lane_index(); i < job_.value_size; i += warp_threads) partial.values()[i] = values[i];
       }
     }
   }

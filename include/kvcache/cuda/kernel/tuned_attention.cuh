@@ -43,8 +43,17 @@ class tuned_attention {
     std::uint32_t words[4];
   };
 
+  struct result_row {
+    float values[width + 6];  // rows start 8 memory banks apart
+    float maximum;
+    float sum;
+  };
+
   struct shared_state {
-    stage ring[stages];
+    union {
+      stage ring[stages];
+      result_row results[Tuning.warps][8];
+    };
     fragment query_fragments[tiles][slices][Tuning.warps * warp_threads];  // each thread's own
     position_range visible[queries];
   };
@@ -206,29 +215,25 @@ class tuned_attention {
     });
   }
 
+  /// Eight rows at a time pass through shared memory, so that each is written in order.
   __device__ void write_results() {
+    result_row* rows = shared_.results[warp_index()];
 #pragma unroll
     for (int row = 0; row < logits_type::lane_rows; ++row) {
+      __syncthreads();
+      result_row& mine = rows[quad_index()];
       const float sum = softmax_.sum(row);
-      if (query_of(row) >= piece_.tile.queries) continue;
-      if (piece_.is_whole) {
-        const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query_of(row));
-        const float factor = job_.finish(place, softmax_.maximum(row), sum, first_column() == 0);
-        job_.arguments.output.visit(place.token, place.head, [&](auto* values) { write_row(row, factor, values); });
-      } else {
-        const partial_softmax partial = piece_.partial(job_, query_of(row));
-        if (first_column() == 0) partial.maximum() = softmax_.maximum(row);
-        if (first_column() == 0) partial.sum() = sum;
-        write_row(row, 1, partial.values());
-      }
-    }
-  }
-
-  template <class T>
-  __device__ void write_row(int row, float factor, T* values) noexcept {
+      if (first_column() == 0) mine.maximum = softmax_.maximum(row);
+      if (first_column() == 0) mine.sum = sum;
 #pragma unroll
-    for (int column = 0; column < softmax_type::lane_columns; ++column)
-      values[softmax_type::channel_of(column)] = T(softmax_.value(row, column) * factor);
+      for (int column = 0; column < softmax_type::lane_columns; ++column)
+        mine.values[softmax_type::channel_of(column)] = softmax_.value(row, column);
+      __syncwarp();
+      const int first = query_of(row) - quad_index();
+#pragma unroll 1
+      for (int i = 0; i < lesser(8, piece_.tile.queries - first); ++i)
+        piece_.hand_in(job_, first + i, rows[i].maximum, rows[i].sum, rows[i].values);
+    }
   }
 
   using softmax_type = warp_softmax<value_format, width, tiles>;

@@ -74,10 +74,10 @@ struct attention_job {
             (std::int64_t{2 * block + (begins_tile ? 1 : 0)} * tile_queries + query) * partial_floats()};
   }
 
-  /// Closes a query's softmax, and returns the factor for its weighted values. One thread `reports`.
-  [[nodiscard]] __device__ float finish(query_place place, float maximum, float sum, bool reports) const noexcept {
+  /// One warp closes a query's softmax, and gets the factor for its weighted values.
+  [[nodiscard]] __device__ float finish(query_place place, float maximum, float sum) const noexcept {
     const softmax_end end = end_softmax(arguments, place.head, maximum, sum);
-    if (reports && arguments.log_sum_exp != nullptr)
+    if (lane_index() == 0 && arguments.log_sum_exp != nullptr)
       arguments.log_sum_exp[place.token * kv_heads * group_size + place.head] = end.log_sum_exp;
     return end.factor;
   }
@@ -101,8 +101,22 @@ struct piece {
     return intersect(all, {first_strip_key(all) + first * job.step_keys, first_strip_key(all) + end * job.step_keys});
   }
 
-  [[nodiscard]] __device__ partial_softmax partial(const attention_job& job, int query) const noexcept {
-    return job.partial(static_cast<int>(blockIdx.x), first_step == 0, query);
+  /// One warp hands in a query's softmax: as the output, or to be merged.
+  __device__ void hand_in(const attention_job& job, int query, float maximum, float sum,
+                          const float* values) const noexcept {
+    if (is_whole) {
+      const query_place place = job.place_of(tile, kv_head, query);
+      const float factor = job.finish(place, maximum, sum);
+#pragma unroll 1
+      for (int i = lane_index(); i < job.value_size; i += warp_threads)
+        job.arguments.output.set(place.token, place.head, i, values[i] * factor);
+      return;
+    }
+    const partial_softmax partial = job.partial(static_cast<int>(blockIdx.x), first_step == 0, query);
+    if (lane_index() == 0) partial.maximum() = maximum;
+    if (lane_index() == 0) partial.sum() = sum;
+#pragma unroll 1
+    for (int i = lane_index(); i < job.value_size; i += warp_threads) partial.values()[i] = values[i];
   }
 };
 

@@ -1,4 +1,8 @@
-#include "cuda/cuda_device.cuh"
+// One translation unit, so that each kernel is compiled once.
+
+#include "cuda/export_table.cuh"
+#include "cuda/kernel_calls.cuh"
+#include "cuda/stream_order.cuh"
 
 namespace test {
 

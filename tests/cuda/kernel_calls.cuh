@@ -1,12 +1,13 @@
+#pragma once
+
 #include <cmath>
 
 #include "cuda/cuda_device.cuh"
 #include "cuda/own_attention.cuh"
 
-namespace test {
-namespace {
+namespace test::kernel_calls_cases {
 
-const kvcache::model_shape model{.layers = 1, .query_heads = 2, .kv_heads = 1, .head_size = 64};
+inline const kvcache::model_shape model{.layers = 1, .query_heads = 2, .kv_heads = 1, .head_size = 64};
 
 /// A batch of three tokens, written and ready to attend.
 struct prepared : cuda_device {
@@ -160,5 +161,4 @@ TEST_CASE_METHOD(cuda_device, "device blocks past 2^31 and 2^32 elements hold th
   CHECK_THROWS_WITH(context.synchronize(), ContainsSubstring("no valid block"));
 }
 
-}  // namespace
-}  // namespace test
+}  // namespace test::kernel_calls_cases

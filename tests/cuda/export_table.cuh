@@ -1,9 +1,10 @@
+#pragma once
+
 #include <kvcache/interop/export_table.cuh>
 
 #include "cuda/cuda_device.cuh"
 
-namespace test {
-namespace {
+namespace test::export_table_cases {
 
 using numbers = std::vector<std::int32_t>;
 
@@ -118,5 +119,4 @@ TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing 
   CHECK(download(all) == numbers(16, -7));
 }
 
-}  // namespace
-}  // namespace test
+}  // namespace test::export_table_cases

@@ -1,13 +1,15 @@
+#pragma once
+
 #include <kvcache/conformance/backend.hpp>
 
 #include "cuda/cuda_device.cuh"
 
-namespace test {
-namespace {
+namespace test::stream_order_cases {
 
-const kvcache::model_shape model{.layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64, .windows = {0, 20}};
-constexpr std::size_t query_size = std::size_t{4} * 64;
-constexpr std::size_t most_tokens = 48;
+inline const kvcache::model_shape model{
+    .layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64, .windows = {0, 20}};
+inline constexpr std::size_t query_size = std::size_t{4} * 64;
+inline constexpr std::size_t most_tokens = 48;
 
 /// A cache, with an engine's fixed tensors for a step.
 struct engine : cuda_device {
@@ -149,5 +151,4 @@ TEST_CASE("code compiled for a GPU before sm_80 takes the general kernel") {
 }
 #endif
 
-}  // namespace
-}  // namespace test
+}  // namespace test::stream_order_cases
