@@ -4,6 +4,7 @@ file(STRINGS include/kvcache/core/version.hpp version_line REGEX "version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(kvcache VERSION ${version} DESCRIPTION "A header-only KV cache for LLM inference" LANGUAGES CXX)
 
+option(KVCACHE_WITH_CUDA "Offer kvcache::cuda, and install its headers; this needs no CUDA Toolkit" ON)
 option(KVCACHE_BUILD_EXAMPLES "Build the examples" OFF)
 option(KVCACHE_BUILD_TESTS "Build the tests, and the examples that they run" OFF)
 option(KVCACHE_BUILD_BENCHMARKS "Build the benchmarks" OFF)
@@ -20,8 +21,15 @@ target_include_directories(kvcache INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 target_link_libraries(kvcache INTERFACE Threads::Threads)
-# Not `cuda_std_20`, which CMake 3.25 rejects.
-target_compile_options(kvcache INTERFACE $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-std=c++20>)
+
+if(KVCACHE_WITH_CUDA)
+  add_library(kvcache_cuda INTERFACE)
+  add_library(kvcache::cuda ALIAS kvcache_cuda)
+  set_target_properties(kvcache_cuda PROPERTIES EXPORT_NAME cuda)
+  target_link_libraries(kvcache_cuda INTERFACE kvcache)
+  include(cmake/cuda-standard.cmake)
+  kvcache_require_cuda_20(kvcache_cuda)
+endif()
 
 if(KVCACHE_INSTALL)
   include(cmake/install.cmake)

@@ -6,14 +6,18 @@ set_source_files_properties(machine_limits.cpp PROPERTIES COMPILE_OPTIONS "${KVC
 
 if(KVCACHE_BUILD_CUDA)
   add_executable(bench_gpu gpu/attention.cu)
-  target_link_libraries(bench_gpu PRIVATE kvcache::kvcache)
+  target_link_libraries(bench_gpu PRIVATE kvcache::cuda)
 
-  find_path(FLASHINFER_INCLUDE_DIR flashinfer/page.cuh PATHS ${PROJECT_SOURCE_DIR}/build/deps/flashinfer/data/include)
-  if(FLASHINFER_INCLUDE_DIR)
-    target_sources(bench_gpu PRIVATE gpu/flashinfer.cu)
+  find_path(FLASHINFER_DATA include/flashinfer/page.cuh PATHS ${PROJECT_SOURCE_DIR}/build/deps/flashinfer/data)
+  if(FLASHINFER_DATA)
+    # As FlashInfer builds itself, with its own copy of CCCL.
+    add_library(flashinfer_decode OBJECT gpu/flashinfer.cu)
+    target_link_libraries(flashinfer_decode PRIVATE kvcache::cuda)
+    target_include_directories(flashinfer_decode SYSTEM PRIVATE ${FLASHINFER_DATA}/include)
+    target_include_directories(flashinfer_decode PRIVATE
+      ${FLASHINFER_DATA}/cccl/cub ${FLASHINFER_DATA}/cccl/libcudacxx/include ${FLASHINFER_DATA}/cccl/thrust)
+    target_compile_options(flashinfer_decode PRIVATE --use_fast_math --expt-relaxed-constexpr -w)
+    target_link_libraries(bench_gpu PRIVATE flashinfer_decode)
     target_compile_definitions(bench_gpu PRIVATE KVCACHE_WITH_FLASHINFER)
-    target_include_directories(bench_gpu SYSTEM PRIVATE ${FLASHINFER_INCLUDE_DIR})
-    # As FlashInfer builds itself.
-    set_source_files_properties(gpu/flashinfer.cu PROPERTIES COMPILE_OPTIONS "-O3;--use_fast_math;--expt-relaxed-constexpr;-w")
   endif()
 endif()

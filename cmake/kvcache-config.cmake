@@ -1,3 +1,17 @@
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/kvcache-targets.cmake")
+if(TARGET kvcache::cuda)
+  include("${CMAKE_CURRENT_LIST_DIR}/cuda-standard.cmake")
+  kvcache_require_cuda_20(kvcache::cuda)
+endif()
+
+foreach(kvcache_component IN LISTS kvcache_FIND_COMPONENTS)
+  if(TARGET kvcache::${kvcache_component})
+    set(kvcache_${kvcache_component}_FOUND TRUE)
+  elseif(kvcache_FIND_REQUIRED_${kvcache_component})
+    set(kvcache_FOUND FALSE)
+    set(kvcache_NOT_FOUND_MESSAGE "This kvcache has no component '${kvcache_component}'. The one optional component is cuda: \
+KVCACHE_WITH_CUDA in CMake, with_cuda in Conan, and the feature cuda in vcpkg.")
+  endif()
+endforeach()

@@ -20,7 +20,8 @@ add_executable(kvcache-decode decode/$<IF:$<BOOL:${KVCACHE_BUILD_CUDA}>,on_cuda.
 target_link_libraries(kvcache-decode PRIVATE decode)
 
 if(KVCACHE_BUILD_CUDA)
+  target_link_libraries(kvcache-decode PRIVATE kvcache::cuda)
   add_executable(kvcache-own-kernel cuda/own_kernel.cu)
   target_include_directories(kvcache-own-kernel PRIVATE .)
-  target_link_libraries(kvcache-own-kernel PRIVATE kvcache::kvcache)
+  target_link_libraries(kvcache-own-kernel PRIVATE kvcache::cuda)
 endif()

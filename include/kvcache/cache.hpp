@@ -30,6 +30,7 @@ class cache : private manager<Eviction, Allocator, Table> {
 
   /// The bytes of one block under this config, for sizing its pool.
   [[nodiscard]] static std::size_t block_bytes(const cache_config& config) { return layout_for(config).block_bytes(); }
+  [[nodiscard]] std::size_t block_bytes() const noexcept { return block_bytes_; }
 
   using base::admit;
   using base::commit;
@@ -76,6 +77,7 @@ class cache : private manager<Eviction, Allocator, Table> {
               .block_size = config.block_size,
               .limits = config.limits},
              std::move(eviction)),
+        block_bytes_(layout.block_bytes()),
         backend_(backend_shape{
             .blocks = statistics().blocks,
             .block_bytes = layout.block_bytes(),
@@ -113,6 +115,7 @@ class cache : private manager<Eviction, Allocator, Table> {
     return bytes / layout.block_bytes();
   }
 
+  std::size_t block_bytes_;
   Backend backend_;
   view_type view_;
 };

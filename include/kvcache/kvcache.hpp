@@ -11,6 +11,7 @@
 #include "kvcache/cpu/attend.hpp"
 #include "kvcache/cpu/cpu_backend.hpp"
 #include "kvcache/cpu/gather.hpp"
+#include "kvcache/cpu/thread_team.hpp"
 #include "kvcache/cpu/write.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/eviction/sink_window.hpp"

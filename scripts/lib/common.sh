@@ -13,7 +13,7 @@ has() { command -v "$1" >/dev/null; }
 
 # Installs PyPI packages into a virtual environment of the project's own.
 pip_install() {
-  say "Installing $* from PyPI into build/tools"
+  say "Installing $* from PyPI into ${tools#"$root/"}"
   has python3 || die "python3 is needed to install $*"
   if [[ -x $tools/bin/pip ]] || python3 -m venv "$tools" >/dev/null 2>&1; then
     "$tools/bin/pip" install --quiet "$@"
@@ -39,13 +39,16 @@ has_cmake() {
   has cmake && [[ $(printf '3.21\n%s\n' "$(cmake --version | awk 'NR == 1 { print $3 }')" | sort -V | head -n 1) == 3.21 ]]
 }
 
-# Arguments go to CMake. CUDA programs are built where there is a GPU, or as KVCACHE_CUDA (ON or OFF) says.
-configure() {
+find_build_tools() {
   has "${CXX:-c++}" || die "no C++ compiler: install g++ 12 or clang 14 or later, or set CXX"
   has_cmake || pip_install cmake
   has ninja || has make || pip_install ninja
   if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
+}
 
+# Arguments go to CMake. CUDA programs are built where there is a GPU, or as KVCACHE_CUDA (ON or OFF) says.
+configure() {
+  find_build_tools
   local cuda=OFF
   has nvcc && nvidia-smi -L >/dev/null 2>&1 && cuda=ON
   set -- -DKVCACHE_BUILD_CUDA="${KVCACHE_CUDA:-$cuda}" "$@"

@@ -32,7 +32,7 @@ class Headers(unittest.TestCase):
             self.assertEqual(result.returncode, 0, result.stderr)
 
     def test_two_translation_units_link_and_run_unoptimised(self):
-        sources = [ROOT / "tests/project/consumer" / name for name in ("main.cpp", "second.cpp")]
+        sources = [ROOT / "tests/project/consumers/plain" / name for name in ("main.cpp", "second.cpp")]
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run([COMPILER, *FLAGS, "-O0", "-pthread", *sources, "-o", f"{folder}/program"], check=True)
             self.assertEqual(subprocess.run([f"{folder}/program"], check=False).returncode, 0)

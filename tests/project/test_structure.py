@@ -38,6 +38,26 @@ class Structure(unittest.TestCase):
             for header in re.findall(r"#include <(.+)>", file.read_text(encoding="utf-8")):
                 self.assertTrue(re.fullmatch(r"[a-z_]+", header) or header in GUARDED_SYSTEM_HEADERS, (file, header))
 
+    def test_the_headers_define_one_macro(self):
+        texts = [file.read_text(encoding="utf-8") for file in LIBRARY.rglob("*.*")]
+        macros = {
+            name for text in texts for name in re.findall(r"^\s*#\s*(?:define|undef)\s+(\w+)", text, re.MULTILINE)
+        }
+        self.assertEqual(macros, {"KVCACHE_HOST_DEVICE"})
+
+    def test_the_version_is_stated_once(self):
+        header = LIBRARY / "core/version.hpp"
+        (version,) = re.findall(r'version = "(.+)"', header.read_text(encoding="utf-8"))
+        folders = ("cmake", "docs", "include", "packaging", "scripts")
+        files = [
+            ROOT / "CMakeLists.txt",
+            ROOT / "README.md",
+            *(file for name in folders for file in (ROOT / name).rglob("*")),
+        ]
+        files = [file for file in files if file.is_file() and "build" not in file.relative_to(ROOT).parent.parts]
+        pattern = rf"(?<![\d.]){re.escape(version)}(?!\d)".encode()
+        self.assertEqual([file for file in files if re.search(pattern, file.read_bytes())], [header])
+
     def test_every_code_sample_is_taken_from_a_compiled_file(self):
         files = [file for folder in ("examples", "tests/docs") for file in (ROOT / folder).rglob("*.c*")]
         compiled = [squeezed(file.read_text(encoding="utf-8")) for file in files]

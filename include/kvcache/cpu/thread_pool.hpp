@@ -14,7 +14,7 @@
 #endif
 
 #include "kvcache/core/error.hpp"
-#include "kvcache/cpu/executor.hpp"
+#include "kvcache/cpu/task_board.hpp"
 
 namespace kvcache {
 
@@ -46,13 +46,9 @@ class thread_pool {
       for (int index = 0; index < count; ++index) task(index);
       return;
     }
-    task_ = task;
-    count_ = count;
-    unfinished_ = count;
-    unclaimed_ = count;
+    board_.post(count, task);
     if (sleepers_ > 0) wake();
-    work();
-    while (unfinished_ > 0) std::this_thread::yield();
+    board_.finish();
   }
 
  private:
@@ -63,20 +59,11 @@ class thread_pool {
     return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
   }
 
-  void work() noexcept {
-    for (int left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      task_(count_ - left);  // the claim keeps these two from changing
-      --unfinished_;
-      left = unclaimed_;
-    }
-  }
-
   void serve() noexcept {
     using clock = std::chrono::steady_clock;
-    const auto is_needed = [this] { return unclaimed_ > 0 || stopping_; };
+    const auto is_needed = [this] { return board_.has_work() || stopping_; };
     while (!stopping_) {
-      work();
+      board_.work();
       const auto patience = clock::now() + std::chrono::microseconds(500);
       while (!is_needed() && clock::now() < patience) std::this_thread::yield();
       if (is_needed()) continue;
@@ -98,10 +85,7 @@ class thread_pool {
     for (std::thread& worker : workers_) worker.join();
   }
 
-  task_ref task_;
-  int count_ = 0;
-  std::atomic<int> unclaimed_ = 0;
-  std::atomic<int> unfinished_ = 0;
+  detail::task_board board_;
   std::atomic<int> sleepers_ = 0;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;

@@ -89,6 +89,12 @@ class basic_tensor {
         strides_(strides),
         type_(element_type_of<element_of<Range>>) {}
 
+  /// An output may be read as an input.
+  template <std::same_as<void> Other>
+    requires std::is_const_v<Void>
+  basic_tensor(const basic_tensor<Other>& other) noexcept
+      : data_(other.data_), size_(other.size_), strides_(other.strides_), type_(other.type_) {}
+
   /// Throws, using `name`, unless the tensor holds at least `tokens` tokens of this shape.
   friend shaped_tensor<Void> shaped(const basic_tensor& tensor, const char* name, std::int64_t tokens, int heads,
                                     int width) {
@@ -108,6 +114,8 @@ class basic_tensor {
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
 
  private:
+  friend class basic_tensor<const void>;
+
   Void* data_ = nullptr;
   std::int64_t size_ = 0;
   tensor_strides strides_;
