@@ -1,7 +1,7 @@
 #include <algorithm>
+#include <barrier>
 #include <kvcache/cpu/thread_pool.hpp>
 #include <kvcache/cpu/thread_team.hpp>
-#include <barrier>
 #include <latch>
 #include <stdexcept>
 

@@ -59,7 +59,7 @@ class Structure(unittest.TestCase):
         self.assertEqual([file for file in files if re.search(pattern, file.read_bytes())], [header])
 
     def test_every_code_sample_is_taken_from_a_compiled_file(self):
-        files = [file for folder in ("examples", "tests/docs") for file in (ROOT / folder).rglob("*.c*")]
+        files = [file for folder in ("examples", "tests/docs") for file in (ROOT / folder).rglob("*.[ch]*")]
         compiled = [squeezed(file.read_text(encoding="utf-8")) for file in files]
         for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
             for sample in re.findall(r"```cpp\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
