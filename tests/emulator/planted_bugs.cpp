@@ -19,6 +19,7 @@ int unless_planted(std::string_view bug) { return planted == bug ? 0 : 1; }
 int if_planted(std::string_view bug) { return 1 - unless_planted(bug); }
 
 /// Gives each thread the first float that its mirror image copied, by way of its neighbour in the warp.
+// NOLINTNEXTLINE(readability-static-definition-in-anonymous-namespace)
 __global__ void mirror(const float* input, float* output) {
   __shared__ float passed[threads];
   auto* staged = static_cast<float*>(shared_memory());
