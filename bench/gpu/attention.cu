@@ -31,13 +31,13 @@ struct settings {
   std::vector<attention_case> cases{{64, 4096, false}, {1, 32768, false}, {4, 4096, true}};
 };
 
-/// Uniform noise of unit variance, exact in f16.
+/// Uniform noise of about unit variance, exact in f16.
 template <class T>
 __global__ void fill_with_noise(T* values, std::size_t count) {
   for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += std::size_t{gridDim.x} * blockDim.x) {
     std::uint64_t bits = (i + 1) * 0x9E37'79B9'7F4A'7C15U;
     bits = (bits ^ (bits >> 31U)) * 0xBF58'476D'1CE4'E5B9U;
-    values[i] = T(static_cast<float>(kvcache::half(static_cast<float>(bits >> 40U) * 0x1p-24F * 3.464F - 1.732F)));
+    values[i] = T(static_cast<float>(kvcache::half(static_cast<float>(bits >> 40U) * 0x1p-24F * 3.5F - 1.75F)));
   }
 }
 

@@ -37,13 +37,7 @@ void check_layer(const Layer& layer) {
 
 /// What only a kernel can find out, since batches and tables are in device memory. It skips the token
 /// or the row, and leaves one of these for the host to report.
-enum class fault : std::int32_t {
-  none,
-  bad_slot,
-  bad_row,
-  missing_key,
-  no_sink_queries
-};  // NOLINT(performance-enum-size)
+enum class fault : std::uint8_t { none, bad_slot, bad_row, missing_key, no_sink_queries };
 
 [[nodiscard]] inline const char* describe(fault found) noexcept {
   switch (found) {

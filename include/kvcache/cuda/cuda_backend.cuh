@@ -101,7 +101,7 @@ class cuda_backend {
   template <class T>
   region<T> append(std::int64_t capacity) noexcept {
     const region<T> added{.first_word = size_, .capacity = capacity};
-    size_ += detail::round_up(capacity * std::int64_t{sizeof(T) / sizeof(std::int32_t)}, line_words);
+    size_ += detail::round_up(capacity * std::int64_t{sizeof(T)} / 4, line_words);
     return added;
   }
 
