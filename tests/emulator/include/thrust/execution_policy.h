@@ -6,7 +6,10 @@ namespace thrust::cuda {
 
 struct policy {
   cudaStream_t stream = nullptr;
-  static policy on(cudaStream_t stream) { return {stream}; }
+  policy& on(cudaStream_t chosen) {
+    stream = chosen;
+    return *this;
+  }
 };
 
 policy par_nosync(auto& /*allocator*/) { return {}; }
