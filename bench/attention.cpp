@@ -42,7 +42,6 @@ constexpr attention_case cases[] = {
     {.query_heads = 32, .kv_heads = 8, .head_size = 128, .context = 4096, .new_tokens = 512},
 };
 
-constexpr int block_size = 16;
 constexpr int rounds = 15;
 constexpr std::size_t rotation_bytes = std::size_t{512} << 20U;
 
@@ -57,17 +56,21 @@ std::vector<float> random_values(int tokens, int heads, int head_size) {
 /// Fills one sequence with random data, and returns the batch of its last tokens.
 template <class Cache>
 kvcache::batch_view fill(Cache& cache, kvcache::cpu_context& cpu, const attention_case& shape) {
-  const std::vector<float> values = random_values(shape.context, shape.kv_heads, shape.head_size);
+  constexpr int chunk = 512;
+  const std::vector<float> values = random_values(chunk, shape.kv_heads, shape.head_size);
   const auto write_all = [&] {
     const kvcache::batch_view batch = cache.prepare();
     for (int layer = 0; layer < cache.view().layers(); ++layer)
       kvcache::write(cpu, cache.view().layer(layer), batch, values, values);
     return batch;
   };
-  const std::vector<kvcache::token_id> prompt(static_cast<std::size_t>(shape.context - shape.new_tokens));
-  const kvcache::sequence_id id = cache.admit(prompt).value().id;
-  write_all();
-  cache.commit(id, prompt);
+  const kvcache::sequence_id id = cache.admit({}).value().id;
+  for (int left = shape.context - shape.new_tokens; left > 0; left -= chunk) {
+    const std::vector<kvcache::token_id> tokens(static_cast<std::size_t>(std::min(left, chunk)));
+    if (!cache.reserve(id, tokens.size())) throw std::logic_error("the pool is too small");
+    write_all();
+    cache.commit(id, tokens);
+  }
   if (!cache.reserve(id, static_cast<std::size_t>(shape.new_tokens))) throw std::logic_error("the pool is too small");
   return write_all();
 }
@@ -80,12 +83,13 @@ void run(benchmark::State& state, kvcache::cpu_context& cpu, const bench::machin
                                          .query_heads = shape.query_heads,
                                          .kv_heads = shape.kv_heads,
                                          .head_size = shape.head_size},
-                               .block_size = block_size};
+                               .pool_bytes = 16 << 20};
+  const int block_size = cache_type(config).view().layer(0).block_size;
   const std::size_t layer_bytes =
       cache_type::block_bytes(config) * static_cast<std::size_t>(shape.context / block_size);
   const std::size_t layers = (rotation_bytes + layer_bytes - 1) / layer_bytes;
   config.model.layers = static_cast<int>(layers);
-  config.pool_bytes = layers * layer_bytes;
+  config.pool_bytes = layers * layer_bytes * 5 / 4 + (256 << 20);  // and room for staged keys
   cache_type cache(config);
 
   const kvcache::batch_view batch = fill(cache, cpu, shape);
@@ -141,6 +145,9 @@ int main(int argc, char** argv) {
   add_cases<kvcache::f16>("f16", cpu, limits);
   add_cases<kvcache::bf16>("bf16", cpu, limits);
   add_cases<kvcache::int8>("int8", cpu, limits);
+  add_cases<kvcache::fp8_e4m3>("fp8-e4m3", cpu, limits);
+  add_cases<kvcache::fp8_e5m2>("fp8-e5m2", cpu, limits);
+  add_cases<kvcache::int4>("int4", cpu, limits);
   add_cases<kvcache::f32>("f32", cpu, limits);
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();

@@ -9,12 +9,18 @@ target_include_directories(llm PUBLIC .)
 target_compile_definitions(llm PRIVATE PCRE2_CODE_UNIT_WIDTH=8)
 target_link_libraries(llm PUBLIC kvcache::kvcache nlohmann_json::nlohmann_json PRIVATE Eigen3::Eigen pcre2)
 # g++ 12 warns inside its own AVX-512 header.
-set_source_files_properties(llm/matrix.cpp PROPERTIES
+set_source_files_properties(llm/matrix.cpp quality/score.cpp PROPERTIES
   COMPILE_OPTIONS "${KVCACHE_NATIVE_FLAGS};$<$<CONFIG:Release>:-O3>;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+
+add_library(policies STATIC policies/cpu_attention.cpp policies/flags.cpp)
+target_link_libraries(policies PUBLIC llm CLI11::CLI11)
+
+add_executable(kvcache-quality quality/main.cpp quality/reader.cpp quality/score.cpp quality/text_file.cpp)
+target_link_libraries(kvcache-quality PRIVATE policies Eigen3::Eigen)
 
 # All of kvcache-decode but its CUDA back end.
 add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp)
-target_link_libraries(decode PUBLIC llm PRIVATE CLI11::CLI11)
+target_link_libraries(decode PUBLIC policies)
 
 add_executable(kvcache-decode decode/$<IF:$<BOOL:${KVCACHE_BUILD_CUDA}>,on_cuda.cu,without_cuda.cpp>)
 target_link_libraries(kvcache-decode PRIVATE decode)

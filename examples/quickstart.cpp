@@ -5,7 +5,7 @@
 
 int main() {
   const kvcache::model_shape model{.layers = 2, .query_heads = 8, .kv_heads = 2, .head_size = 64};
-  kvcache::cache<kvcache::kv<kvcache::int8>, kvcache::lru> cache({.model = model, .pool_bytes = 16 << 20});
+  kvcache::cache<kvcache::kv<kvcache::f16>, kvcache::lru> cache({.model = model, .pool_bytes = 16 << 20});
   kvcache::cpu_context cpu;  // threads, and the best instruction set
 
   // Stands in for a model's forward pass over every token reserved since the last step.

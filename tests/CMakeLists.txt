@@ -20,12 +20,14 @@ add_library(reference OBJECT support/reference.cpp)
 target_link_libraries(reference PUBLIC test_settings)
 
 # The bodies that every back end must pass. They hold no library code, so they are not instrumented.
-add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/foreign_tensors.cpp kernels/sharing.cpp)
+add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/foreign_tensors.cpp kernels/sharing.cpp
+  kernels/staged_keys.cpp)
 target_link_libraries(kernel_cases PUBLIC test_settings)
 
 add_executable(test_manager
   conformance/policies.cpp core/numbers.cpp core/shapes.cpp eviction/orders.cpp
-  manager/accounting.cpp manager/prefix_reuse.cpp manager/random_operations.cpp)
+  manager/accounting.cpp manager/prefix_reuse.cpp manager/random_operations.cpp storage/formats.cpp)
+target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
 add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/kernel_calls.cpp cpu/thread_pool.cpp)
@@ -35,7 +37,7 @@ add_executable(test_docs docs/samples.cpp)
 target_link_libraries(test_docs PRIVATE test_settings)
 
 add_custom_target(tests)
-add_dependencies(tests test_manager test_cpu test_docs kvcache-decode kvcache-quickstart)
+add_dependencies(tests test_manager test_cpu test_docs kvcache-decode kvcache-quality kvcache-quickstart)
 
 # Registers each test case of a Catch2 program with CTest.
 include(Catch)
@@ -58,6 +60,7 @@ kvcache_add_script(packages "Conan" project/test_consumers.py Conan)
 kvcache_add_script(packages "vcpkg" project/test_consumers.py Vcpkg)
 kvcache_add_script(project "layering and code samples" project/test_structure.py)
 kvcache_add_script(decode "small random models" decode/test_tiny_models.py)
+kvcache_add_script(decode "kvcache-quality" decode/test_quality.py $<TARGET_FILE:kvcache-quality>)
 kvcache_add_script(decode "fetching by name" decode/test_hub.py)
 kvcache_add_script(decode "the real model" decode/test_real_model.py)
 set_tests_properties("decode/the real model" PROPERTIES RUN_SERIAL ON)

@@ -126,12 +126,12 @@ void run(const char* format, const attention_case& shape, const settings& sizes,
   using cache_type = kvcache::cache<kvcache::kv<Format>, kvcache::lru, kvcache::cuda_backend, shuffled_allocator>;
   kvcache::cache_config config{
       .model = {.layers = 1, .query_heads = query_heads, .kv_heads = kv_heads, .head_size = head_size},
-      .block_size = block_size};
-  const int blocks = shape.sequences * shape.context / block_size;
+      .block_size = std::is_same_v<Format, kvcache::f16> ? block_size : 32};
+  const int blocks = shape.sequences * shape.context / config.block_size;
   const auto layer_bytes = static_cast<std::int64_t>(cache_type::block_bytes(config)) * blocks;
   const auto layers = static_cast<int>(kvcache::detail::ceil_div(sizes.rotation_bytes, layer_bytes));
   config.model.layers = layers;
-  config.pool_bytes = static_cast<std::size_t>(layers * layer_bytes);
+  config.pool_bytes = static_cast<std::size_t>(2 * layers * layer_bytes);  // half of it for staged keys
   cache_type cache(config);
   const kvcache::batch_view batch = fill(cache, gpu, shape, sizes);
 
@@ -218,7 +218,7 @@ int main(int argc, char** argv) {
              .rounds = 1,
              .repeats = 1,
              .fill_blocks = 1,
-             .cases = {{2, 48, false}, {1, 32, true}}};
+             .cases = {{2, 96, false}, {1, 32, true}}};
   } else if (argc != 1) {
     std::fputs("usage: bench_gpu [--smoke]\n", stderr);
     return 2;

@@ -12,7 +12,7 @@ namespace bench {
 inline constexpr int query_heads = 32;
 inline constexpr int kv_heads = 8;
 inline constexpr int head_size = 128;
-inline constexpr int block_size = 16;
+inline constexpr int block_size = 16;  // with f16
 
 using decode_function = std::function<void(kvcache::half* keys, kvcache::half* values)>;
 

@@ -1,20 +1,19 @@
 #pragma once
 
-// From the names of policies, given at run time, to a cache type.
-
 #include <stdexcept>
 #include <string>
 #include <utility>
 
 #include "decode/engine.hpp"
 #include "decode/job.hpp"
+#include "policies/by_name.hpp"
 
 namespace decode {
 
-template <class Format, class Eviction, class Attention>
+template <class Storage, class Eviction, class Attention>
 void run_with(const job& work, Attention& attention, Eviction eviction) {
   const auto pool_bytes = static_cast<std::size_t>(work.chosen.pool_mib * (1U << 20U));
-  kvcache::cache<kvcache::kv<Format>, Eviction, typename Attention::backend> cache(
+  kvcache::cache<Storage, Eviction, typename Attention::backend> cache(
       {.model = work.model.config().attention, .pool_bytes = pool_bytes}, std::move(eviction));
 
   for (request& next : work.requests) {
@@ -33,23 +32,13 @@ void run_with(const job& work, Attention& attention, Eviction eviction) {
   work.output.finish(cache.statistics());
 }
 
-template <class Format, class Attention>
-void choose_eviction(const job& work, Attention& attention) {
-  const options& chosen = work.chosen;
-  if (chosen.eviction == "lru") run_with<Format>(work, attention, kvcache::lru());
-  if (chosen.eviction == "lfu") run_with<Format>(work, attention, kvcache::lfu());
-  if (chosen.eviction == "fifo") run_with<Format>(work, attention, kvcache::fifo());
-  if (chosen.streams())
-    run_with<Format>(work, attention,
-                     kvcache::sink_window<>({.sinks = chosen.sinks, .window = chosen.budget - chosen.sinks}));
-}
-
+/// Answers the requests with the cache type that the options name.
 template <class Attention>
-void choose_storage(const job& work, Attention& attention) {
-  if (work.chosen.storage == "f32") choose_eviction<kvcache::f32>(work, attention);
-  if (work.chosen.storage == "f16") choose_eviction<kvcache::f16>(work, attention);
-  if (work.chosen.storage == "bf16") choose_eviction<kvcache::bf16>(work, attention);
-  if (work.chosen.storage == "int8") choose_eviction<kvcache::int8>(work, attention);
+void run_chosen(const job& work, Attention& attention) {
+  policies::with_storage(work.chosen.storage, [&](auto storage) {
+    policies::with_eviction(work.chosen.eviction,
+                            [&](auto eviction) { run_with<decltype(storage)>(work, attention, std::move(eviction)); });
+  });
 }
 
 }  // namespace decode

@@ -114,17 +114,4 @@ class engine {
   std::vector<kvcache::token_id> tokens_;
 };
 
-/// The model's attention, on the CPU.
-struct cpu_attention {
-  using backend = kvcache::cpu_backend;
-  kvcache::cpu_context& cpu;
-
-  static kvcache::batch_view prepare(auto& cache) { return cache.prepare(); }
-
-  void operator()(const auto& layer, const kvcache::batch_view& batch, const llm::attention_tensors& tensors) const {
-    kvcache::write(cpu, layer, batch, tensors.keys, tensors.values);
-    kvcache::attend(cpu, layer, batch, tensors.queries, tensors.output, {.sink_queries = tensors.sink_queries});
-  }
-};
-
 }  // namespace decode

@@ -19,7 +19,7 @@ std::vector<request> make_requests(const options& chosen, const llm::model_files
     const auto tokens = tokenizer.encode(chat ? chat->apply(chosen.system, prompt) : prompt, chosen.raw);
     const std::string name = "prompt " + std::to_string(requests.size() + 1);
     if (tokens.empty()) throw std::runtime_error(name + " is empty");
-    if (!chosen.streams() && tokens.size() > longest_context) {
+    if (!chosen.eviction.streams() && tokens.size() > longest_context) {
       throw std::runtime_error(name + " has " + std::to_string(tokens.size()) +
                                " tokens and can never fit the model's context of " + std::to_string(longest_context) +
                                ": shorten it, or use --eviction sink-window");
@@ -40,7 +40,7 @@ void run(const options& chosen) {
   std::vector<request> requests = make_requests(chosen, files, tokenizer, config.longest_context);
 
   kvcache::cpu_context cpu(chosen.threads);
-  llm::llama model(files, config, cpu);
+  llm::llama model(files, config, cpu, llm::rounding::same_in_any_batch);
   report output(chosen, tokenizer, requests);
   const job work{.chosen = chosen, .model = model, .cpu = cpu, .requests = requests, .output = output};
   on_cuda ? run_on_cuda(work) : run_on_cpu(work);

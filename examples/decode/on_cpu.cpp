@@ -1,6 +1,7 @@
 #include "decode/dispatch.hpp"
+#include "policies/cpu_attention.hpp"
 
 void decode::run_on_cpu(const job& work) {
-  cpu_attention attention{work.cpu};
-  choose_storage(work, attention);
+  policies::cpu_attention attention{work.cpu};
+  run_chosen(work, attention);
 }

@@ -68,7 +68,7 @@ void require_cuda() {
 
 void run_on_cuda(const job& work) {
   cuda_attention attention;
-  choose_storage(work, attention);
+  run_chosen(work, attention);
 }
 
 }  // namespace decode

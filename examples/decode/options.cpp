@@ -1,15 +1,12 @@
 #include "decode/options.hpp"
 
 #include <CLI/CLI.hpp>
-#include <cstdlib>
-#include <kvcache/core/version.hpp>
 
 namespace decode {
 
 options parse_options(int argc, char** argv) {
   options chosen;
   CLI::App app("Answers prompts with a Llama-family model, through a paged KV cache.", "kvcache-decode");
-  app.set_version_flag("--version", std::string(kvcache::version));
   app.option_defaults()->always_capture_default();
   const CLI::Range counts(1, 1'000'000'000);
 
@@ -31,31 +28,13 @@ options parse_options(int argc, char** argv) {
 
   app.add_option("--backend", chosen.backend, "Where the cache and attention are")
       ->check(CLI::IsMember({"cpu", "cuda"}));
-  app.add_option("--storage", chosen.storage, "The format of keys and values")
-      ->check(CLI::IsMember({"f32", "f16", "bf16", "int8"}));
-  app.add_option("--eviction", chosen.eviction, "The eviction policy")
-      ->transform(CLI::IsMember({"lru", "lfu", "fifo", "sink-window"}))
-      ->transform([](const std::string& name) { return name == "sink_window" ? "sink-window" : name; });
-  const auto* budget =
-      app.add_option("--budget", chosen.budget, "For sink-window: tokens that a request keeps, sinks included")
-          ->check(counts);
-  const auto* sinks = app.add_option("--sinks", chosen.sinks, "For sink-window: first tokens that stay")
-                          ->check(CLI::Range(0, 1'000'000));
+  policies::accept_storage(*app.add_option("--storage", chosen.storage, "The format of keys and values"),
+                           policies::storage_names);
   app.add_option("--pool-mib", chosen.pool_mib, "The size of the cache")->check(CLI::Range(0.001, 1e7));
   app.add_option("--chunk", chosen.chunk, "Prompt tokens that one step reads")->check(counts);
   app.add_option("--threads", chosen.threads, "0 is one for each CPU")->check(CLI::Range(0, 1024));
   app.add_flag("--json", chosen.json, "Print a line of JSON for each request");
-
-  try {
-    app.parse(argc, argv);
-    if (!chosen.streams() && budget->count() + sinks->count() > 0)
-      throw CLI::ValidationError("--budget and --sinks need --eviction sink-window");
-    if (chosen.budget <= chosen.sinks)
-      throw CLI::ValidationError("--budget must be at least " + std::to_string(chosen.sinks + 1) +
-                                 ", one more than --sinks");
-  } catch (const CLI::ParseError& error) {
-    std::exit(app.exit(error));
-  }
+  policies::parse(app, chosen.eviction, argc, argv);
   return chosen;
 }
 

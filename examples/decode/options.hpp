@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "policies/flags.hpp"
+
 namespace decode {
 
 struct options {
@@ -21,16 +23,12 @@ struct options {
 
   std::string backend = "cpu";
   std::string storage = "f16";
-  std::string eviction = "lru";
-  int budget = 1024;
-  int sinks = 4;
+  policies::eviction_choice eviction;
   double pool_mib = 512;
   std::size_t chunk = 256;
   int threads = 0;
 
   bool json = false;
-
-  [[nodiscard]] bool streams() const { return eviction == "sink-window"; }
 };
 
 /// Exits after printing the help or a usage error.

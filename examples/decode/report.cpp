@@ -54,7 +54,7 @@ void report::update() {
 
 void report::finish(const kvcache::cache_statistics& statistics) const {
   if (options_->json) return;
-  std::cout << "Cache: " << options_->storage << ", " << options_->eviction << "; " << statistics.cached_tokens
+  std::cout << "Cache: " << options_->storage << ", " << options_->eviction.name << "; " << statistics.cached_tokens
             << " of " << statistics.prompt_tokens << " prompt tokens reused; " << statistics.idle_blocks << " of "
             << statistics.blocks << " blocks hold prefixes.\n";
 }

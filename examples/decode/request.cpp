@@ -31,7 +31,7 @@ void request::extend(std::span<const float> logits, const options& chosen, const
     finish_reason = "stop";
   } else if (answer().size() == chosen.max_tokens) {
     finish_reason = "max_tokens";
-  } else if (!chosen.streams() && tokens.size() > model.longest_context) {
+  } else if (!chosen.eviction.streams() && tokens.size() > model.longest_context) {
     finish_reason = "context_limit";
   }
 }

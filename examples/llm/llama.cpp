@@ -13,9 +13,10 @@ std::span<float> row_of(std::span<float> values, std::size_t row, std::size_t wi
 
 }  // namespace
 
-llama::llama(const model_files& files, llama_config config, const kvcache::cpu_context& cpu)
+llama::llama(const model_files& files, llama_config config, const kvcache::cpu_context& cpu, rounding mode)
     : config_(std::move(config)),
       cpu_(&cpu),
+      rounding_(mode),
       tensors_(files),
       embeddings_(tensors_.get_matrix("model.embed_tokens.weight", config_.vocabulary, config_.hidden_size)),
       final_norm_(tensors_.get_vector("model.norm.weight", config_.hidden_size)),
@@ -87,7 +88,7 @@ std::span<const float> llama::logits(std::span<const std::size_t> chosen) {
     projected_.insert(projected_.end(), row.begin(), row.end());
   }
   normalise(projected_, final_norm_);
-  head_.multiply(*cpu_, normalised_, projected_);
+  head_.multiply(*cpu_, normalised_, projected_, rounding_);
   return projected_;
 }
 
@@ -104,7 +105,7 @@ void llama::feed_forward(const layer& weights) {
 }
 
 void llama::project(const linear& projection, std::span<const float> input, std::vector<float>& output) const {
-  projection.weights.multiply(*cpu_, input, output);
+  projection.weights.multiply(*cpu_, input, output, rounding_);
   if (projection.bias.empty()) return;
   for (std::size_t i = 0; i < output.size(); ++i) output[i] += projection.bias[i % projection.bias.size()];
 }

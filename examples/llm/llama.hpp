@@ -26,7 +26,7 @@ class llama {
  public:
   using attention = std::function<void(int layer, const attention_tensors&)>;
 
-  llama(const model_files& files, llama_config config, const kvcache::cpu_context& cpu);
+  llama(const model_files& files, llama_config config, const kvcache::cpu_context& cpu, rounding mode);
 
   [[nodiscard]] const llama_config& config() const { return config_; }
 
@@ -59,6 +59,7 @@ class llama {
 
   llama_config config_;
   const kvcache::cpu_context* cpu_;
+  rounding rounding_;
   safetensors tensors_;
   matrix embeddings_;
   std::vector<layer> layers_;

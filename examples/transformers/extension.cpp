@@ -37,7 +37,9 @@ kvcache::output_tensor tensor_of(const at::Tensor& values) {
 template <class... Evictions>
 using any_cache_with = std::variant<
     kvcache::cache<kvcache::kv<kvcache::f32>, Evictions>..., kvcache::cache<kvcache::kv<kvcache::f16>, Evictions>...,
-    kvcache::cache<kvcache::kv<kvcache::bf16>, Evictions>..., kvcache::cache<kvcache::kv<kvcache::int8>, Evictions>...>;
+    kvcache::cache<kvcache::kv<kvcache::bf16>, Evictions>..., kvcache::cache<kvcache::kv<kvcache::int8>, Evictions>...,
+    kvcache::cache<kvcache::kv<kvcache::fp8_e4m3>, Evictions>...,
+    kvcache::cache<kvcache::kv<kvcache::int4>, Evictions>...>;
 using any_cache = any_cache_with<kvcache::lru, kvcache::lfu, kvcache::fifo, kvcache::sink_window<>>;
 
 template <class Eviction>
@@ -49,7 +51,9 @@ any_cache make_cache(const kvcache::cache_config& config, const std::string& sto
   if (storage == "f16") return make(kvcache::f16());
   if (storage == "bf16") return make(kvcache::bf16());
   if (storage == "int8") return make(kvcache::int8());
-  throw kvcache::usage_error("storage (" + storage + ") must be f32, f16, bf16 or int8");
+  if (storage == "fp8") return make(kvcache::fp8_e4m3());
+  if (storage == "int4") return make(kvcache::int4());
+  throw kvcache::usage_error("storage (" + storage + ") must be f32, f16, bf16, int8, fp8 or int4");
 }
 
 any_cache make_cache(const kvcache::cache_config& config, const std::string& storage, const std::string& eviction,
@@ -124,8 +128,8 @@ PYBIND11_MODULE(kvcache_extension, module) {
            on_cache<sequence_id, tokens>([](auto& cache, auto id, const auto& ids) { cache.commit(id, ids); }))
       .def("fork", on_cache<sequence_id>([](auto& cache, auto id) { return cache.fork(id); }))
       .def("length", on_cache<sequence_id>([](auto& cache, auto id) { return cache.length(id); }))
-      .def("truncate",
-           on_cache<sequence_id, std::size_t>([](auto& cache, auto id, auto length) { cache.truncate(id, length); }))
+      .def("truncate", on_cache<sequence_id, std::size_t>(
+                           [](auto& cache, auto id, auto length) { return cache.truncate(id, length); }))
       .def("release", on_cache<sequence_id>([](auto& cache, auto id) { cache.release(id); }))
       .def("used_bytes", on_cache<>([](auto& cache) { return cache.statistics().used_blocks * cache.block_bytes(); }))
       .def("positions",

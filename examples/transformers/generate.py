@@ -7,7 +7,7 @@ name = "HuggingFaceTB/SmolLM2-135M-Instruct"
 model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
 inputs = tokenizer("The sky is blue on a clear day because", return_tensors="pt")
 
-cache = PagedCache(model, storage="int8", eviction="lru")
+cache = PagedCache(model, storage="f16", eviction="lru")
 for _ in range(2):
     output = model.generate(**inputs, cache=cache, max_new_tokens=20)
     print(cache.cached_tokens, tokenizer.decode(output[0]))

@@ -189,7 +189,10 @@ class PagedCache(Cache):  # type: ignore[misc]
         """A negative count is taken off the end, and a positive one is the length to keep."""
         count = -tokens_to_remove if tokens_to_remove <= 0 else max(0, self.columns - tokens_to_remove)
         for sequence in self.sequences:
-            self.pool.truncate(sequence, max(0, self.pool.length(sequence) - count))
+            length = max(0, self.pool.length(sequence) - count)
+            if self.pool.truncate(sequence, length) != length:
+                self.reset()
+                raise ValueError(f"int8 and int4 storage can take back 16 tokens, not {count}; the cache was reset")
         self.columns -= count
 
 

@@ -74,8 +74,9 @@ class cache : private manager<Eviction, Allocator, Table> {
   cache(const cache_config& config, const layout_type& layout, Eviction eviction)
       : base({.model = config.model,
               .blocks = blocks_for(config, layout),
-              .block_size = config.block_size,
-              .limits = config.limits},
+              .block_size = layout.block_size(),
+              .limits = config.limits,
+              .staging_parts = layout.staging_parts()},
              std::move(eviction)),
         block_bytes_(layout.block_bytes()),
         backend_(backend_shape{
@@ -86,15 +87,16 @@ class cache : private manager<Eviction, Allocator, Table> {
             .places = groups().places(),
             .groups = groups().size(),
             .most_rows = config.limits.sequences,
-            .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * config.block_size}),
+            .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * layout.block_size()}),
         view_({.first = layout.first_plane(backend_.pool()),
                .second = layout.second_plane(backend_.pool()),
                .table = base::table_in(backend_.table_words()),
                .blocks = static_cast<int>(statistics().blocks),
-               .block_size = config.block_size,
+               .block_size = layout.block_size(),
                .query_heads = config.model.query_heads,
                .kv_heads = config.model.kv_heads,
-               .space = Backend::space},
+               .space = Backend::space,
+               .staging = layout.staging(backend_.pool(), groups().size() / (1 + layout.staging_parts()))},
               layout.layer_bytes(), groups().places(), backend_.places()) {}
 
   static layout_type layout_for(const cache_config& config) {
@@ -109,8 +111,9 @@ class cache : private manager<Eviction, Allocator, Table> {
     detail::require(reinterpret_cast<std::uintptr_t>(config.memory.data()) % layout_type::alignment == 0,
                     "memory must be aligned to ", layout_type::alignment, " bytes");
     const std::size_t bytes = borrows ? config.memory.size() : config.pool_bytes;
-    const std::size_t least = layout.block_bytes() * static_cast<std::size_t>(layer_groups(config.model).size());
-    detail::require(bytes >= least, "a pool of ", bytes, " bytes is too small: the first ", config.block_size,
+    const std::size_t least =
+        layout.block_bytes() * static_cast<std::size_t>(layer_groups(config.model, layout.staging_parts()).size());
+    detail::require(bytes >= least, "a pool of ", bytes, " bytes is too small: the first ", layout.block_size(),
                     " tokens take ", least);
     return bytes / layout.block_bytes();
   }

@@ -16,6 +16,8 @@
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/eviction/sink_window.hpp"
 #include "kvcache/storage/floats.hpp"
+#include "kvcache/storage/fp8.hpp"
+#include "kvcache/storage/int4.hpp"
 #include "kvcache/storage/int8.hpp"
 #include "kvcache/table/flat_table.hpp"
 #include "kvcache/table/foreign_tables.hpp"

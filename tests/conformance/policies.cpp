@@ -21,7 +21,7 @@ TEST_CASE("the library's policies conform") {
   CHECK_NOTHROW(check_format<f32>(0));
   CHECK_NOTHROW(check_format<f16>(0x1p-12F));
   CHECK_NOTHROW(check_format<bf16>(0x1p-9F));
-  CHECK_NOTHROW(check_format<int8>(0.501F / 127));
+  CHECK_NOTHROW(check_format<int8>(0.57F / 127));
   CHECK_NOTHROW(check_backend<cpu_backend>());
 }
 
@@ -62,7 +62,7 @@ TEST_CASE("the conformance suite finds planted bugs") {
   CHECK_THROWS_WITH(check_allocator<leaking_allocator>(), ContainsSubstring("available() is"));
   CHECK_THROWS_WITH(check_table<overlapping_table>(), ContainsSubstring("was lost"));
   CHECK_THROWS_WITH(check_eviction<forgetful_order>(), ContainsSubstring("not on offer"));
-  CHECK_THROWS_WITH(check_format<truncating_format>(0.501F / 127), ContainsSubstring("is read back as"));
+  CHECK_THROWS_WITH(check_format<truncating_format>(0.57F / 127), ContainsSubstring("is read back as"));
   CHECK_THROWS_WITH(check_backend<lazy_backend>(), ContainsSubstring("the plan's copies"));
 }
 

@@ -27,7 +27,7 @@ TEST_CASE("layer groups keep padding under 5%") {
 TEST_CASE("a block holds exactly its values and scales") {
   const cache_config llama{.model = {.layers = 80, .query_heads = 64, .kv_heads = 8, .head_size = 128}};
   CHECK(cache<kv<f16>>::block_bytes(llama) == 16 * 327'680);
-  CHECK(cache<kv<int8, f16>>::block_bytes(llama) == 16 * 80 * 8 * (132 + 256));
+  CHECK(cache<kv<int8, f16>>::block_bytes(llama) == 32 * 80 * 8 * (136 + 256));
   const cache_config deepseek{
       .model = {.layers = 61, .query_heads = 128, .kv_heads = 1, .head_size = 576, .value_size = 512}};
   CHECK(cache<latent<bf16>>::block_bytes(deepseek) == 16 * 70'272);

@@ -8,7 +8,7 @@ namespace {
 TEST_CASE("a query's result has the same bits whatever the batch, chunks, layout and threads") {
   const variant way = GENERATE(from_range(variants()));
   const cache_spec base{.model = {.layers = 1, .query_heads = 6, .kv_heads = 2, .head_size = 32},
-                        .storage = all_storage[GENERATE(1U, 3U)],
+                        .storage = all_storage[GENERATE(1U, 3U, 5U, 6U)],
                         .blocks = 400,
                         .retention = GENERATE(kvcache::token_retention{}, kvcache::token_retention{4, 700})};
 
@@ -30,7 +30,8 @@ TEST_CASE("a query's result has the same bits whatever the batch, chunks, layout
   const std::vector<float> alone = last_output(1, 16, native, 1, false);
   CHECK(last_output(7, 16, native, 1, true) == alone);
   CHECK(last_output(2, 16, native, 40, false) == alone);
-  CHECK(last_output(3, 4, token_major, 2, true) == alone);
+  // Staged keys are quantized a block at a time.
+  CHECK(last_output(3, is_staged(base.storage.keys()) ? 16 : 4, token_major, 2, true) == alone);
 }
 
 }  // namespace

@@ -108,7 +108,7 @@ TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing 
   kvcache::cache_config config{.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 8},
                                .pool_bytes = 1 << 14};
   CHECK_THROWS_WITH(kvcache::export_table(context, cuda_cache<kvcache::int8>(config), 0, ragged),
-                    "FlashInfer's table cannot express a format other than f32, f16 and bf16");
+                    "FlashInfer's table cannot express a format with scales: only f32, f16, bf16 and unscaled fp8");
   cuda_cache<kvcache::f32, kvcache::sink_window<>> streaming(config, kvcache::sink_window<>({.sinks = 2, .window = 4}));
   REQUIRE(streaming.admit(run_of(7)));
   prepare(streaming);

@@ -4,6 +4,8 @@
 
 #include "cuda/cuda_device.cuh"
 #include "cuda/own_attention.cuh"
+#include "formats/ggml_formats.hpp"
+#include "formats/rotated.hpp"
 
 namespace test::kernel_calls_cases {
 
@@ -60,7 +62,8 @@ TEST_CASE_METHOD(prepared, "what only a kernel can see is skipped, and reported 
 }
 
 TEMPLATE_TEST_CASE("CPU and CUDA write store the same bytes", "", kvcache::f32, kvcache::f16, kvcache::bf16,
-                   kvcache::int8) {
+                   kvcache::int8, kvcache::int4, kvcache::fp8_e4m3, kvcache::fp8_e5m2,
+                   kvcache::unscaled<kvcache::fp8_e4m3>, formats::rotated<formats::q4_0>) {
   std::vector<float> values = noise(std::size_t{40} * 64, 1);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::ldexp(values[i], static_cast<int>(i / 64) * 2 - 50);
   for (std::size_t i = 0; i < 64; ++i) {
@@ -68,11 +71,14 @@ TEMPLATE_TEST_CASE("CPU and CUDA write store the same bytes", "", kvcache::f32, 
     values[64 + i] = 1e-42F * static_cast<float>(i);       // subnormal
     values[128 + i] = 127 - 1.5F * static_cast<float>(i);  // ties
   }
-  values[200] = NAN;
-  values[300] = -INFINITY;
+  if (!kvcache::grouped_format<TestType>) {  // whose own arithmetic may give a NaN either sign
+    values[200] = NAN;
+    values[300] = -INFINITY;
+  }
 
-  std::vector<std::byte> on_host(1 << 15);
-  kvcache::cache_config config{.model = model, .memory = on_host, .layout = kvcache::block_layout::token_major};
+  std::vector<std::byte> on_host(1 << 16);
+  kvcache::cache_config config{
+      .model = model, .memory = on_host, .block_size = 16, .layout = kvcache::block_layout::token_major};
   cuda_device device;
   kvcache::cache<kvcache::kv<TestType>> host_cache(config);
   config.memory = device.upload(on_host);
@@ -83,18 +89,19 @@ TEMPLATE_TEST_CASE("CPU and CUDA write store the same bytes", "", kvcache::f32, 
   kvcache::write(cpu, host_cache.view().layer(0), host_cache.prepare(), values, values);
   const auto uploaded = device.upload(values);
   kvcache::write(device.context, device_cache.view().layer(0), device.prepare(device_cache), uploaded, uploaded);
-  CHECK(std::count(on_host.begin(), on_host.end(), std::byte{0}) < std::ssize(on_host) - 4000);
+  CHECK(std::count(on_host.begin(), on_host.end(), std::byte{0}) < std::ssize(on_host) - 1000);
   CHECK((device.download(config.memory) == on_host));
 }
 
-TEMPLATE_TEST_CASE("a user's own kernel reads right values through the view", "", kvcache::f16, kvcache::int8) {
+TEMPLATE_TEST_CASE("a user's own kernel reads right values through the view", "", kvcache::f16, kvcache::int4,
+                   formats::rotated<formats::q8_0>) {
   constexpr int length = 37;
   constexpr std::size_t width = 72;
-  constexpr number format = std::is_same_v<TestType, kvcache::f16> ? number::f16 : number::int8;
   cuda_device device;
   cuda_cache<TestType> cache(
       {.model = {.layers = 2, .query_heads = 2, .kv_heads = 1, .head_size = width, .windows = {0, 20}},
-       .pool_bytes = 1 << 17});
+       .pool_bytes = 1 << 18,
+       .block_size = 16});
   const std::vector<float> keys = noise(length * width, 1);
   const std::vector<float> values = noise(length * width, 2);
   const std::vector<float> queries = noise(2 * width, 3);
@@ -116,16 +123,19 @@ TEMPLATE_TEST_CASE("a user's own kernel reads right values through the view", ""
   const auto row = [](const std::vector<float>& all, int index) {
     return std::span(all).subspan(static_cast<std::size_t>(index) * width, width);
   };
+  constexpr bool is_int4 = std::is_same_v<TestType, kvcache::int4>;
+  std::vector<float> stored_keys = as_stored(keys, number::f16);
+  if (is_int4) seal(stored_keys, 32, 16, width, number::int4);
   std::vector<double> expected;
   for (const int head : {0, 1}) {
     reference_softmax softmax;
     std::vector<std::vector<float>> stored;
     for (const int key : seen_by(length - 1, 20))
-      softmax.add(row(queries, head), as_stored(row(keys, key), format),
-                  stored.emplace_back(as_stored(row(values, key), format)));
+      softmax.add(row(queries, head), row(stored_keys, key),
+                  stored.emplace_back(as_stored(row(values, key), is_int4 ? number::int4 : number::f16)));
     softmax.finish(expected);
   }
-  CHECK(error_of(device.download(output), expected) < 1e-5);
+  CHECK(error_of(device.download(output), expected) < (kvcache::grouped_format<TestType> ? 1e-2 : 1e-5));
 }
 
 TEST_CASE_METHOD(cuda_device, "device blocks past 2^31 and 2^32 elements hold the right data") {

@@ -11,7 +11,7 @@ from typing import Any
 import tiny_models
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
@@ -56,6 +56,28 @@ def record(name: str, tokenizer: Any, prompts: list[str], chat: bool) -> list[di
     return cases
 
 
+class RoundedCache(DynamicCache):  # type: ignore[misc]
+    def update(self, keys: Any, values: Any, *arguments: Any, **options: Any) -> Any:
+        return super().update(keys.bfloat16().float(), values.bfloat16().float(), *arguments, **options)
+
+
+def record_quality(folder: str, tokenizer: Any) -> list[dict[str, Any]]:
+    """The figures of kvcache-quality for f32 and bf16 storage."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor(tokenizer(tiny_models.QUALITY_TEXT)["input_ids"][:256])
+    with torch.no_grad():
+        runs = [model(ids[None], past_key_values=cache).logits[0, :-1] for cache in (None, RoundedCache())]
+    exact, _ = logs = [logits.double().log_softmax(-1) for logits in runs]
+    return [
+        {
+            "perplexity": float(torch.nn.functional.nll_loss(found, ids[1:]).exp()),
+            "kl": float((exact.exp() * (exact - found)).sum(-1).mean()),
+            "top1_agreement": float((exact.argmax(-1) == found.argmax(-1)).double().mean()),
+        }
+        for found in logs
+    ]
+
+
 def main() -> None:
     # Runs tokenizer.json as it is written. The AutoTokenizer of Transformers 5 rebuilds this model's
     # tokenizer as GPT-2's, without the step that splits digits.
@@ -66,6 +88,8 @@ def main() -> None:
             tiny_models.write_model(Path(folder), variant)
             tiny = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")
             sets[variant] = record(folder, tiny, RAW_PROMPTS, False)
+            if variant == "llama3":
+                sets["quality"] = record_quality(folder, tiny)
 
     lines = [f'"transformers": "{transformers.__version__}"']
     for name, cases in sets.items():

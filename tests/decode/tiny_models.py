@@ -21,6 +21,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 
+QUALITY_TEXT = "".join(f"Line {line}: the keys and the values, naïve or not.\n" for line in range(12))
 VARIANTS: dict[str, Json] = {
     "llama3": {"model_type": "llama", "rope_scaling": LLAMA3_ROPE},
     "llama2": {"model_type": "llama", "attention_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},

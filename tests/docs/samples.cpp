@@ -20,7 +20,7 @@ TEST_CASE("the sample shapes make caches") {
       .layers = 61, .query_heads = 128, .kv_heads = 1, .head_size = 576, .value_size = 512};
   kvcache::cache<kvcache::latent<kvcache::bf16>> mla({.model = deepseek, .pool_bytes = 1 << 30});
 
-  CHECK(mixed.groups().size() == 13);
+  CHECK(mixed.groups().size() == 26);
   CHECK(mla.view().layer(0).second.width == 64);
 }
 

@@ -35,14 +35,14 @@ void meet_block(int site);
 void meet_warp(void* operands, void (*combine)(void* const* all));
 
 /// The target is NaN until the thread waits for the copy.
-void start_copy(void* to, const void* from, std::size_t bytes, bool is_present);
+void start_copy(void* to, const void* from, int read);
 void commit_copies();
 void await_copies(std::size_t pending);
 
 // Instructions.
 
 std::uint32_t pack(float low, float high, bool is_half);
-std::uint32_t subtract_halves(std::uint32_t a, std::uint32_t b);
+std::uint32_t multiply_add_halves(std::uint32_t a, std::uint32_t b, std::uint32_t c);
 std::uint64_t shuffle(std::uint64_t bits, int from_lane);
 void load_matrices(std::uint32_t (&words)[4], const void* row, bool transposed);
 void multiply_add(float (&sums)[4], const std::uint32_t (&a)[4], std::uint32_t b_low, std::uint32_t b_high,

@@ -76,8 +76,11 @@ std::uint32_t pack(float low, float high, bool is_half) {
   return bits(low) | bits(high) << 16U;
 }
 
-std::uint32_t subtract_halves(std::uint32_t a, std::uint32_t b) {
-  return pack(element(a, 0, true) - element(b, 0, true), element(a, 1, true) - element(b, 1, true), true);
+std::uint32_t multiply_add_halves(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  const auto at = [&](int index) {
+    return element(a, index, true) * element(b, index, true) + element(c, index, true);
+  };
+  return pack(at(0), at(1), true);
 }
 
 std::uint64_t shuffle(std::uint64_t bits, int from_lane) {

@@ -26,8 +26,7 @@ __global__ void mirror(const float* input, float* output) {
   const std::ptrdiff_t me = threadIdx.x;
 
   if (me != 5 || unless_planted("stale_shared_memory") != 0)
-    copy_async<16>(staged + 4 * (me + if_planted("dynamic_overrun")), input + 4 * me + if_planted("misaligned_copy"),
-                   true);
+    copy_async(staged + 4 * (me + if_planted("dynamic_overrun")), input + 4 * me + if_planted("misaligned_copy"), 16);
   if (unless_planted("missing_commit") != 0) commit_copies();
   if (unless_planted("missing_wait") != 0) await_copies<0>();
   if (planted != "missing_barrier" && (me < 40 || planted != "divergent_barrier")) __syncthreads();

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "emulator/emulator.hpp"
@@ -21,13 +22,13 @@ namespace {
 namespace context = boost::context;
 
 constexpr std::size_t stack_bytes = 128 << 10;
+constexpr std::size_t copy_bytes = 16;
 constexpr int nan_byte = 0xFF;
 
 struct pending_copy {
   void* to;
   const void* from;
-  std::size_t bytes;
-  bool is_present;
+  std::size_t read;
   std::size_t group;
 };
 
@@ -169,11 +170,12 @@ void meet_warp(void* operands, void (*combine)(void* const*)) {
   pause(at_warp);
 }
 
-void start_copy(void* to, const void* from, std::size_t bytes, bool is_present) {
-  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) % bytes != 0)
+void start_copy(void* to, const void* from, int read) {
+  if (read < 0 || std::cmp_greater(read, copy_bytes)) fail("an asynchronous copy's source size is out of range");
+  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) % copy_bytes != 0)
     fail("misaligned asynchronous copy");
-  std::memset(to, nan_byte, bytes);
-  current->copies.push_back({to, from, bytes, is_present, current->groups});
+  std::memset(to, nan_byte, copy_bytes);
+  current->copies.push_back({to, from, static_cast<std::size_t>(read), current->groups});
 }
 
 void commit_copies() { ++current->groups; }
@@ -181,7 +183,8 @@ void commit_copies() { ++current->groups; }
 void await_copies(std::size_t pending) {
   std::erase_if(current->copies, [&](const pending_copy& copy) {
     if (copy.group + pending >= current->groups) return false;
-    copy.is_present ? std::memcpy(copy.to, copy.from, copy.bytes) : std::memset(copy.to, 0, copy.bytes);
+    std::memset(copy.to, 0, copy_bytes);
+    std::memcpy(copy.to, copy.from, copy.read);
     return true;
   });
 }

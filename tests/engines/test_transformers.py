@@ -91,6 +91,8 @@ class RandomModels(unittest.TestCase):
                 ("f16", 1e-5, 5e-3),
                 ("bf16", 1e-3, 5e-2),
                 ("int8", 1e-3, 0.1),
+                ("fp8", 1e-2, 0.4),
+                ("int4", 1e-2, 0.5),
             ):
                 for eviction in ("lru", "lfu", "fifo", "sink-window"):
                     found = self.model(ids, cache=PagedCache(self.model, storage, eviction)).logits

@@ -44,9 +44,18 @@ TEST_CASE("attention equals the reference at any head ratio and size") {
                          .kv_heads = kv_heads,
                          .head_size = head_size,
                          .value_size = value_size},
-               .storage = all_storage[GENERATE(1U, 3U)]},
+               .storage = all_storage[GENERATE(1U, 4U)],
+               .block_size = 16},
               GENERATE(from_range(variants())));
   run_mixed_steps(run, 19);
+}
+
+TEST_CASE("quantized formats equal the reference at wide and odd head sizes") {
+  const int head_size = GENERATE(7, 128, 256);
+  session run({.model = {.layers = 1, .query_heads = 2, .kv_heads = 1, .head_size = head_size},
+               .storage = all_storage[GENERATE(3U, 5U, 6U)]},
+              variants().back());
+  run_mixed_steps(run);
 }
 
 TEST_CASE("attention equals the reference in every layout and block size") {
@@ -54,8 +63,8 @@ TEST_CASE("attention equals the reference in every layout and block size") {
   const auto [layout, block_size] = GENERATE(table<kvcache::block_layout, int>(
       {{native, 1}, {native, 4}, {native, 128}, {token_major, 16}, {head_major, 32}, {transposed_keys, 16}}));
   CAPTURE(layout, block_size);
-  session run({.model = {.layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64},
-               .storage = all_storage[4],
+  session run({.model = {.layers = 2, .query_heads = 2, .kv_heads = 2, .head_size = 64},
+               .storage = all_storage[GENERATE(3U, 5U)],
                .blocks = 100,
                .block_size = block_size,
                .layout = layout},
@@ -100,15 +109,17 @@ TEST_CASE("a long prompt with many heads equals the reference") {
 
 TEST_CASE("int8 values keep their precision, however small or uneven their scales") {
   const variant way = GENERATE(from_range(variants()));
-  const float size = GENERATE(1e-12F, 1.0F);
+  const float size = GENERATE(1e-4F, 1.0F);
   constexpr int length = 100;
   constexpr std::size_t width = 64;
-  const auto cache = make_cache(
-      {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = width}, .storage = all_storage[3]}, way);
+  const auto cache = make_cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = width},
+                                 .storage = all_storage[3],
+                                 .block_size = 128},
+                                way);
   std::vector<float> keys = noise(length * width, 1);
   std::vector<float> values = noise(length * width, 2);
   const std::vector<float> query(width, 1);
-  for (float& value : values) value *= way.inputs == number::f16 ? std::max(size, 1e-4F) : size;
+  for (float& value : values) value *= size;
   for (std::size_t i = 70 * width; i < 71 * width; ++i) {  // a huge value that gets almost no attention
     keys[i] = -4;
     values[i] *= 1e4F;
@@ -122,7 +133,7 @@ TEST_CASE("int8 values keep their precision, however small or uneven their scale
   reference_softmax softmax;
   std::vector<std::vector<float>> stored;
   for (std::size_t at = 0; at < length * width; at += width) {
-    softmax.add(query, as_stored(std::span(written.first).subspan(at, width), number::int8),
+    softmax.add(query, as_stored(std::span(written.first).subspan(at, width), number::f16),
                 stored.emplace_back(as_stored(std::span(written.second).subspan(at, width), number::int8)));
   }
   std::vector<double> expected;

@@ -26,7 +26,7 @@ TEST_CASE("each branch of a fork reads its own values, scales included") {
   run.append(parent, {100});
   run.append(child, {200});
   run.step();
-  CHECK(run.cache().statistics().used_blocks == 3);
+  CHECK(run.cache().statistics().used_blocks == run.cache().statistics().blocks);  // 3, and their staged keys
   check_reads(run, parent, 7);
   check_reads(run, child, 7);
 }
@@ -58,7 +58,7 @@ TEST_CASE("after rejected drafts, a token sees the window that they displaced") 
 }
 
 TEST_CASE("a NaN or an infinity never reaches another sequence") {
-  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 2},
+  session run({.model = two_layers, .storage = GENERATE(from_range(all_storage)), .blocks = 2, .block_size = 16},
               GENERATE(from_range(variants())));
   const auto poisoned = run.admit(run_of(32)).id;
   run.cache().prepare();

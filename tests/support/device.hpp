@@ -21,6 +21,7 @@ struct storage_kind {
   number second = first;
   bool is_latent = false;
 
+  [[nodiscard]] number keys() const { return is_latent ? second : first; }
   friend bool operator==(const storage_kind&, const storage_kind&) = default;
 };
 
@@ -29,8 +30,11 @@ inline const std::vector<storage_kind> all_storage{{.first = number::f32},
                                                    {.first = number::f16},
                                                    {.first = number::bf16},
                                                    {.first = number::int8},
-                                                   {.first = number::int8, .second = number::f16}};
-inline constexpr storage_kind latent_storage{.first = number::int8, .second = number::bf16, .is_latent = true};
+                                                   {.first = number::int8, .second = number::int4},
+                                                   {.first = number::int4},
+                                                   {.first = number::e4m3, .second = number::e5m2},
+                                                   {.first = number::grouped}};
+inline constexpr storage_kind latent_storage{.first = number::int4, .second = number::int8, .is_latent = true};
 
 /// One way for a back end to compute: an instruction set, or a type of input.
 struct variant {
@@ -40,7 +44,8 @@ struct variant {
   bool uses_tensor_cores = false;  // where the storage allows
 
   [[nodiscard]] double tolerance(const storage_kind& storage) const {
-    if (!uses_tensor_cores || storage.is_latent || storage.first == number::f32) return 1e-5;
+    if (!uses_tensor_cores || storage.is_latent || storage.first == number::f32 || storage.first == number::grouped)
+      return 1e-5;
     return storage.first == number::bf16 ? 1e-2 : 1e-3;
   }
 };
@@ -66,8 +71,8 @@ struct planes {
 struct cache_spec {
   kvcache::model_shape model{};
   storage_kind storage{};
-  int blocks = 64;
-  int block_size = 16;
+  int blocks = 64;  // and as many again for each part of staged keys
+  int block_size = 0;
   kvcache::block_layout layout = kvcache::block_layout::native;
   kvcache::token_retention retention{};
   int threads = 2;
@@ -82,9 +87,11 @@ class device_cache {
   virtual bool reserve(kvcache::sequence_id id, std::size_t count) = 0;
   virtual void commit(kvcache::sequence_id id, std::span<const kvcache::token_id> ids) = 0;
   virtual kvcache::sequence_id fork(kvcache::sequence_id id) = 0;
-  virtual void truncate(kvcache::sequence_id id, std::size_t length) = 0;
+  virtual std::size_t truncate(kvcache::sequence_id id, std::size_t length) = 0;
   virtual void release(kvcache::sequence_id id) = 0;
   [[nodiscard]] virtual kvcache::cache_statistics statistics() const = 0;
+
+  [[nodiscard]] virtual int block_size() const = 0;
 
   virtual const kvcache::step_plan& prepare() = 0;
   virtual void write(int layer, const planes& values) = 0;

@@ -12,6 +12,23 @@
 
 namespace test {
 
+/// A user's grouped format: five values in f16, last first.
+struct backwards {
+  static constexpr int channels = 5;
+  struct code {
+    kvcache::half values[channels];
+  };
+
+  KVCACHE_HOST_DEVICE static code encode(const float (&values)[channels]) noexcept {
+    code group;
+    for (int i = 0; i < channels; ++i) group.values[i] = kvcache::half(values[channels - 1 - i]);
+    return group;
+  }
+  KVCACHE_HOST_DEVICE static void decode(const code& group, float (&values)[channels]) noexcept {
+    for (int i = 0; i < channels; ++i) values[i] = static_cast<float>(group.values[channels - 1 - i]);
+  }
+};
+
 template <class To, class From>
 std::vector<To> converted(const std::vector<From>& values) {
   std::vector<To> result(values.size());
@@ -60,9 +77,11 @@ class cache_adapter final : public device_cache {
   bool reserve(kvcache::sequence_id id, std::size_t count) override { return cache_.reserve(id, count); }
   void commit(kvcache::sequence_id id, std::span<const kvcache::token_id> ids) override { cache_.commit(id, ids); }
   kvcache::sequence_id fork(kvcache::sequence_id id) override { return cache_.fork(id).value(); }
-  void truncate(kvcache::sequence_id id, std::size_t length) override { cache_.truncate(id, length); }
+  std::size_t truncate(kvcache::sequence_id id, std::size_t length) override { return cache_.truncate(id, length); }
   void release(kvcache::sequence_id id) override { cache_.release(id); }
   [[nodiscard]] kvcache::cache_statistics statistics() const override { return cache_.statistics(); }
+
+  [[nodiscard]] int block_size() const override { return cache_.view().layer(0).block_size; }
 
   const kvcache::step_plan& prepare() override {
     batch_ = device_.prepare(cache_);
@@ -95,9 +114,12 @@ class cache_adapter final : public device_cache {
                                  .block_size = spec.block_size,
                                  .layout = spec.layout,
                                  .limits = {.sequences = 8, .rewind = 4}};
+    const kvcache::detail::pool_layout<typename Cache::view_type::layer_type::storage> layout(
+        spec.model, 1, spec.block_size, spec.layout);
     constexpr std::byte nan_in_every_format{0xFF};
     config.memory = pool_ = device_.upload(
-        std::vector(Cache::block_bytes(config) * static_cast<std::size_t>(spec.blocks), nan_in_every_format));
+        std::vector(Cache::block_bytes(config) * static_cast<std::size_t>(spec.blocks * (1 + layout.staging_parts())),
+                    nan_in_every_format));
     return config;
   }
 
@@ -125,8 +147,11 @@ std::unique_ptr<device_cache> make_cache_on(const cache_spec& spec, const varian
   if (spec.storage == all_storage[1]) return adapt<Device, kv<f16>>(spec, way);
   if (spec.storage == all_storage[2]) return adapt<Device, kv<bf16>>(spec, way);
   if (spec.storage == all_storage[3]) return adapt<Device, kv<int8>>(spec, way);
-  if (spec.storage == all_storage[4]) return adapt<Device, kv<int8, f16>, lowest_first, paged_table>(spec, way);
-  if (spec.storage == latent_storage) return adapt<Device, latent<int8, bf16>>(spec, way);
+  if (spec.storage == all_storage[4]) return adapt<Device, kv<int8, kvcache::int4>>(spec, way);
+  if (spec.storage == all_storage[5]) return adapt<Device, kv<kvcache::int4>, lowest_first, paged_table>(spec, way);
+  if (spec.storage == all_storage[6]) return adapt<Device, kv<fp8_e4m3, fp8_e5m2>>(spec, way);
+  if (spec.storage == all_storage[7]) return adapt<Device, kv<backwards>>(spec, way);
+  if (spec.storage == latent_storage) return adapt<Device, latent<kvcache::int4, int8>>(spec, way);
   throw std::logic_error("no such storage is compiled in");
 }
 

@@ -2,31 +2,73 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "support/checks.hpp"
 
 namespace test {
 namespace {
 
-float to_precision(float value, int digits, int least_exponent) {
+float to_precision(float value, int digits, int least_exponent, bool upward = false) {
   int exponent = 0;
   std::frexp(value, &exponent);
   const double step = std::ldexp(1.0, std::max(exponent, least_exponent) - digits);
-  return static_cast<float>(std::nearbyint(value / step) * step);
+  return static_cast<float>((upward ? std::ceil(value / step) : std::nearbyint(value / step)) * step);
+}
+
+float largest_of(std::span<const float> values) {
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+std::vector<float> as_sealed(std::span<const float> channel, number format) {
+  const auto [least, most] = std::minmax_element(channel.begin(), channel.end());
+  const bool is_wide = format == number::int8;
+  float step = to_precision((*most - *least) / 15, 11, -13, true);
+  float centre = to_precision(*least + 8 * step, 11, -13);
+  if (is_wide) {
+    centre = std::clamp(to_precision((*least + *most) / 2, 4, -5), -448.0F, 448.0F);
+    step = to_precision(std::max(*most - centre, centre - *least) / 127, 4, -13, true);
+  }
+  std::vector<float> stored(channel.begin(), channel.end());
+  for (float& value : stored) {
+    const float code = step > 0 ? std::nearbyint((value - centre) / step) : 0;
+    value = (is_wide ? code : std::clamp(code, -8.0F, 7.0F)) * step + centre;
+  }
+  return stored;
 }
 
 }  // namespace
 
 std::vector<float> as_stored(std::span<const float> row, number format) {
-  float scale = 0;
-  for (const float value : row) scale = std::max(scale, std::abs(value) / 127);
+  const std::map<number, float> limits{
+      {number::int8, 127}, {number::int4, 8}, {number::e4m3, 448}, {number::e5m2, 57344}};
+  float scale = limits.contains(format) ? to_precision(largest_of(row) / limits.at(format), 8, -125, true) : 0;
+  if (format == number::int8) scale = to_precision(largest_of(row) / 127, 4, -19, true);
+  if (format == number::int4 && std::count(row.begin(), row.end(), -largest_of(row)) == 0) scale = -scale;
   std::vector<float> stored(row.begin(), row.end());
   for (float& value : stored) {
-    if (format == number::f16) value = to_precision(value, 11, -13);
+    if (format == number::f16 || format == number::grouped) value = to_precision(value, 11, -13);
     if (format == number::bf16) value = to_precision(value, 8, -125);
-    if (format == number::int8 && scale > 0) value = std::nearbyint(value / scale) * scale;
+    if (scale == 0) continue;
+    if (format == number::e4m3) value = to_precision(value / scale, 4, -5) * scale;
+    if (format == number::e5m2) value = to_precision(value / scale, 3, -13) * scale;
+    if (format == number::int8) value = std::nearbyint(value / scale) * scale;
+    if (format == number::int4) value = std::min(7.0F, std::nearbyint(value / scale)) * scale;
   }
   return stored;
+}
+
+void seal(std::vector<float>& keys, int count, int block_size, int channels, number format) {
+  std::vector<float> column(static_cast<std::size_t>(block_size));
+  const auto stride = static_cast<std::size_t>(channels);
+  for (int index = 0; index < count / block_size * channels; ++index) {
+    float* first = keys.data() + std::ptrdiff_t{index / channels} * block_size * channels + index % channels;
+    for (std::size_t token = 0; token < column.size(); ++token) column[token] = first[token * stride];
+    column = as_sealed(column, format);
+    for (std::size_t token = 0; token < column.size(); ++token) first[token * stride] = column[token];
+  }
 }
 
 std::vector<int> seen_by(int position, int layer_window, int sinks, int window) {

@@ -8,10 +8,15 @@
 
 namespace test {
 
-enum class number : std::uint8_t { f32, f16, bf16, int8 };
+enum class number : std::uint8_t { f32, f16, bf16, int8, int4, e4m3, e5m2, grouped };
+
+[[nodiscard]] inline bool is_staged(number keys) { return keys == number::int8 || keys == number::int4; }
 
 /// One head's values as a format gives them back.
 std::vector<float> as_stored(std::span<const float> row, number format);
+
+/// Quantizes the first `count` tokens of staged keys, [token][channel], a block at a time.
+void seal(std::vector<float>& keys, int count, int block_size, int channels, number format);
 
 /// The positions that a query sees, by renumbering the kept tokens as StreamingLLM does.
 std::vector<int> seen_by(int position, int layer_window, int sinks = 0, int window = 0);

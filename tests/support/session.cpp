@@ -42,10 +42,11 @@ kvcache::sequence_id session::fork(kvcache::sequence_id parent) {
   return child;
 }
 
-void session::truncate(kvcache::sequence_id id, std::size_t length) {
-  cache_->truncate(id, length);
+std::size_t session::truncate(kvcache::sequence_id id, std::size_t length) {
+  length = cache_->truncate(id, length);
   sequences_.at(id.index).ids.resize(length);
   sequences_.at(id.index).seeds.resize(length);
+  return length;
 }
 
 std::vector<float> session::step() {
@@ -68,15 +69,38 @@ void session::fill() {
 }
 
 planes session::stored(kvcache::sequence_id id, int layer, kvcache::position_range positions) const {
+  const auto last = static_cast<int>(length(id)) - 1;
+  return stored(id.index, layer, positions, last - last % cache_->block_size());
+}
+
+planes session::stored(int row, int layer, kvcache::position_range positions, int first_staged) const {
+  const storage_kind& storage = spec_.storage;
+  const bool stages = is_staged(storage.keys());
+  const int block_size = cache_->block_size();
+  const int begin = positions.begin - positions.begin % block_size;
+  const int end =
+      std::max(positions.end, std::min(first_staged, positions.end + block_size - 1) / block_size * block_size);
+  const int heads = spec_.model.kv_heads;
+
   planes result;
-  for (int position = positions.begin; position < positions.end; ++position) {
-    const planes raw = made_planes(id.index, position, layer);
-    for (int head = 0; head < spec_.model.kv_heads; ++head) {
-      add_to(result.first, as_stored(part(raw.first, head, first_width_), spec_.storage.first));
-      add_to(result.second, as_stored(part(raw.second, head, second_width_), spec_.storage.second));
+  for (int position = begin; position < end; ++position) {
+    const planes raw = made_planes(row, position, layer);
+    for (int head = 0; head < heads; ++head) {
+      add_to(result.first, as_stored(part(raw.first, head, first_width_),
+                                     stages && !storage.is_latent ? number::f16 : storage.first));
+      add_to(result.second, as_stored(part(raw.second, head, second_width_),
+                                      stages && storage.is_latent ? number::f16 : storage.second));
     }
   }
-  return result;
+  if (stages) {
+    seal(storage.is_latent ? result.second : result.first, std::min(first_staged, end) - begin, block_size,
+         heads * (storage.is_latent ? second_width_ : first_width_), storage.keys());
+  }
+  const auto cut = [&](const std::vector<float>& values, std::ptrdiff_t width) {
+    return std::vector(values.begin() + (positions.begin - begin) * width * heads,
+                       values.begin() + (positions.end - begin) * width * heads);
+  };
+  return {cut(result.first, first_width_), cut(result.second, second_width_)};
 }
 
 void session::extend(kvcache::sequence_id id, const tokens& more) {
@@ -129,16 +153,20 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
   const kvcache::model_shape& model = spec_.model;
   const int layer_window =
       model.windows.empty() ? 0 : model.windows[static_cast<std::size_t>(layer) % model.windows.size()];
-  const planes held = stored({.index = row.table_row}, layer, {0, row.length});
+  planes held;
   std::vector<float> keys;
-  for (int index = 0; index < row.length * model.kv_heads; ++index) {
-    add_to(keys, part(held.first, index, first_width_));
-    if (spec_.storage.is_latent) add_to(keys, part(held.second, index, second_width_));
-  }
   const std::vector<float>& values = spec_.storage.is_latent ? held.first : held.second;
 
   for (int token = 0; token < row.tokens; ++token) {
     const int position = row.length - row.tokens + token;
+    if (token == 0 || (is_staged(spec_.storage.keys()) && position % cache_->block_size() == 0)) {
+      held = stored(row.table_row, layer, {0, row.length}, position - position % cache_->block_size());
+      keys.clear();
+      for (int index = 0; index < row.length * model.kv_heads; ++index) {
+        add_to(keys, part(held.first, index, first_width_));
+        if (spec_.storage.is_latent) add_to(keys, part(held.second, index, second_width_));
+      }
+    }
     const std::vector<int> seen = seen_by(position, layer_window, spec_.retention.sinks, spec_.retention.window);
     std::vector<double> expected;
     double worst_log_sum_exp = 0;

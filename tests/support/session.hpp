@@ -22,7 +22,8 @@ class session {
   kvcache::admission admit(const tokens& prompt);
   void append(kvcache::sequence_id id, const tokens& more);
   kvcache::sequence_id fork(kvcache::sequence_id parent);
-  void truncate(kvcache::sequence_id id, std::size_t length);
+  std::size_t truncate(kvcache::sequence_id id, std::size_t length);
+  [[nodiscard]] std::size_t length(kvcache::sequence_id id) const { return sequences_.at(id.index).ids.size(); }
 
   /// Writes, attends, checks and commits all that is reserved. Returns the last layer's output.
   std::vector<float> step();
@@ -38,6 +39,8 @@ class session {
     std::vector<std::uint64_t> seeds;  // one for each prefix
   };
 
+  /// With staged keys, the blocks from position `first_staged` on are in f16.
+  [[nodiscard]] planes stored(int row, int layer, kvcache::position_range positions, int first_staged) const;
   void extend(kvcache::sequence_id id, const tokens& more);
   [[nodiscard]] std::vector<float> made(int row, int position, int layer, int tensor, int count) const;
   [[nodiscard]] planes made_planes(int row, int position, int layer) const;

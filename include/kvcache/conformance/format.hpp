@@ -8,12 +8,13 @@
 
 namespace kvcache::conformance {
 
-/// Stores values from −1 to 1, as a row whose largest magnitude is 1. They must keep their order and
+/// Stores values from −1 to 1, as a row whose extreme is −1. They must keep their order and
 /// come back within `largest_error`, and zero must stay zero. Throws `failure`.
-template <storage_format Format>
+template <element_format Format>
 void check_format(float largest_error) {
   float scale = 1;
-  if constexpr (scaled_format<Format>) scale = detail::scale_for<Format>(detail::magnitude_bits(1));
+  if constexpr (scaled_format<Format>)
+    scale = static_cast<float>(detail::scale_for<Format>(detail::magnitude_rank(-1)));
   constexpr int steps = 10'007;
   float previous = -INFINITY;
   for (int step = -steps; step <= steps; ++step) {
@@ -25,6 +26,23 @@ void check_format(float largest_error) {
                             is_close ? ", below a smaller value" : "");
     }
     previous = stored;
+  }
+}
+
+/// The same for random groups of such values, in any order. A group of zeros must stay zero.
+template <grouped_format Format>
+void check_format(float largest_error) {
+  detail::dice dice;
+  for (int round = 0; round < 1000; ++round) {
+    float values[std::size_t{Format::channels}];
+    float stored[std::size_t{Format::channels}];
+    for (float& value : values) value = round == 0 ? 0 : static_cast<float>(dice.below(2001) - 1000) / 1000;
+    Format::decode(Format::encode(values), stored);
+    for (int i = 0; i < Format::channels; ++i) {
+      if (!(std::abs(stored[i] - values[i]) <= (round == 0 ? 0 : largest_error)))
+        detail::fail<failure>(std::to_string(values[i]), " is read back as ", std::to_string(stored[i]), " in channel ",
+                              i);
+    }
   }
 }
 

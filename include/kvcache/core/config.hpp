@@ -24,6 +24,9 @@ struct manager_config {
   std::size_t blocks = 0;
   int block_size = 16;  ///< Tokens in a block: a power of two.
   sequence_limits limits{};
+  /// For a format that stages its keys: the further blocks that each of a sequence's newest takes. A
+  /// cache sets it. Hits and deep truncations then round down to a block.
+  int staging_parts = 0;
 };
 
 /// The order of one layer's values inside a block.
@@ -39,7 +42,7 @@ struct cache_config {
   model_shape model{};
   std::size_t pool_bytes = 0;     ///< The cache allocates and owns a pool of at most this size.
   std::span<std::byte> memory{};  ///< The cache borrows this: 16-byte aligned, and outliving it.
-  int block_size = 16;            ///< Tokens in a block: a power of two.
+  int block_size = 0;             ///< Tokens in a block: a power of two. 0 means 16, or more with staged keys.
   block_layout layout = block_layout::native;
   sequence_limits limits{};
 };
@@ -51,6 +54,7 @@ inline constexpr std::size_t most_blocks = std::size_t{1} << 26U;
 [[nodiscard]] inline manager_config validated(const manager_config& config) {
   validate_layers(config.model);
   validate_block_size(config.block_size);
+  require_between("staging_parts", config.staging_parts, 0, 8);
   require_between("blocks", config.blocks, 1, most_blocks);
   require_between("limits.sequences", config.limits.sequences, 1, 1 << 16);
   require_between("limits.tokens", config.limits.tokens, 0, longest_sequence);

@@ -27,6 +27,7 @@ struct layer_family {
   int layers = 0;
   int first_group = 0;
   int groups = 0;
+  bool is_staging = false;  ///< It has no layers, and a query needs only its own block of it.
 };
 
 }  // namespace detail
@@ -35,7 +36,8 @@ struct layer_family {
 /// holds one group's layers, so every block has the same bytes and all groups share one pool.
 class layer_groups {
  public:
-  explicit layer_groups(const model_shape& model) {
+  /// Each group gets `staging_parts` more, after all the others, for its staged keys.
+  explicit layer_groups(const model_shape& model, int staging_parts = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
     layers_per_group_ = families_.front().layers;
@@ -50,6 +52,10 @@ class layer_groups {
       size_ += family.groups;
       place_layers(model, family);
     }
+    if (staging_parts == 0) return;
+    families_.push_back(
+        {.index = index, .window = 1, .first_group = size_, .groups = size_ * staging_parts, .is_staging = true});
+    size_ += families_.back().groups;
   }
 
   [[nodiscard]] int size() const noexcept { return size_; }

@@ -57,5 +57,27 @@ namespace detail {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
+/// Attention runs over these in turn, under one softmax. With a staged format, the keys of the query's own
+/// block are the last two, so that a query sees the same values in a prefill chunk as it would in decoding.
+enum class key_part : std::uint8_t { sinks, recent, staged_sinks, staged_recent };
+
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool is_sinks(key_part part) noexcept {
+  return part == key_part::sinks || part == key_part::staged_sinks;
+}
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool is_staged(key_part part) noexcept {
+  return part >= key_part::staged_sinks;
+}
+
+/// `staged_block` is the block size, or 0 if no key is staged. The range never moves backwards.
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr position_range visible_part(key_part part, std::int32_t position,
+                                                                        std::int32_t layer_window,
+                                                                        token_retention retention,
+                                                                        std::int32_t staged_block) noexcept {
+  const visible_keys keys = visible_from(position, layer_window, retention);
+  const std::int32_t first_staged = staged_block == 0 ? INT32_MAX : position - position % staged_block;
+  return intersect(is_sinks(part) ? keys.sinks : keys.recent,
+                   is_staged(part) ? position_range{first_staged, INT32_MAX} : position_range{0, first_staged});
+}
+
 }  // namespace detail
 }  // namespace kvcache

@@ -47,7 +47,8 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
                                          .group_size = layer.queries_per_kv_head(),
                                          .key_size = layer.key_size(),
                                          .value_size = layer.value_size(),
-                                         .window = layer.window},
+                                         .window = layer.window,
+                                         .staged_block = detail::staged_block_size(layer)},
             batch.rows, context.threads());
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   context.parallel_for(work.workers(), [&](int worker) { kernel(layer, arguments, work, worker); });

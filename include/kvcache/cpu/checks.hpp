@@ -47,6 +47,10 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
     const visible_keys newest = visible_from(last, layer.window, row.retention);
     check_held(layer, row.table_row, {oldest.sinks.begin, newest.sinks.end});
     check_held(layer, row.table_row, {oldest.recent.begin, newest.recent.end});
+    if constexpr (staged_storage<typename Layer::storage>) {
+      require(row.tokens <= row.length && layer.staged_block(row.table_row, row.position(0)) != no_block, "table row ",
+              row.table_row, " no longer stages the keys at position ", row.position(0));
+    }
     require(has_sink_queries || newest.sinks.empty() || row.retention.sink_position(last) == last, "table row ",
             row.table_row,
             " has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the batch's "
@@ -57,7 +61,7 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
 
 template <class Layer>
 void check_slots(const Layer& layer, const batch_view& batch) {
-  validate(batch, layer.group);
+  validate(batch, last_group(layer));
   for (std::int64_t token = 0; token < batch.tokens(); ++token) {
     require_between("a slot", batch.slot(token, layer.group), -1, std::int64_t{layer.blocks} * layer.block_size - 1);
   }

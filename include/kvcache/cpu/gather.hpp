@@ -21,13 +21,10 @@ void gather(cpu_context& context, const layer_view<Storage, Table>& layer, std::
 
   detail::cpu::for_each_head(context, tokens, layer.kv_heads, [&](std::int64_t token, int head) {
     const token_place place = layer.find(table_row, positions.begin + static_cast<std::int32_t>(token));
-    const auto read = [&](const auto& plane, const detail::shaped_tensor<void>& tensor) {
-      tensor.visit(token, head, [&]<class T>(T* values) {
-        for (int i = 0; i < plane.width; ++i) values[i] = T(plane.read(place.block, head, place.offset, i));
-      });
-    };
-    read(layer.first, planes.first);
-    read(layer.second, planes.second);
+    for (int i = 0; i < layer.first.width; ++i)
+      planes.first.set(token, head, i, detail::read_plane(layer, false, place, head, i));
+    for (int i = 0; i < layer.second.width; ++i)
+      planes.second.set(token, head, i, detail::read_plane(layer, true, place, head, i));
   });
 }
 

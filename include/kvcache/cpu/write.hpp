@@ -5,23 +5,22 @@
 
 #include "kvcache/cpu/checks.hpp"
 #include "kvcache/cpu/for_each_head.hpp"
-#include "kvcache/storage/quantize.hpp"
+#include "kvcache/view/store.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache {
 namespace detail::cpu {
 
 template <class Format, class T>
-void write_row(const plane_view<Format>& plane, block_id block, int head, int offset, const T* values) noexcept {
+void write_row(const plane_view<Format>& plane, token_place place, int head, const T* values) noexcept {
   float scale = 1;
   if constexpr (scaled_format<Format>) {
     std::uint32_t largest = 0;
-    for (int i = 0; i < plane.width; ++i) largest = std::max(largest, magnitude_bits(static_cast<float>(values[i])));
-    scale = plane.scales[plane.scale_strides.at(block, head, offset)] = scale_for<Format>(largest);
+    for (int i = 0; i < plane.width; ++i) largest = std::max(largest, magnitude_rank(static_cast<float>(values[i])));
+    scale = static_cast<float>(plane.scales[plane.scale_strides.at(place.block, head, place.offset)] =
+                                   scale_for<Format>(largest));
   }
-  auto* codes = plane.row(block, head, offset);
-  for (int i = 0; i < plane.width; ++i)
-    codes[i * plane.strides.channel] = quantize<Format>(static_cast<float>(values[i]), scale);
+  for (int unit = 0, units = plane.units(); unit < units; ++unit) store_unit(plane, place, head, unit, values, scale);
 }
 
 }  // namespace detail::cpu
@@ -36,15 +35,18 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
   const auto planes = detail::check_planes(layer, batch.tokens(), first, second);
 
   detail::cpu::for_each_head(context, batch.tokens(), layer.kv_heads, [&](std::int64_t token, int head) {
-    const std::int64_t slot = batch.slot(token, layer.group);
-    if (slot < 0) return;
-    const auto block = static_cast<block_id>(slot / layer.block_size);
-    const auto offset = static_cast<int>(slot % layer.block_size);
-    planes.first.visit(token, head,
-                       [&](const auto* values) { detail::cpu::write_row(layer.first, block, head, offset, values); });
-    planes.second.visit(token, head,
-                        [&](const auto* values) { detail::cpu::write_row(layer.second, block, head, offset, values); });
+    if (batch.slot(token, layer.group) < 0) return;
+    detail::for_each_plane(layer, batch, planes, token, [&](const auto& plane, token_place place, const auto& tensor) {
+      tensor.visit(token, head, [&](const auto* values) { detail::cpu::write_row(plane, place, head, values); });
+    });
   });
+
+  if constexpr (detail::staged_storage<Storage>) {
+    detail::cpu::for_each_head(context, batch.tokens(), layer.kv_heads, [&](std::int64_t token, int head) {
+      if (!detail::fills_block(layer, batch, token)) return;
+      for (int unit = 0; unit < layer.key_plane().units(); ++unit) detail::seal_unit(layer, batch, token, head, unit);
+    });
+  }
 }
 
 }  // namespace kvcache

@@ -37,7 +37,8 @@ void attend(cuda_context& context, const layer_view<Storage, Table>& layer, cons
                           .kv_heads = layer.kv_heads,
                           .group_size = layer.queries_per_kv_head(),
                           .value_size = layer.value_size(),
-                          .window = layer.window};
+                          .window = layer.window,
+                          .staged_block = detail::staged_block_size(layer)};
   launch_best(layer, job, {.rows = batch.rows, .tokens = tokens, .has_sink_queries = !options.sink_queries.empty()},
               context.stream());
 }

@@ -8,13 +8,6 @@
 namespace kvcache {
 namespace detail::cuda {
 
-template <class Format>
-__device__ void read_row(const plane_view<Format>& plane, token_place place, int head,
-                         const shaped_tensor<void>& tensor, std::int64_t token) {
-  for (int i = lane_index(); i < plane.width; i += warp_threads)
-    tensor.set(token, head, i, plane.read(place.block, head, place.offset, i));
-}
-
 /// A warp for each token and head.
 template <class Layer>
 __global__ void gather_rows(Layer layer, std::int32_t table_row, position_range positions, plane_tensors<void> planes,
@@ -27,8 +20,10 @@ __global__ void gather_rows(Layer layer, std::int32_t table_row, position_range 
     *found = fault::missing_key;
     return;
   }
-  read_row(layer.first, place, head, planes.first, token);
-  read_row(layer.second, place, head, planes.second, token);
+  for (int i = lane_index(); i < layer.first.width; i += warp_threads)
+    planes.first.set(token, head, i, read_plane(layer, false, place, head, i));
+  for (int i = lane_index(); i < layer.second.width; i += warp_threads)
+    planes.second.set(token, head, i, read_plane(layer, true, place, head, i));
 }
 
 }  // namespace detail::cuda

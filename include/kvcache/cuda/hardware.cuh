@@ -27,18 +27,10 @@ namespace kvcache::detail::cuda {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts to copy 4 or 16 aligned bytes from global to shared memory, or zeros unless `is_present`.
-template <int Bytes>
-__device__ void copy_async(void* to, const void* from, bool is_present) noexcept {
-  const int read = is_present ? Bytes : 0;
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(read)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(read)
-                 : "memory");
-  }
+/// Starts to copy 16 aligned bytes from global to shared memory. Those after the first `read` become zeros.
+__device__ inline void copy_async(void* to, const void* from, int read) noexcept {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(read)
+               : "memory");
 }
 
 /// Closes a group of this thread's copies.
@@ -100,9 +92,10 @@ template <class Operand>
   return word;
 }
 
-/// a − b, for two words of two `half`s each.
-[[nodiscard]] __device__ inline std::uint32_t subtract_halves(std::uint32_t a, std::uint32_t b) noexcept {
-  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+/// a × b + c, for words of two `half`s each.
+[[nodiscard]] __device__ inline std::uint32_t multiply_add_halves(std::uint32_t a, std::uint32_t b,
+                                                                  std::uint32_t c) noexcept {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -46,9 +46,9 @@ class table_export {
     source.rows = {source.layer.window, source.layer.block_size};
 
     using format = typename storage::first_format;
+    refuse_unless(element_format<format> && !scaled_format<format> && !staged_format<format> && !nibble_format<format>,
+                  "a format with scales: only f32, f16, bf16 and unscaled fp8");
     refuse_unless(std::is_same_v<format, typename storage::second_format>, "keys and values in different formats");
-    refuse_unless(element_type_of<typename format::code> != element_type::none && !scaled_format<format>,
-                  "a format other than f32, f16 and bf16");
     refuse_unless(source.layer.first.strides.channel == 1 && source.layer.second.strides.channel == 1,
                   "transposed keys: use the head_major or token_major layout");
     for (const batch_row& row : plan.rows) {

@@ -51,7 +51,7 @@ class holdings {
                                       : std::min(family.window, retention_.window);
       std::int64_t entries = blocks_for(length);
       if (window != 0)
-        entries = std::min(entries, blocks_for(retention_.sinks) + blocks_for(window + rewind_ + chunk - 2) + 1);
+        entries = std::min(entries, blocks_for(sinks_of(family)) + blocks_for(window + rewind_ + chunk - 2) + 1);
       count(total, family, 0, entries, entries);
     }
     return total;
@@ -133,10 +133,17 @@ class holdings {
     }
   }
 
+  /// `length`, or the start of its block if that block's keys are no longer staged.
+  [[nodiscard]] std::int32_t cut_point(int sequence, std::int32_t length) const noexcept {
+    const std::int32_t block_start = length - length % block_size_;
+    return families_.back().is_staging && !holds(sequence, families_.back(), {block_start, length}) ? block_start
+                                                                                                    : length;
+  }
+
   /// Whether the sequence still holds all that a query at position `length` would see.
   [[nodiscard]] bool can_cut(int sequence, std::int32_t length) const noexcept {
     return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      const visible_keys keys = visible_from(length, family.window, retention_);
+      const visible_keys keys = visible_from(length, family.window, {sinks_of(family), retention_.window});
       const std::int32_t block_start = length - length % block_size_;
       return holds(sequence, family, intersect(keys.sinks, {0, length})) &&
              holds(sequence, family, {std::min(keys.recent.begin, block_start), length});
@@ -158,8 +165,8 @@ class holdings {
   void slide(int sequence, std::int32_t length) noexcept {
     const std::int32_t oldest_query = std::max(0, length - rewind_);
     for (const layer_family& family : families_) {
-      const visible_keys keys = visible_from(oldest_query, family.window, retention_);
-      const position_range sinks{keys.sinks.begin, retention_.sinks};
+      const visible_keys keys = visible_from(oldest_query, family.window, {sinks_of(family), retention_.window});
+      const position_range sinks{keys.sinks.begin, sinks_of(family)};
       const std::int32_t entries = size(sequence, family);
       std::int32_t kept = 0;
       for (std::int32_t index = 0; index < entries; ++index) {
@@ -190,6 +197,7 @@ class holdings {
   /// sequence takes the published block and frees its own.
   void publish(int sequence, std::int32_t position, node_id node) noexcept {
     for (const layer_family& family : families_) {
+      if (family.is_staging) continue;
       const std::int32_t index = find(sequence, family, position);
       const block_id own = entry(sequence, family, index).block;
       if (const block_id published = prefixes().bundle_at(node, family); published == no_block) {
@@ -205,6 +213,10 @@ class holdings {
  private:
   [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return pool_.prefixes(); }
   [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept { return ceil_div(tokens, block_size_); }
+
+  [[nodiscard]] std::int32_t sinks_of(const layer_family& family) const noexcept {
+    return family.is_staging ? 0 : retention_.sinks;
+  }
 
   [[nodiscard]] std::int32_t row_entries(const manager_config& config) const noexcept {
     int fewest_groups = families_.front().groups;

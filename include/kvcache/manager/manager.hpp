@@ -30,7 +30,7 @@ class manager {
 
   explicit manager(const manager_config& config, Eviction eviction = {})
       : config_(detail::validated(config)),
-        groups_(config.model),
+        groups_(config.model, config.staging_parts),
         held_(config, groups_, std::move(eviction)),
         sequences_(config.limits.sequences),
         trails_(config.limits.sequences, config.block_size) {}
@@ -123,25 +123,28 @@ class manager {
     return child;
   }
 
-  /// Keeps the first `length` tokens and drops the rest, whether committed or only reserved.
-  void truncate(sequence_id id, std::size_t length) {
+  /// Keeps the first `length` tokens and drops the rest, whether committed or only reserved. Returns the
+  /// new length: with staged keys, going back further than `limits.rewind` may round down to a block.
+  std::size_t truncate(sequence_id id, std::size_t length) {
     const detail::sequence_progress progress = sequences_.at(id);
     detail::require(std::cmp_less_equal(length, progress.reserved), "cannot truncate sequence ", id.index, " to ",
                     length, " tokens: it has ", progress.reserved);
-    const auto end = static_cast<std::int32_t>(length);
+    const std::int32_t end = held_.cut_point(id.index, static_cast<std::int32_t>(length));
     detail::require(held_.can_cut(id.index, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
                     " to ", length, " tokens: its window has dropped tokens that it would need (limits.rewind is ",
                     config_.limits.rewind, ")");
     held_.cut(id.index, end);
     if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
     sequences_.update(id, {std::min(progress.committed, end), std::min(progress.prepared, end), end});
+    return static_cast<std::size_t>(end);
   }
 
   /// Ends the sequence. Its committed tokens stay cached until their blocks are needed.
   void release(sequence_id id) {
     const std::int32_t committed = sequences_.at(id).committed;
     const std::int32_t position = committed - committed % config_.block_size;
-    if (!trails_.tail(id.index).empty() && held_.owns(id.index, position)) publish_tail(id.index, position);
+    if (config_.staging_parts == 0 && !trails_.tail(id.index).empty() && held_.owns(id.index, position))
+      publish_tail(id.index, position);
     held_.cut(id.index, 0);
     trails_.close(tree(), id.index);
     sequences_.close(id);

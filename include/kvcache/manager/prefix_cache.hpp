@@ -46,8 +46,9 @@ class prefix_cache {
   }
 
   [[nodiscard]] bool is_complete(node_id node) const noexcept {
-    return std::all_of(families_.begin(), families_.end(),
-                       [&](const layer_family& family) { return bundle_at(node, family) != no_block; });
+    return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
+      return family.is_staging || bundle_at(node, family) != no_block;
+    });
   }
 
   /// The longest prefix for which every family still has all that the next query sees. A window
@@ -59,9 +60,9 @@ class prefix_cache {
     for (node_id node = tree_.find_root(scope); node != no_node && !tokens.empty();) {
       const auto key = tokens.first(std::min(tokens.size(), static_cast<std::size_t>(block_size_)));
       const prefix_tree::match child = tree_.closest_child(node, key);
-      if (child.tokens == 0) break;
+      if (child.tokens < (families_.back().is_staging ? block_size_ : 1)) break;  // staged keys are not cached
       for (const layer_family& family : families_) {
-        if (bundle_at(child.node, family) != no_block) continue;
+        if (family.is_staging || bundle_at(child.node, family) != no_block) continue;
         if (family.window == 0) return best;
         shortest_valid = std::max(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
       }

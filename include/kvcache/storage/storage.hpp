@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <type_traits>
 
 #include "kvcache/storage/storage_format.hpp"
 
@@ -16,7 +17,7 @@ concept storage_policy =
 /// Ordinary attention: the first plane holds keys and the second values.
 template <storage_format Key, storage_format Value = Key>
 struct kv {
-  using first_format = Key;
+  using first_format = typename detail::for_keys<Key>::type;
   using second_format = Value;
   static constexpr bool is_latent = false;
 };
@@ -26,8 +27,19 @@ struct kv {
 template <storage_format Latent, storage_format Rotary = Latent>
 struct latent {
   using first_format = Latent;
-  using second_format = Rotary;
+  using second_format = typename detail::for_keys<Rotary>::type;
   static constexpr bool is_latent = true;
 };
 
+namespace detail {
+
+/// That of the plane which only keys use.
+template <class Storage>
+using key_format_of =
+    std::conditional_t<Storage::is_latent, typename Storage::second_format, typename Storage::first_format>;
+
+template <class Storage>
+concept staged_storage = staged_format<key_format_of<Storage>>;
+
+}  // namespace detail
 }  // namespace kvcache

@@ -1,23 +1,60 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <type_traits>
 
 namespace kvcache {
 
-/// How one value is stored: as a `code`, which converts to the float that it stands for.
+/// Stores each value as a `code`, which converts to the float that it stands for. With
+/// `static constexpr int bits = 4`, codes are `std::int8_t` from −8 to 7, and two share a byte.
 template <class Format>
-concept storage_format = std::is_trivially_copyable_v<typename Format::code> &&
+concept element_format = std::is_trivially_copyable_v<typename Format::code> &&
                          16 % sizeof(typename Format::code) == 0 && requires(float value, typename Format::code code) {
                            { Format::encode(value) } -> std::same_as<typename Format::code>;
                            static_cast<float>(code);
                          };
 
-/// A format whose codes share one float scale for each token and head. The scale maps the largest
-/// magnitude to `largest_code`, and `encode` gets values already divided by it.
+/// An element format whose codes share one scale for each token and head. The scale maps the largest
+/// magnitude to at most `largest_code`, and `encode` gets values already divided by it. With 4 bits,
+/// the scale's sign makes that code negative, and the others are at most 7.
 template <class Format>
-concept scaled_format = storage_format<Format> && requires {
+concept scaled_format = element_format<Format> && requires {
   { Format::largest_code } -> std::convertible_to<float>;
 };
 
+/// Stores each run of `channels` values of a token and head as one `code`, in any way it likes. A head's
+/// last run is filled up with zeros.
+template <class Format>
+concept grouped_format = std::is_trivially_copyable_v<typename Format::code> &&
+                         requires(float (&values)[std::size_t{Format::channels}], typename Format::code code) {
+                           { Format::encode(values) } -> std::same_as<typename Format::code>;
+                           Format::decode(code, values);
+                         };
+
+template <class Format>
+concept storage_format = element_format<Format> || grouped_format<Format>;
+
+namespace detail {
+
+/// A format for keys, with a step and a centre for each channel of a block: a code stands for
+/// code × step + centre. That follows keys' outlier channels, and takes the whole block to compute. So the
+/// keys of a block are *staged* in f16, and quantized when its last token is written.
+template <class Format>
+concept staged_format = element_format<Format> && sizeof(typename Format::step) == sizeof(typename Format::centre);
+
+template <class Format>
+concept nibble_format = element_format<Format> && Format::bits == 4;
+
+template <class Format>
+struct for_keys {
+  using type = Format;
+};
+template <class Format>
+  requires requires { typename Format::key_format; }
+struct for_keys<Format> {
+  using type = typename Format::key_format;
+};
+
+}  // namespace detail
 }  // namespace kvcache

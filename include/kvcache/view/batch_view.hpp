@@ -27,6 +27,7 @@ struct batch_view {
 
 namespace detail {
 
+/// `group` is the last that the layer uses.
 inline void validate(const batch_view& batch, int group) {
   require(0 <= group && group < batch.groups, "the layer's group (", group, ") must be below the batch's groups (",
           batch.groups, ")");

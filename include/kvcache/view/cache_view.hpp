@@ -41,14 +41,19 @@ class cache_view {
     view.table = origin_.table.of_group(place.group);
     view.window = place.window;
     view.group = place.group;
+    if constexpr (detail::staged_storage<Storage>) {
+      advance(view.staging.keys, place.index * layer_bytes_);
+      view.staging.group += place.group * (view.block_size / view.staging.part_tokens);
+    }
     return view;
   }
 
  private:
   template <class Format>
   KVCACHE_HOST_DEVICE static void advance(plane_view<Format>& plane, std::int64_t bytes) noexcept {
-    plane.codes += bytes / std::int64_t{sizeof(typename Format::code)};
-    if constexpr (scaled_format<Format>) plane.scales += bytes / std::int64_t{sizeof(float)};
+    plane.codes += bytes / std::int64_t{sizeof(*plane.codes)};
+    if (plane.scales != nullptr) plane.scales += bytes / std::int64_t{sizeof(*plane.scales)};
+    if (plane.centres != nullptr) plane.centres += bytes / std::int64_t{sizeof(*plane.centres)};
   }
 
   layer_type origin_;

@@ -4,6 +4,7 @@
 
 #include "kvcache/core/model_shape.hpp"
 #include "kvcache/core/visibility.hpp"
+#include "kvcache/storage/floats.hpp"
 #include "kvcache/storage/storage.hpp"
 #include "kvcache/table/table_view.hpp"
 #include "kvcache/view/plane_view.hpp"
@@ -15,16 +16,32 @@ enum class memory_space : std::uint8_t { host, device };
 /// Where a token is stored.
 struct token_place {
   block_id block = detail::no_block;
-  int offset = 0;  ///< Tokens from the start of the block.
+  int offset = 0;                      ///< Tokens from the start of the block.
+  block_id staged = detail::no_block;  ///< Holds its key, if that is to be read from staging.
 
   [[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool is_held() const noexcept { return index_of(block) >= 0; }
 };
+
+namespace detail {
+
+/// Where a staged format has the f16 keys of a sequence's newest block. They take more room than the block,
+/// so they are cut by tokens into parts, each a block of the pool in a layer group of its own.
+struct key_staging {
+  plane_view<f16> keys{};
+  int part_tokens = 0;
+  int group = 0;  ///< That of the first part.
+};
+
+}  // namespace detail
 
 /// All that a kernel needs to read or write one layer. Get one from `cache.view().layer(i)`, or fill
 /// one in to describe tensors and a table of your own.
 template <storage_policy Storage, table_view Table>
 struct layer_view {
   using storage = Storage;
+  static_assert(
+      !detail::staged_storage<Storage> || requires(Table table) { table.of_group(0); },
+      "int8 and int4 keys are staged, which takes a cache's own tables");
 
   plane_view<typename Storage::first_format> first{};    ///< Keys, or the latent vectors.
   plane_view<typename Storage::second_format> second{};  ///< Values, or the rotary parts.
@@ -37,6 +54,16 @@ struct layer_view {
   int window = 0;  ///< 0 for full attention.
   int group = 0;   ///< Which of a token's slots belongs to this layer.
   memory_space space = memory_space::host;
+  detail::key_staging staging{};  ///< Only a cache's own views have it.
+
+  /// The plane that only keys use.
+  [[nodiscard]] KVCACHE_HOST_DEVICE const auto& key_plane() const noexcept {
+    if constexpr (Storage::is_latent) {
+      return second;
+    } else {
+      return first;
+    }
+  }
 
   [[nodiscard]] KVCACHE_HOST_DEVICE const auto& value_plane() const noexcept {
     if constexpr (Storage::is_latent) {
@@ -62,14 +89,32 @@ struct layer_view {
     if (index == table.size(table_row)) return {};
     const table_entry entry = table.entry(table_row, index);
     if (position < entry.first_position || !has(entry.block)) return {};
-    return {entry.block, position - entry.first_position};
+    token_place place{entry.block, position - entry.first_position};
+    if (index + 1 == table.size(table_row)) place.staged = staged_block(table_row, position);
+    return place;
+  }
+
+  /// The block in which the key at `position` is staged, if it is.
+  [[nodiscard]] KVCACHE_HOST_DEVICE block_id staged_block([[maybe_unused]] std::int32_t table_row,
+                                                          [[maybe_unused]] std::int32_t position) const noexcept {
+    if constexpr (detail::staged_storage<Storage>) {
+      const Table part = table.of_group(staging.group + position % block_size / staging.part_tokens);
+      const std::int32_t index = find_entry(part, table_row, position, block_size);
+      if (index < part.size(table_row) && part.entry(table_row, index).first_position <= position)
+        return part.entry(table_row, index).block;
+    }
+    return detail::no_block;
   }
 
   /// One stored value, decoded.
   [[nodiscard]] KVCACHE_HOST_DEVICE float key(token_place place, int kv_head, int channel) const noexcept {
-    const auto [block, offset] = place;
-    if (Storage::is_latent && channel >= first.width) return second.read(block, kv_head, offset, channel - first.width);
-    return first.read(block, kv_head, offset, channel);
+    if constexpr (Storage::is_latent) {
+      if (channel < first.width) return first.read(place.block, kv_head, place.offset, channel);
+      channel -= first.width;
+    }
+    if (detail::staged_storage<Storage> && index_of(place.staged) >= 0)
+      return staging.keys.read(place.staged, kv_head, place.offset % staging.part_tokens, channel);
+    return key_plane().read(place.block, kv_head, place.offset, channel);
   }
   [[nodiscard]] KVCACHE_HOST_DEVICE float value(token_place place, int kv_head, int channel) const noexcept {
     return value_plane().read(place.block, kv_head, place.offset, channel);
@@ -81,6 +126,27 @@ namespace detail {
 inline void validate(position_range positions) {
   require_between("positions.end", positions.end, 0, longest_sequence);
   require_between("positions.begin", positions.begin, 0, positions.end);
+}
+
+template <class Layer>
+[[nodiscard]] int last_group(const Layer& layer) noexcept {
+  const int part_tokens = layer.staging.part_tokens;
+  return part_tokens == 0 ? layer.group : layer.staging.group + layer.block_size / part_tokens - 1;
+}
+
+/// The block size if the layer's keys are staged, and else 0.
+template <class Layer>
+[[nodiscard]] int staged_block_size(const Layer& layer) noexcept {
+  return staged_storage<typename Layer::storage> ? layer.block_size : 0;
+}
+
+/// One channel of the layer's first or second plane.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE float read_plane(const Layer& layer, bool is_second, token_place place, int kv_head,
+                                                   int channel) noexcept {
+  if (!is_second) return layer.key(place, kv_head, channel);
+  return Layer::storage::is_latent ? layer.key(place, kv_head, layer.first.width + channel)
+                                   : layer.value(place, kv_head, channel);
 }
 
 template <class Format>
@@ -102,6 +168,7 @@ void validate(const layer_view<Storage, Table>& layer, memory_space space) {
   validate_heads(layer.query_heads, layer.kv_heads);
   require_between("blocks", layer.blocks, 1, INT32_MAX);
   require_between("block_size", layer.block_size, 1, largest_block);
+  require_between("group", layer.group, 0, INT32_MAX);
   require_between("window", layer.window, 0, longest_sequence);
   if constexpr (requires { layer.table.block_size; }) {
     require(layer.table.block_size == layer.block_size, "table.block_size (", layer.table.block_size,

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "kvcache/core/host_device.hpp"
 #include "kvcache/core/ids.hpp"
-#include "kvcache/storage/storage_format.hpp"
+#include "kvcache/storage/packing.hpp"
 
 namespace kvcache {
 
@@ -25,32 +26,57 @@ struct plane_strides {
 template <storage_format Format>
 struct plane_view {
   using format = Format;
-  using code = typename Format::code;
+  using code = typename detail::packing<Format>::stored;
+  using scale_type = typename detail::scale_of<Format>::type;
 
   code* codes = nullptr;
   int width = 0;  ///< Channels in a head.
   plane_strides strides{};
 
-  /// [block][head][token], for a `scaled_format` only.
-  float* scales = nullptr;
+  /// [block][head][token] for a `scaled_format`, and [block][head][channel] for staged keys.
+  scale_type* scales = nullptr;
   plane_strides scale_strides{};
+  typename detail::scale_of<Format>::centre* centres = nullptr;  ///< Like `scales`, for staged keys.
 
   /// The code of a token's first channel. `offset` counts tokens from the start of the block.
   [[nodiscard]] KVCACHE_HOST_DEVICE code* row(block_id block, int head, int offset) const noexcept {
     return codes + strides.at(block, head, offset);
   }
 
-  [[nodiscard]] KVCACHE_HOST_DEVICE float scale([[maybe_unused]] block_id block, [[maybe_unused]] int head,
-                                                [[maybe_unused]] int offset) const noexcept {
-    if constexpr (scaled_format<Format>) {
-      return scales[scale_strides.at(block, head, offset)];
-    } else {
-      return 1;
-    }
+  [[nodiscard]] KVCACHE_HOST_DEVICE int units() const noexcept { return detail::packing<Format>::units(width); }
+  [[nodiscard]] KVCACHE_HOST_DEVICE code* unit(block_id block, int head, int offset, int index) const noexcept {
+    return row(block, head, offset) + index * strides.channel * detail::packing<Format>::unit_size;
+  }
+
+  /// All the channels of one unit of a `grouped_format`.
+  template <std::size_t Channels>
+  KVCACHE_HOST_DEVICE void decode(block_id block, int head, int offset, int index,
+                                  float (&values)[Channels]) const noexcept {
+    typename Format::code group;
+    std::memcpy(static_cast<void*>(&group), unit(block, head, offset, index), sizeof group);
+    Format::decode(group, values);
   }
 
   [[nodiscard]] KVCACHE_HOST_DEVICE float read(block_id block, int head, int offset, int channel) const noexcept {
-    return static_cast<float>(row(block, head, offset)[channel * strides.channel]) * scale(block, head, offset);
+    float value = read_code(block, head, offset, channel);
+    const std::int64_t index = scale_strides.at(block, head, offset) + (detail::staged_format<Format> ? channel : 0);
+    if constexpr (scaled_format<Format> || detail::staged_format<Format>) value *= static_cast<float>(scales[index]);
+    if constexpr (detail::staged_format<Format>) value += static_cast<float>(centres[index]);
+    return value;
+  }
+
+ private:
+  [[nodiscard]] KVCACHE_HOST_DEVICE float read_code(block_id block, int head, int offset, int channel) const noexcept {
+    if constexpr (grouped_format<Format>) {
+      float values[std::size_t{Format::channels}];
+      decode(block, head, offset, channel / Format::channels, values);
+      return values[channel % Format::channels];
+    } else if constexpr (detail::nibble_format<Format>) {
+      if (channel < units()) return static_cast<float>(detail::nibble<0>{*unit(block, head, offset, channel)});
+      return static_cast<float>(detail::nibble<1>{*unit(block, head, offset, channel - units())});
+    } else {
+      return static_cast<float>(*unit(block, head, offset, channel));
+    }
   }
 };
 

@@ -20,12 +20,13 @@ class pool_layout {
  public:
   static constexpr std::int64_t alignment = 16;
 
+  /// A `block_size` of 0 is the formats' own choice.
   pool_layout(const model_shape& model, int layers_per_group, int block_size, block_layout layout)
       : layout_(layout),
-        block_size_(block_size),
+        block_size_(block_size != 0 ? block_size : usual_block_size()),
         section_heads_(layout == block_layout::token_major ? model.kv_heads : 1) {
     validate(model);
-    validate_block_size(block_size);
+    validate_block_size(block_size_);
     const int value_size = value_size_of(model);
     require(!Storage::is_latent || value_size < model.head_size, "with latent storage, value_size (", value_size,
             ") is the latent width and must be less than head_size (", model.head_size,
@@ -33,12 +34,33 @@ class pool_layout {
     first_.width = Storage::is_latent ? value_size : model.head_size;
     second_.width = Storage::is_latent ? model.head_size - value_size : value_size;
 
-    first_.codes = append(first_.width * std::int64_t{sizeof(typename first_format::code)});
-    second_.codes = append(second_.width * std::int64_t{sizeof(typename second_format::code)});
-    if constexpr (scaled_format<first_format>) first_.scales = append(sizeof(float));
-    if constexpr (scaled_format<second_format>) second_.scales = append(sizeof(float));
+    append_codes<first_format>(first_);
+    append_codes<second_format>(second_);
+    append_scales<first_format>(first_);
+    append_scales<second_format>(second_);
     layer_bytes_ = section_bytes_ * (model.kv_heads / section_heads_);
     block_bytes_ = layer_bytes_ * layers_per_group;
+
+    if constexpr (staged_storage<Storage>) {
+      const std::int64_t token_bytes = std::int64_t{sizeof(half)} * model.kv_heads * staged_width();
+      for (staging_parts_ = 1; token_bytes * (block_size_ / staging_parts_) > layer_bytes_;) staging_parts_ *= 2;
+    }
+  }
+
+  [[nodiscard]] int block_size() const noexcept { return block_size_; }
+  /// The blocks that one block's staged keys take.
+  [[nodiscard]] int staging_parts() const noexcept { return staging_parts_; }
+
+  /// For the first layer of the first of `groups`, which the groups for staging follow.
+  [[nodiscard]] key_staging staging(std::byte* pool, int groups) const noexcept {
+    if (staging_parts_ == 0) return {};
+    const int tokens = block_size_ / staging_parts_;
+    const std::int64_t width = staged_width();
+    return {.keys = {.codes = reinterpret_cast<half*>(pool),
+                     .width = staged_width(),
+                     .strides = {.block = block_bytes_ / 2, .head = tokens * width, .token = width}},
+            .part_tokens = tokens,
+            .group = groups};
   }
 
   [[nodiscard]] std::int64_t layer_bytes() const noexcept { return layer_bytes_; }
@@ -57,13 +79,42 @@ class pool_layout {
     int width = 0;
     std::int64_t codes = 0;
     std::int64_t scales = 0;
+    std::int64_t centres = 0;
   };
 
-  /// Adds an array with `row_bytes` for each token and head to the section, and returns its offset.
-  std::int64_t append(std::int64_t row_bytes) noexcept {
+  static constexpr int usual_block_size() noexcept {
+    if constexpr (staged_storage<Storage>) {
+      return key_format_of<Storage>::block_size;
+    } else {
+      return 16;
+    }
+  }
+
+  [[nodiscard]] int staged_width() const noexcept { return (Storage::is_latent ? second_ : first_).width; }
+
+  /// Adds an array with `head_bytes` for each head to the section, and returns its offset.
+  std::int64_t append(std::int64_t head_bytes) noexcept {
     const std::int64_t offset = section_bytes_;
-    section_bytes_ += round_up(row_bytes * block_size_ * section_heads_, alignment);
+    section_bytes_ += round_up(head_bytes * section_heads_, alignment);
     return offset;
+  }
+
+  template <class Format>
+  void append_codes(plane_offsets& plane) noexcept {
+    plane.codes =
+        append(std::int64_t{sizeof(typename Format::code)} * packing<Format>::units(plane.width) * block_size_);
+  }
+
+  template <class Format>
+  void append_scales(plane_offsets& plane) noexcept {
+    const std::int64_t bytes = std::int64_t{sizeof(typename scale_of<Format>::type)} * scales_a_head<Format>(plane);
+    if (scaled_format<Format> || staged_format<Format>) plane.scales = append(bytes);
+    if (staged_format<Format>) plane.centres = append(bytes);  // each as large as a step
+  }
+
+  template <class Format>
+  [[nodiscard]] int scales_a_head(const plane_offsets& plane) const noexcept {
+    return staged_format<Format> ? plane.width : block_size_;
   }
 
   [[nodiscard]] plane_strides strides(std::int64_t element_bytes, std::int64_t width, bool is_key) const noexcept {
@@ -77,20 +128,24 @@ class pool_layout {
 
   template <class Format>
   [[nodiscard]] plane_view<Format> plane(std::byte* pool, const plane_offsets& offsets, bool is_key) const noexcept {
-    using code = typename Format::code;
-    plane_view<Format> view{.codes = reinterpret_cast<code*>(pool + offsets.codes),
-                            .width = offsets.width,
-                            .strides = strides(sizeof(code), offsets.width, is_key)};
-    if constexpr (scaled_format<Format>) {
-      view.scales = reinterpret_cast<float*>(pool + offsets.scales);
-      view.scale_strides = strides(sizeof(float), 1, false);
+    plane_view<Format> view{.width = offsets.width};
+    view.codes = reinterpret_cast<decltype(view.codes)>(pool + offsets.codes);
+    view.strides = strides(sizeof(*view.codes), std::int64_t{view.units()} * packing<Format>::unit_size,
+                           is_key && !grouped_format<Format>);
+    if constexpr (scaled_format<Format> || staged_format<Format>) {
+      view.scales = reinterpret_cast<decltype(view.scales)>(pool + offsets.scales);
+      view.scale_strides = strides(sizeof(*view.scales), scales_a_head<Format>(offsets), false);
+      view.scale_strides.token = staged_format<Format> ? 0 : 1;
     }
+    if constexpr (staged_format<Format>)
+      view.centres = reinterpret_cast<decltype(view.centres)>(pool + offsets.centres);
     return view;
   }
 
   block_layout layout_;
   int block_size_;
   int section_heads_;
+  int staging_parts_ = 0;
   plane_offsets first_;
   plane_offsets second_;
   std::int64_t section_bytes_ = 0;

@@ -5,6 +5,6 @@
 // clang-format off
 #include "kvcache/cpu/kernel/softmax.inl"
 #include "kvcache/cpu/kernel/products.inl"
-#include "kvcache/cpu/kernel/staging.inl"
+#include "kvcache/cpu/kernel/convert.inl"
 #include "kvcache/cpu/kernel/worker.inl"
 // clang-format on

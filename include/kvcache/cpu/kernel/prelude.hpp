@@ -12,6 +12,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "kvcache/core/float8.hpp"
 #include "kvcache/cpu/kernel/schedule.hpp"
 #include "kvcache/cpu/kernel/tensor_heads.hpp"
 #include "kvcache/cpu/kernel/tile_operands.hpp"

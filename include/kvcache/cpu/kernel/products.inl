@@ -4,10 +4,20 @@
 /// How many vectors each of `rows` queries sums at once.
 constexpr int vectors_for(int rows) noexcept { return accumulators / rows >= 4 ? 4 : 2; }
 
+/// From the codes of staged keys to their values. The codes of other formats pass as they are.
+template <class Format>
+[[gnu::always_inline]] inline vec in_range(vec codes, [[maybe_unused]] const strip_ranges<Format>& ranges,
+                                           [[maybe_unused]] int strip, [[maybe_unused]] std::int64_t channel) noexcept {
+  if constexpr (staged_format<Format>)
+    return multiply_add(codes, splat(ranges.steps[strip][channel]), splat(ranges.centres[strip][channel]));
+  return codes;
+}
+
 /// logits (+)= scales × (queries · keys)
-template <class Code, class Prefetcher>
+template <class Code, class Prefetcher, class Format = f32>
 struct score_product {
   key_strips<Code> keys;
+  strip_ranges<Format> ranges;
   int width;
   const float* scales;
   const float* queries;  // [query / most_rows][channel][query % most_rows]
@@ -35,11 +45,14 @@ struct score_product {
 
       const float* query = queries + first_query * query_stride;
       const float* const end = query + std::int64_t{width} * most_rows;
-      for (std::int64_t offset = 0; query != end; query += most_rows, offset += keys.channel_stride) {
+      for (std::int64_t offset = 0, channel = 0; query != end;
+           query += most_rows, offset += keys.channel_stride, ++channel) {
         ahead.turn();
         vec key[std::size_t{vectors}];
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; ++v) key[v] = load(columns[v] + offset);
+        for (int v = 0; v < vectors; ++v)
+          key[v] =
+              in_range(load(columns[v] + offset), ranges, first / strip_tokens + v * lanes / strip_tokens, channel);
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
           const vec factor = splat(query[r]);

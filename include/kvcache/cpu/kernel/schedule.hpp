@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -26,6 +27,12 @@ struct attention_shape {
   int key_size;
   int value_size;
   int window;
+  int staged_block;
+
+  [[nodiscard]] position_range visible(const batch_row& row, std::int64_t query, key_part part) const noexcept {
+    return visible_part(part, row.position(static_cast<std::int32_t>(query / group_size)), window, row.retention,
+                        staged_block);
+  }
 
   [[nodiscard]] int key_stride() const noexcept { return round_up(key_size, widest_vector); }
   [[nodiscard]] int value_stride() const noexcept { return round_up(value_size, widest_vector); }
@@ -48,21 +55,24 @@ struct work_unit {
   int first_head;
   int heads;
   std::int64_t first_query;
-  int queries;        ///< In each head.
-  visible_keys keys;  ///< All that any of them sees.
+  int queries;                           ///< In each head.
+  std::array<position_range, 4> keys{};  ///< [key_part]: all that any of them sees
 
   // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
   int tasks = 1;
   std::int64_t first_partial = 0;
 
   [[nodiscard]] int states() const noexcept { return heads * queries; }
-  /// The segments of the sinks come first.
-  [[nodiscard]] int segments() const noexcept { return segments_in(keys.sinks) + segments_in(keys.recent); }
+  /// Those of each part in turn.
+  [[nodiscard]] int segments() const noexcept {
+    int count = 0;
+    for (const position_range part : keys) count += segments_in(part);
+    return count;
+  }
   [[nodiscard]] std::int64_t cost() const noexcept {
-    const int tokens =
-        std::max(0, keys.sinks.end - keys.sinks.begin) + std::max(0, keys.recent.end - keys.recent.begin);
-    return (std::int64_t{tokens} + tile_tokens) * heads *
-           (queries + 4);  // reading a key costs about 4 queries' arithmetic
+    std::int64_t tokens = tile_tokens;
+    for (const position_range part : keys) tokens += part.empty() ? 0 : part.end - part.begin;
+    return tokens * heads * (queries + 4);  // reading a key costs about 4 queries' arithmetic
   }
 };
 
@@ -79,7 +89,8 @@ struct scratch {
   float* corrections;  ///< [query][widest_vector]
   float* segment;      ///< [head][query][state_stride]
   float* total;        ///< [head][query][state_stride]
-  float* staged;       ///< A tile of one plane, as floats.
+  float* converted;    ///< A tile of one plane, as floats.
+  float* ranges;       ///< [step or centre][strip][key_stride], for staged keys
 };
 
 /// Cuts a batch into tasks of even size for threads to claim, and holds the memory that they need.
@@ -124,7 +135,8 @@ class schedule {
     memory.corrections = memory.logits + most_queries_ * tile_tokens;
     memory.segment = memory.corrections + most_queries_ * widest_vector;
     memory.total = memory.segment + most_queries_ * shape_.state_stride();
-    memory.staged = memory.total + most_queries_ * shape_.state_stride();
+    memory.ranges = memory.total + most_queries_ * shape_.state_stride();
+    memory.converted = memory.ranges + std::int64_t{2} * tile_strips * shape_.key_stride();
     return memory;
   }
 
@@ -133,7 +145,7 @@ class schedule {
 
   [[nodiscard]] std::int64_t scratch_floats() const noexcept {
     return most_queries_ * (shape_.key_stride() + tile_tokens + widest_vector + 2 * shape_.state_stride()) +
-           std::int64_t{tile_tokens} * std::max(shape_.key_stride(), shape_.value_stride());
+           std::int64_t{tile_tokens + 2 * tile_strips} * std::max(shape_.key_stride(), shape_.value_stride());
   }
 
   /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
@@ -156,23 +168,19 @@ class schedule {
       if (queries == 0) continue;
       const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), most_rows);
       const int heads = queries <= most_direct_queries ? most_heads_together : 1;
-      const auto keys_of = [&](std::int64_t query) {
-        return visible_from(row.position(static_cast<std::int32_t>(query / shape_.group_size)), shape_.window,
-                            row.retention);
-      };
       most_queries_ = std::max(most_queries_, heads * step);
       for (int head = 0; head < shape_.kv_heads; head += heads) {
         for (std::int64_t first = 0; first < queries; first += step) {
           const std::int64_t end = std::min(queries, first + step);
-          const visible_keys oldest = keys_of(first);
-          const visible_keys newest = keys_of(end - 1);
-          units_.push_back(
-              {.row = row,
-               .first_head = head,
-               .heads = std::min(heads, shape_.kv_heads - head),
-               .first_query = first,
-               .queries = static_cast<int>(end - first),
-               .keys = {{oldest.sinks.begin, newest.sinks.end}, {oldest.recent.begin, newest.recent.end}}});
+          work_unit& unit = units_.emplace_back(work_unit{.row = row,
+                                                          .first_head = head,
+                                                          .heads = std::min(heads, shape_.kv_heads - head),
+                                                          .first_query = first,
+                                                          .queries = static_cast<int>(end - first)});
+          for (std::size_t index = 0; index < (shape_.staged_block != 0 ? 4U : 2U); ++index) {
+            const auto part = static_cast<key_part>(index);
+            unit.keys[index] = {shape_.visible(row, first, part).begin, shape_.visible(row, end - 1, part).end};
+          }
         }
       }
     }

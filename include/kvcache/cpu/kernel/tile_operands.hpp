@@ -6,8 +6,9 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kvcache/cpu/kernel/fields.hpp"
 #include "kvcache/cpu/kernel/key_tile.hpp"
-#include "kvcache/view/plane_view.hpp"
+#include "kvcache/view/layer_view.hpp"
 
 // Where a tile's codes and scales are, in the forms that the matrix products take.
 
@@ -38,15 +39,17 @@ struct value_pieces {
 
 template <class Format>
 [[nodiscard]] bool has_key_strips(const plane_view<Format>& plane, int block_size) noexcept {
-  return plane.strides.token == 1 && block_size % strip_tokens == 0;
+  return element_format<Format> && plane.strides.token == 1 && plane.strides.channel >= strip_tokens &&
+         block_size % strip_tokens == 0;
 }
 
-template <class Format>
-[[nodiscard]] auto strips_of(const plane_view<Format>& plane, int head, const key_tile& tile) noexcept {
+template <class Format, int Field>
+[[nodiscard]] auto strips_of(plane_field<Format, Field> field, int head, const key_tile& tile) noexcept {
   const auto start = [&](const tile_piece& piece) {
-    return plane.row(piece.block, head, piece.offset - piece.column % strip_tokens);
+    return field.row(piece.block, head, piece.offset - piece.column % strip_tokens);
   };
-  key_strips<typename Format::code> keys{.strip = {}, .channel_stride = plane.strides.channel};
+  key_strips<typename plane_field<Format, Field>::code> keys{.strip = {},
+                                                             .channel_stride = field.plane.strides.channel};
   std::fill_n(keys.strip, tile_strips, start(tile.pieces()[0]));
   for (const tile_piece& piece : tile.pieces()) keys.strip[piece.column / strip_tokens] = start(piece);
   return keys;
@@ -58,22 +61,31 @@ alignas(64) inline constexpr std::array<float, tile_tokens> unit_scales = [] {
   return ones;
 }();
 
-/// Each column's scale: all 1, or in `buffer`, with 0 where a column has no token.
+/// The steps and centres of staged keys, as floats: [strip][channel].
 template <class Format>
-[[nodiscard]] const float* scales_of(const plane_view<Format>& plane, int head, const key_tile& tile,
-                                     float* buffer) noexcept {
-  if (!scaled_format<Format>) return unit_scales.data();
-  if (~tile.present != 0) std::fill_n(buffer, tile_tokens, 0.0F);
+struct strip_ranges {
+  const float* steps[tile_strips];
+  const float* centres[tile_strips];
+};
+
+/// The same tokens as `tile`, in the blocks where their keys are staged.
+template <class Layer>
+void find_staged(const Layer& layer, std::int32_t table_row, const key_tile& tile, key_tile& staged) noexcept {
+  const int part_tokens = layer.staging.part_tokens;
+  staged.present = tile.present;
+  staged.piece_count = 0;
   for (const tile_piece& piece : tile.pieces()) {
-    const float* stored = plane.scales + plane.scale_strides.at(piece.block, head, piece.offset);
-    if (piece.tokens == strip_tokens && plane.scale_strides.token == 1) {
-      std::memcpy(buffer + piece.column, stored, strip_tokens * sizeof(float));
-    } else {
-      for (int token = 0; token < piece.tokens; ++token)
-        buffer[piece.column + token] = stored[token * plane.scale_strides.token];
+    for (int done = 0; done < piece.tokens;) {
+      const int offset = (piece.offset + done) % part_tokens;
+      const int tokens = std::min(piece.tokens - done, part_tokens - offset);
+      staged.piece_list[static_cast<std::size_t>(staged.piece_count++)] = {
+          .block = layer.staged_block(table_row, tile.first_position + piece.column + done),
+          .offset = offset,
+          .column = piece.column + done,
+          .tokens = tokens};
+      done += tokens;
     }
   }
-  return buffer;
 }
 
 /// Fetches the next operand from memory, a little in each turn of the product that reads this one.
@@ -87,16 +99,18 @@ class prefetcher {
   template <class Format>
   prefetcher(const plane_view<Format>& plane, int head, const key_tile& tile, int turns) noexcept {
     const plane_strides& strides = plane.strides;
-    const bool is_dense = (strides.token == 1 && strides.channel == strip_tokens) ||
-                          (strides.channel == 1 && strides.token == plane.width);
+    const int row_size = plane.units() * packing<Format>::unit_size;
+    // The strips of a block of transposed keys are interleaved, so each takes an equal part of it.
+    const bool is_dense =
+        (strides.token == 1 && strides.channel <= tile_tokens) || (strides.channel == 1 && strides.token == row_size);
     if (tile.empty() || !is_dense) return;
     for (int strip = 0; strip < tile_strips; ++strip) {
       const tile_piece& piece = tile.pieces()[std::min(strip, tile.piece_count - 1)];
-      if constexpr (scaled_format<Format>)
-        fetch(reinterpret_cast<std::uintptr_t>(plane.scales + plane.scale_strides.at(piece.block, head, piece.offset)));
-      start_[strip] = reinterpret_cast<std::uintptr_t>(plane.row(piece.block, head, piece.offset));
+      if (scaled_format<Format> || piece.offset == 0) fetch_scales(plane, piece, head);
+      start_[strip] =
+          reinterpret_cast<std::uintptr_t>(plane.row(piece.block, head, 0) + piece.offset * std::int64_t{row_size});
     }
-    step_ = static_cast<std::size_t>(ceil_div(strip_tokens * plane.width * int{sizeof(typename Format::code)}, turns));
+    step_ = static_cast<std::size_t>(ceil_div(strip_tokens * row_size * int{sizeof(*plane.codes)}, turns));
   }
 
   [[gnu::always_inline]] void turn() noexcept {
@@ -106,6 +120,18 @@ class prefetcher {
   }
 
  private:
+  template <class Format>
+  static void fetch_scales([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] const tile_piece& piece,
+                           [[maybe_unused]] int head) noexcept {
+    if constexpr (scaled_format<Format> || staged_format<Format>) {
+      const std::int64_t first = plane.scale_strides.at(piece.block, head, piece.offset);
+      for (int i = 0; i < (staged_format<Format> ? plane.width : 1); i += 32) {
+        fetch(reinterpret_cast<std::uintptr_t>(plane.scales + first + i));
+        if constexpr (staged_format<Format>) fetch(reinterpret_cast<std::uintptr_t>(plane.centres + first + i));
+      }
+    }
+  }
+
   /// An integer, because the address may lie outside any object.
   [[gnu::always_inline]] static void fetch([[maybe_unused]] std::uintptr_t address) noexcept {
 #if defined(__GNUC__)
@@ -118,7 +144,7 @@ class prefetcher {
   std::size_t step_ = 0;
 };
 
-/// For an operand that has been staged.
+/// For an operand that has been converted.
 struct no_prefetch {
   static void turn() noexcept {}
 };

@@ -10,8 +10,9 @@ class worker {
     while (const work_task* task = work_.claim()) {
       unit_ = work_.unit_of(*task);
       clear_states(scratch_.total, unit_.states(), shape_);
-      attend_keys(*task, &visible_keys::sinks, 0, arguments_.sink_queries);
-      attend_keys(*task, &visible_keys::recent, segments_in(unit_.keys.sinks), arguments_.queries);
+      int first_segment = 0;
+      for (std::size_t part = 0; part < unit_.keys.size(); first_segment += segments_in(unit_.keys[part++]))
+        attend_keys(*task, static_cast<key_part>(part), first_segment);
       if (!work_.finish(*task)) continue;
       for (int segment = 0; unit_.tasks > 1 && segment < unit_.segments(); ++segment) {
         merge_states(scratch_.total, work_.partial(unit_, segment), unit_.states(), shape_);
@@ -23,15 +24,14 @@ class worker {
  private:
   using value_format = typename std::remove_cvref_t<decltype(std::declval<Layer>().value_plane())>::format;
 
-  /// Attends to the task's share of the unit's sinks, or of its recent keys. `first_segment` is the
-  /// number that the first of their segments has in the unit.
-  [[gnu::noinline]] void attend_keys(const work_task& task, position_range visible_keys::* part, int first_segment,
-                                     const shaped_tensor<const void>& queries) noexcept {
-    const position_range keys = unit_.keys.*part;
+  /// Attends to the task's share of one part of the unit's keys. `first_segment` is the number that the
+  /// first of their segments has in the unit.
+  [[gnu::noinline]] void attend_keys(const work_task& task, key_part part, int first_segment) noexcept {
+    const position_range keys = unit_.keys[static_cast<std::size_t>(part)];
     const int first = std::max(task.first_segment, first_segment);
     const int end = std::min(task.end_segment, first_segment + segments_in(keys));
     if (first >= end) return;
-    read_queries(queries, part);
+    read_queries(part);
 
     const int shift = keys.begin / segment_tokens - first_segment;
     tile_walker walker(layer_.table, unit_.row.table_row, layer_.block_size,
@@ -45,18 +45,29 @@ class worker {
       clear_states(states, unit_.states(), shape_);
       for (; !tile->empty() && tile->first_position / segment_tokens == segment + shift; std::swap(tile, next)) {
         walker.next(*next);
-        attend_tile(*tile, *next, states);
+        attend_tile(*tile, *next, states, is_staged(part));
       }
       if (unit_.tasks == 1) merge_states(scratch_.total, states, unit_.states(), shape_);
     }
   }
 
-  void attend_tile(const key_tile& tile, const key_tile& next, float* states) noexcept {
+  void attend_tile(const key_tile& tile, const key_tile& next, float* states,
+                   [[maybe_unused]] bool is_staged) noexcept {
+    constexpr bool is_latent = Layer::storage::is_latent;
     for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
       const int head = unit_.first_head + index;
-      score(layer_.first, head, tile, packed_query(index, 0), false);
-      if constexpr (Layer::storage::is_latent)
-        score(layer_.second, head, tile, packed_query(index, 0) + layer_.first.width * most_rows, true);
+      const float* queries = packed_query(index, 0);
+      if constexpr (is_latent) {
+        score(layer_.first, head, tile, queries, false);
+        queries += layer_.first.width * most_rows;
+      }
+      if (!is_staged) {
+        score(layer_.key_plane(), head, tile, queries, is_latent);
+      } else if constexpr (staged_storage<typename Layer::storage>) {
+        key_tile staged;
+        find_staged(layer_, unit_.row.table_row, tile, staged);
+        score_converted(plane_field<f16, 0>{layer_.staging.keys}, head, staged, unit_scales.data(), queries, is_latent);
+      }
       update_softmax(head, tile, states);
       const bool is_last = index + 1 == unit_.heads;
       accumulate(head, tile, states, is_last ? unit_.first_head : head + 1, is_last ? next : tile);
@@ -67,28 +78,53 @@ class worker {
   void score(const plane_view<Format>& plane, int head, const key_tile& tile, const float* queries,
              bool adds) noexcept {
     const float* scales = scales_of(plane, head, tile, scales_);
-    if (unit_.queries <= most_direct_queries && has_key_strips(plane, layer_.block_size)) {
-      using direct = score_product<typename Format::code, prefetcher>;
-      direct product{strips_of(plane, head, tile),
-                     plane.width,
-                     scales,
-                     queries,
-                     shape_.key_stride(),
-                     scratch_.logits,
-                     adds,
-                     prefetcher(layer_.value_plane(), head, tile, turns_of<direct>(unit_.queries, plane.width))};
-      run_product(product, unit_.queries);
-    } else {
-      score_product<float, no_prefetch> product{stage_keys(plane, head, layer_.block_size, tile, scratch_.staged),
-                                                plane.width,
-                                                scales,
-                                                queries,
-                                                shape_.key_stride(),
-                                                scratch_.logits,
-                                                adds,
-                                                {}};
-      run_product(product, unit_.queries);
+    if constexpr (element_format<Format>) {
+      if (unit_.queries <= most_direct_queries && has_key_strips(plane, layer_.block_size)) {
+        prefetcher ahead(layer_.value_plane(), head, tile,
+                         turns_of<score_product<float, prefetcher>>(unit_.queries, plane.width));
+        score_in_place(plane_field<Format, 0>{plane}, head, tile, scales, queries, adds, ahead);
+        if constexpr (nibble_format<Format>)
+          score_in_place(plane_field<Format, 1>{plane}, head, tile, scales, queries, true, ahead);
+        return;
+      }
     }
+    score_converted(plane_field<Format, 0>{plane}, head, tile, scales, queries, adds);
+    if constexpr (nibble_format<Format>)
+      score_converted(plane_field<Format, 1>{plane}, head, tile, scales, queries, true);
+  }
+
+  template <class Format, int Field>
+  void score_in_place(plane_field<Format, Field> field, int head, const key_tile& tile, const float* scales,
+                      const float* queries, bool adds, prefetcher& ahead) noexcept {
+    score_product<typename plane_field<Format, Field>::code, prefetcher,
+                  std::conditional_t<staged_format<Format>, Format, f32>>
+        product{strips_of(field, head, tile),
+                {},
+                field.width(),
+                scales,
+                queries + field.first_channel() * most_rows,
+                shape_.key_stride(),
+                scratch_.logits,
+                adds,
+                ahead};
+    if constexpr (staged_format<Format>) product.ranges = ranges_of(field, head, tile, scratch_.ranges);
+    run_product(product, unit_.queries);
+    ahead = product.prefetch;
+  }
+
+  template <class Format, int Field>
+  void score_converted(plane_field<Format, Field> field, int head, const key_tile& tile, const float* scales,
+                       const float* queries, bool adds) noexcept {
+    score_product<float, no_prefetch> product{convert_keys(field, head, layer_.block_size, tile, scratch_),
+                                              {},
+                                              field.width(),
+                                              scales,
+                                              queries + field.first_channel() * most_rows,
+                                              shape_.key_stride(),
+                                              scratch_.logits,
+                                              adds,
+                                              {}};
+    run_product(product, unit_.queries);
   }
 
   void update_softmax(int head, const key_tile& tile, float* states) noexcept {
@@ -112,30 +148,44 @@ class worker {
 
   void accumulate(int head, const key_tile& tile, float* states, int next_head, const key_tile& next) noexcept {
     const auto& plane = layer_.value_plane();
-    if (unit_.queries <= most_direct_queries && plane.strides.channel == 1 && plane.width % lanes == 0) {
-      using direct = value_product<typename value_format::code, prefetcher>;
-      value_pieces<typename value_format::code> values;
-      values.pieces = tile.pieces();
-      values.token_stride = plane.strides.token;
-      for (int index = 0; index < tile.piece_count; ++index) {
-        values.first_row[index] = plane.row(tile.pieces()[index].block, head, tile.pieces()[index].offset);
+    if constexpr (element_format<value_format>) {
+      if (unit_.queries <= most_direct_queries && plane.strides.channel == 1 &&
+          plane.width % (lanes * fields<value_format>) == 0) {
+        const int turns =
+            fields<value_format> * turns_of<value_product<float, prefetcher>>(unit_.queries, plane.units());
+        prefetcher ahead(layer_.first, next_head, next, turns);
+        accumulate_in_place(plane_field<value_format, 0>{plane}, head, tile, states, ahead);
+        if constexpr (nibble_format<value_format>)
+          accumulate_in_place(plane_field<value_format, 1>{plane}, head, tile, states, ahead);
+        return;
       }
-      direct product{values,
-                     plane.width,
-                     scratch_.logits,
-                     scratch_.corrections,
-                     states,
-                     shape_.state_stride(),
-                     prefetcher(layer_.first, next_head, next, turns_of<direct>(unit_.queries, plane.width))};
-      run_product(product, unit_.queries);
-    } else {
-      value_pieces<float> values;
-      stage_values(plane, head, tile, scratch_.staged, values);
-      value_product<float, no_prefetch> product{
-          values, round_up(plane.width, lanes), scratch_.logits, scratch_.corrections, states, shape_.state_stride(),
-          {}};
-      run_product(product, unit_.queries);
     }
+    value_pieces<float> values;
+    convert_values(plane, head, tile, scratch_.converted, values);
+    value_product<float, no_prefetch> product{
+        values, round_up(plane.width, lanes), scratch_.logits, scratch_.corrections, states, shape_.state_stride(), {}};
+    run_product(product, unit_.queries);
+  }
+
+  template <int Field>
+  // NOLINTNEXTLINE(readability-non-const-parameter): the product writes to `states`
+  void accumulate_in_place(plane_field<value_format, Field> field, int head, const key_tile& tile, float* states,
+                           prefetcher& ahead) noexcept {
+    using code = typename plane_field<value_format, Field>::code;
+    value_pieces<code> values;
+    values.pieces = tile.pieces();
+    values.token_stride = field.plane.strides.token;
+    for (int index = 0; index < tile.piece_count; ++index)
+      values.first_row[index] = field.row(tile.pieces()[index].block, head, tile.pieces()[index].offset);
+    value_product<code, prefetcher> product{values,
+                                            field.width(),
+                                            scratch_.logits,
+                                            scratch_.corrections,
+                                            states + field.first_channel(),
+                                            shape_.state_stride(),
+                                            ahead};
+    run_product(product, unit_.queries);
+    ahead = product.prefetch;
   }
 
   [[nodiscard]] std::int32_t token_of(int query) const noexcept {
@@ -151,15 +201,16 @@ class worker {
     return scratch_.queries + (index * round_up(unit_.queries, most_rows) + query - lane) * shape_.key_stride() + lane;
   }
 
-  void read_queries(const shaped_tensor<const void>& queries, position_range visible_keys::* part) noexcept {
+  void read_queries(key_part part) noexcept {
+    const shaped_tensor<const void>& queries = is_sinks(part) ? arguments_.sink_queries : arguments_.queries;
     for (int query = 0; query < unit_.queries; ++query) {
       const std::int32_t token = token_of(query);
-      visible_[query] = visible_from(unit_.row.position(token), shape_.window, unit_.row.retention).*part;
+      visible_[query] = shape_.visible(unit_.row, unit_.first_query + query, part);
       for (int index = 0; index < unit_.heads; ++index) {
-        read_head(queries, unit_.row.first_token + token, head_of(index, query), {scratch_.staged, shape_.key_size});
+        read_head(queries, unit_.row.first_token + token, head_of(index, query), {scratch_.converted, shape_.key_size});
         float* packed = packed_query(index, query);
         for (std::int64_t i = 0; i < shape_.key_size; ++i)
-          packed[i * most_rows] = scratch_.staged[i] * arguments_.scale;
+          packed[i * most_rows] = scratch_.converted[i] * arguments_.scale;
       }
     }
   }

@@ -30,8 +30,31 @@ inline vec load(const bfloat16* codes) noexcept {
   return _mm256_castsi256_ps(
       _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 16));
 }
+inline __m128i load_bytes(const void* codes) noexcept { return _mm_loadl_epi64(static_cast<const __m128i*>(codes)); }
 inline vec load(const std::int8_t* codes) noexcept {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes))));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(codes)));
+}
+inline vec load(const nibble<0>* codes) noexcept {
+  return _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_slli_epi32(_mm256_cvtepi8_epi32(load_bytes(codes)), 28), 28));
+}
+inline vec load(const nibble<1>* codes) noexcept {
+  return _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_cvtepi8_epi32(load_bytes(codes)), 4));
+}
+inline vec load(const short_half* codes) noexcept {
+  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepu8_epi16(load_bytes(codes)), 7));
+}
+inline vec load(const short_scale* codes) noexcept {
+  return _mm256_mul_ps(load(&codes->units), splat(short_scale::unit));
+}
+inline vec load(const float8_e5m2* codes) noexcept {
+  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepu8_epi16(load_bytes(codes)), 8));
+}
+/// Shifted, these are halves 256 times too small, with the sign's copy in the top bit of the exponent. That
+/// bit must be set for NaN alone, whose seven ones carry into it.
+inline vec load(const float8_e4m3* codes) noexcept {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_bytes(codes)), 7);
+  const __m128i flip = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+  return _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(shifted, flip)), splat(256));
 }
 template <class Code>
 inline vec load(const Code* codes) noexcept {

@@ -34,9 +34,30 @@ inline vec load(const bfloat16* codes) noexcept {
   const __m512i words = _mm512_maskz_cvtepu16_epi32(all, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
   return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(all, words, 16));
 }
-inline vec load(const std::int8_t* codes) noexcept {
-  return _mm512_maskz_cvtepi32_ps(
-      all, _mm512_maskz_cvtepi8_epi32(all, _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
+inline __m128i load_bytes(const void* codes) noexcept { return _mm_loadu_si128(static_cast<const __m128i*>(codes)); }
+inline __m512i widened(const void* codes) noexcept { return _mm512_maskz_cvtepi8_epi32(all, load_bytes(codes)); }
+inline vec load(const std::int8_t* codes) noexcept { return _mm512_maskz_cvtepi32_ps(all, widened(codes)); }
+inline vec load(const nibble<0>* codes) noexcept {
+  return _mm512_maskz_permutexvar_ps(all, widened(codes),
+                                     _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1));
+}
+inline vec load(const nibble<1>* codes) noexcept {
+  return _mm512_maskz_cvtepi32_ps(all, _mm512_maskz_srai_epi32(all, widened(codes), 4));
+}
+inline vec load(const short_half* codes) noexcept {
+  return _mm512_maskz_cvtph_ps(all, _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_bytes(codes)), 7));
+}
+inline vec load(const short_scale* codes) noexcept {
+  return _mm512_mul_ps(load(&codes->units), splat(short_scale::unit));
+}
+inline vec load(const float8_e5m2* codes) noexcept {
+  return _mm512_maskz_cvtph_ps(all, _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_bytes(codes)), 8));
+}
+/// As in avx2.hpp.
+inline vec load(const float8_e4m3* codes) noexcept {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_bytes(codes)), 7);
+  const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+  return _mm512_mul_ps(_mm512_maskz_cvtph_ps(all, _mm256_xor_si256(shifted, flip)), splat(256));
 }
 template <class Code>
 inline vec load(const Code* codes) noexcept {

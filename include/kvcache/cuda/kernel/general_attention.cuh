@@ -50,24 +50,26 @@ class general_attention {
       shared_.maximum[thread_index()] = initial_maximum;
       shared_.sum[thread_index()] = 0;
     }
-    attend_keys(true);
-    attend_keys(false);
+#pragma unroll 1
+    for (int part = 0; part < (staged_storage<typename Layer::storage> ? 4 : 2); ++part)
+      attend_keys(static_cast<key_part>(part));
     __syncthreads();
     for (int query = warp_index(); query < queries_; query += block_warps)
       piece_.hand_in(job_, query, shared_.maximum[query], shared_.sum[query], &sums_[query * job_.value_size]);
   }
 
  private:
-  __device__ void attend_keys(bool sinks) {
-    const position_range keys = piece_.keys(job_, sinks);
+  __device__ void attend_keys(key_part part) {
+    const position_range keys = piece_.keys(job_, part);
     if (keys.empty()) return;
-    read_queries(sinks);
+    read_queries(part);
     for (int first = first_strip_key(keys); first < keys.end; first += step_keys) {
       __syncthreads();
       if (const int key = first + thread_index(); thread_index() < step_keys) {
-        shared_.keys[thread_index()] = keys.contains(key) ? locate(layer_, job_, piece_.tile.row.table_row,
-                                                                   key / layer_.block_size, key % layer_.block_size)
-                                                          : key_run{};
+        shared_.keys[thread_index()] = keys.contains(key)
+                                           ? locate(layer_, job_, piece_.tile.row.table_row, key / layer_.block_size,
+                                                    key % layer_.block_size, is_staged(part))
+                                           : key_run{};
       }
       __syncthreads();
       score();
@@ -78,14 +80,13 @@ class general_attention {
     }
   }
 
-  __device__ void read_queries(bool sinks) {
-    const auto& tensor = sinks ? job_.arguments.sink_queries : job_.arguments.queries;
+  __device__ void read_queries(key_part part) {
+    const auto& tensor = is_sinks(part) ? job_.arguments.sink_queries : job_.arguments.queries;
     for (int query = warp_index(); query < queries_; query += block_warps) {
       const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
       for (int i = lane_index(); i < layer_.key_size(); i += warp_threads)
         query_values_[query * layer_.key_size() + i] = tensor.get(place.token, place.head, i) * job_.arguments.scale;
-      const visible_keys visible = job_.visible_to(piece_.tile, query);
-      if (lane_index() == 0) shared_.visible[query] = sinks ? visible.sinks : visible.recent;
+      if (lane_index() == 0) shared_.visible[query] = job_.visible_to(piece_.tile, query, part);
     }
   }
 

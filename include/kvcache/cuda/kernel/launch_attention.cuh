@@ -46,28 +46,36 @@ void launch_attention(void (*kernel)(Layer, attention_job), const Layer& layer, 
 }
 
 template <class Storage, int Width>
-inline constexpr int token_bytes =
-    Width * int{sizeof(typename Storage::first_format::code) + sizeof(typename Storage::second_format::code)};
+inline constexpr int token_bytes = 2 * Width / operands<typename Storage::first_format>::packing +
+                                   2 * Width / operands<typename Storage::second_format>::packing;
 
 /// For decoding, which waits on memory: lone warps that never wait for each other, 8 KiB a step.
 template <class Storage, int Width>
-inline constexpr tuning narrow{.width = Width,
-                               .warps = 1,
-                               .tiles = 1,
-                               .step_keys = greater(8192 / token_bytes<Storage, Width> / strip_keys, 1) * strip_keys,
-                               .stages = 3};
+inline constexpr tuning narrow{
+    .width = Width,
+    .warps = 1,
+    .tiles = 1,
+    .step_keys = lesser(greater(8192 / token_bytes<Storage, Width> / strip_keys, 1), 4) * strip_keys,
+    .stages = 3};
 
 /// For prefill, which waits on arithmetic: as many queries for each key as registers allow.
 template <int Width>
 inline constexpr tuning wide{
     .width = Width, .warps = 4, .tiles = Width <= 128 ? 2 : 1, .step_keys = Width <= 64 ? 64 : 32, .stages = 2};
 
+/// Whether `data` is a run of whole 16-byte chunks in every head of every block.
+template <class T>
+[[nodiscard]] bool is_aligned(const T* data, const plane_strides& strides) noexcept {
+  constexpr std::int64_t chunk = sizeof(uint4) / sizeof(T);
+  return reinterpret_cast<std::uintptr_t>(data) % sizeof(uint4) == 0 && strides.head % chunk == 0 &&
+         strides.block % chunk == 0;
+}
+
 template <class Format>
 [[nodiscard]] bool has_aligned_rows(const plane_view<Format>& plane) noexcept {
-  constexpr std::int64_t chunk = sizeof(uint4) / sizeof(typename Format::code);
-  const plane_strides& strides = plane.strides;
-  return strides.channel == 1 && reinterpret_cast<std::uintptr_t>(plane.codes) % sizeof(uint4) == 0 &&
-         strides.token % chunk == 0 && strides.head % chunk == 0 && strides.block % chunk == 0;
+  return plane.strides.channel == 1 && plane.strides.token * std::int64_t{sizeof(*plane.codes)} % 16 == 0 &&
+         is_aligned(plane.codes, plane.strides) && is_aligned(plane.scales, plane.scale_strides) &&
+         (!scaled_format<Format> || plane.scale_strides.token == 1);
 }
 
 /// False, having launched nothing, unless the tuned kernels of this width suit the layer and the GPU.
@@ -101,7 +109,7 @@ void launch_best(const Layer& layer, const attention_job& job, const row_choice&
     // Float queries ask for float accuracy, which tensor cores do not have.
     const bool suits = job.arguments.queries.type != element_type::f32 && layer.block_size >= strip_keys &&
                        (layer.block_size & (layer.block_size - 1)) == 0 && has_aligned_rows(layer.first) &&
-                       has_aligned_rows(layer.second);
+                       has_aligned_rows(layer.second) && layer.staging.part_tokens % strip_keys == 0;
     if (suits && (launch_tuned<64>(layer, job, choice, stream) || launch_tuned<128>(layer, job, choice, stream) ||
                   launch_tuned<256>(layer, job, choice, stream)))
       return;

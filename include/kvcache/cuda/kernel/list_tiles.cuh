@@ -86,10 +86,13 @@ __global__ void __launch_bounds__(block_threads)
     tile.first_token = static_cast<int>(first / job.group_size);
     tile.first_query = static_cast<int>(first % job.group_size);
     tile.queries = static_cast<int>(lesser(std::int64_t{tile.row.tokens} * job.group_size - first, job.tile_queries));
-    const visible_keys oldest = job.visible_to(tile, 0);
-    const visible_keys newest = job.visible_to(tile, tile.queries - 1);
-    tile.keys = {key_numbers(table, block_size, tile.row.table_row, {oldest.sinks.begin, newest.sinks.end}, work),
-                 key_numbers(table, block_size, tile.row.table_row, {oldest.recent.begin, newest.recent.end}, work)};
+#pragma unroll 1
+    for (int number = 0; number < (job.staged_block != 0 ? 4 : 2); ++number) {
+      const auto part = static_cast<key_part>(number);
+      const position_range positions{job.visible_to(tile, 0, part).begin,
+                                     job.visible_to(tile, tile.queries - 1, part).end};
+      tile.keys[number] = key_numbers(table, block_size, tile.row.table_row, positions, work);
+    }
     work.tiles[index] = tile;
     return job.cost_of(tile);
   });

@@ -22,20 +22,24 @@ template <class Layer, tuning Tuning>
 class tuned_attention {
   using key_format = typename Layer::storage::first_format;
   using value_format = typename Layer::storage::second_format;
-  using key_operand = operands<key_format>;
 
   static constexpr int width = Tuning.width;
   static constexpr int tiles = Tuning.tiles;
   static constexpr int stages = Tuning.stages;
   static constexpr int queries = 16 * tiles * Tuning.warps;
   static constexpr int slices = width / 16;
-  static constexpr int strips = Tuning.step_keys / strip_keys;
 
-  using logits_type = warp_matrix<tiles, 2 * strips>;
+  using softmax_type = warp_softmax<value_format, width, tiles>;
 
+  template <class KeyFormat, int Keys>
   struct stage {
-    shared_plane<key_format, width, Tuning.step_keys> keys;
-    shared_plane<value_format, width, Tuning.step_keys> values;
+    static constexpr bool is_staged = !std::is_same_v<KeyFormat, key_format>;
+    static constexpr int strips = Keys / strip_keys;
+    using key_operand = operands<KeyFormat>;
+    using logits_type = warp_matrix<tiles, 2 * strips>;
+
+    shared_plane<KeyFormat, width, Keys> keys;
+    shared_plane<value_format, width, Keys> values;
     std::int32_t positions[strips];  // of each strip's first key
   };
 
@@ -51,7 +55,8 @@ class tuned_attention {
 
   struct shared_state {
     union {
-      stage ring[stages];
+      stage<key_format, Tuning.step_keys> ring[stages];
+      stage<f16, strip_keys> staged_ring[stages];  // for the few keys that a staged format has in f16
       result_row results[Tuning.warps][8];
     };
     fragment query_fragments[tiles][slices][Tuning.warps * warp_threads];  // each thread's own
@@ -72,7 +77,11 @@ class tuned_attention {
 
   __device__ void run() {
 #pragma unroll 1
-    for (int part = 0; part < 2; ++part) attend_keys(part == 0);
+    for (int part = 0; part < 2; ++part) attend_keys(static_cast<key_part>(part), shared_.ring);
+    if constexpr (staged_format<key_format>) {
+#pragma unroll 1
+      for (int part = 2; part < 4; ++part) attend_keys(static_cast<key_part>(part), shared_.staged_ring);
+    }
     write_results();
   }
 
@@ -82,29 +91,30 @@ class tuned_attention {
 
   /// The tile's number for one of this lane's rows.
   [[nodiscard]] __device__ static int query_of(int row) noexcept {
-    return (Tuning.warps == 1 ? 0 : warp_index() * 16 * tiles) + logits_type::row_of(row);
+    return (Tuning.warps == 1 ? 0 : warp_index() * 16 * tiles) + 8 * row + quad_index();
   }
 
-  __device__ void attend_keys(bool sinks) {
-    const position_range keys = piece_.keys(job_, sinks);
+  template <class Stage>
+  __device__ void attend_keys(key_part part, Stage* ring) {
+    constexpr int keys_a_step = Stage::strips * strip_keys;
+    const position_range keys = piece_.keys(job_, part);
     if (keys.empty()) return;
     const std::int32_t table_row = piece_.tile.row.table_row;
     int first = first_strip_key(keys);
 
     __syncthreads();
 #pragma unroll 1
-    for (int ahead = 0; ahead < stages - 1; ++ahead)
-      fetch(shared_.ring[ahead], table_row, keys, first + ahead * step_keys);
-    read_queries(sinks);
+    for (int ahead = 0; ahead < stages - 1; ++ahead) fetch(ring[ahead], table_row, keys, first + ahead * keys_a_step);
+    read_queries<typename Stage::key_operand>(part);
 
 #pragma unroll 1
-    for (int current = 0; first < keys.end; first += step_keys, current = (current + 1) % stages) {
+    for (int current = 0; first < keys.end; first += keys_a_step, current = (current + 1) % stages) {
       await_copies<stages - 2>();
       __syncthreads();
-      fetch(shared_.ring[(current + stages - 1) % stages], table_row, keys, first + (stages - 1) * step_keys);
+      fetch(ring[(current + stages - 1) % stages], table_row, keys, first + (stages - 1) * keys_a_step);
 
-      stage& step = shared_.ring[current];
-      logits_type logits;
+      const Stage& step = ring[current];
+      typename Stage::logits_type logits;
       score(logits, step);
       scale(logits, step);
       mask(logits, step);
@@ -113,18 +123,24 @@ class tuned_attention {
   }
 
   /// Starts to copy the step that begins at key number `first`, if there is one.
-  __device__ void fetch(stage& step, std::int32_t table_row, position_range keys, int first) noexcept {
+  template <class Stage>
+  __device__ void fetch(Stage& step, std::int32_t table_row, position_range keys, int first) noexcept {
     const int block_shift = __ffs(layer_.block_size) - 1;
 #pragma unroll 1
-    for (int strip = 0; strip < strips && first < keys.end; ++strip) {
+    for (int strip = 0; strip < Stage::strips && first < keys.end; ++strip) {
       const int key = first + strip * strip_keys;
-      const key_run run = key < keys.end
-                              ? locate(layer_, job_, table_row, key >> block_shift, key & (layer_.block_size - 1))
-                              : key_run{};
+      const key_run run = key < keys.end ? locate(layer_, job_, table_row, key >> block_shift,
+                                                  key & (layer_.block_size - 1), Stage::is_staged)
+                                         : key_run{};
       const bool is_held = run.place.is_held();
-      const token_place place = is_held ? run.place : token_place{block_id{0}, 0};
+      const token_place place = is_held ? run.place : token_place{block_id{0}, 0, block_id{0}};
       const position_range present{keys.begin - key, is_held ? keys.end - key : 0};
-      step.keys.template fill<threads>(strip, layer_.first, place, piece_.kv_head, present);
+      if constexpr (Stage::is_staged) {
+        const token_place staged{place.staged, place.offset & (layer_.staging.part_tokens - 1)};
+        step.keys.template fill<threads>(strip, layer_.staging.keys, staged, piece_.kv_head, present);
+      } else {
+        step.keys.template fill<threads>(strip, layer_.first, place, piece_.kv_head, present);
+      }
       step.values.template fill<threads>(strip, layer_.second, place, piece_.kv_head, present);
       if (thread_index() == 0) step.positions[strip] = is_held ? run.position : nowhere;
     }
@@ -132,29 +148,32 @@ class tuned_attention {
   }
 
   /// Rows past the tile's last query repeat it, and are never written out.
-  __device__ void read_queries(bool sinks) {
-    const auto& tensor = sinks ? job_.arguments.sink_queries : job_.arguments.queries;
+  template <class KeyOperand>
+  __device__ void read_queries(key_part part) {
+    const auto& tensor = is_sinks(part) ? job_.arguments.sink_queries : job_.arguments.queries;
 #pragma unroll 1
-    for (int row = 0; row < logits_type::lane_rows; ++row) {
+    for (int row = 0; row < softmax_type::lane_rows; ++row) {
       const int query = lesser(query_of(row), piece_.tile.queries - 1);
-      const visible_keys visible = job_.visible_to(piece_.tile, query);
-      if (first_column() == 0) shared_.visible[query_of(row)] = sinks ? visible.sinks : visible.recent;
+      if (first_column() == 0) shared_.visible[query_of(row)] = job_.visible_to(piece_.tile, query, part);
 
       const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
       tensor.visit(place.token, place.head, [&](const auto* values) {
 #pragma unroll 4
         for (int i = 0; i < 2 * slices; ++i) {
           const auto value = [&](int column) {
-            return static_cast<float>(values[key_operand::channel(i / 2, i % 2, first_column() + column)]);
+            return static_cast<float>(
+                values[KeyOperand::template channel<width>(i / 2, i % 2, first_column() + column)]);
           };
           shared_.query_fragments[row / 2][i / 2][thread_index()].words[i % 2 * 2 + row % 2] =
-              pack<typename key_operand::type>(value(0), value(1));
+              pack<typename KeyOperand::type>(value(0), value(1));
         }
       });
     }
   }
 
-  __device__ void score(logits_type& logits, stage& step) noexcept {
+  template <class Logits, class Stage>
+  __device__ void score(Logits& logits, const Stage& step) noexcept {
+    using key_operand = typename Stage::key_operand;
 #pragma unroll
     for (int chunks = 0; chunks < slices / key_operand::packing; ++chunks) {
       fragment query[key_operand::packing][tiles];
@@ -164,13 +183,14 @@ class tuned_attention {
             shared_.query_fragments[i % tiles][chunks * key_operand::packing + i / tiles][thread_index()];
       }
 #pragma unroll
-      for (int strip = 0; strip < strips; ++strip) {
+      for (int strip = 0; strip < Stage::strips; ++strip) {
         std::uint32_t words[4];
         step.keys.template load<false>(words, strip, chunks);
 #pragma unroll
         for (int i = 0; i < 2 * key_operand::packing; ++i) {
-          const std::uint32_t low = key_operand::pair(words[i % 2], i / 2);
-          const std::uint32_t high = key_operand::pair(words[i % 2 + 2], i / 2);
+          const std::uint32_t low = step.keys.key_pair(words[i % 2], strip, chunks * key_operand::packing + i / 2, 0);
+          const std::uint32_t high =
+              step.keys.key_pair(words[i % 2 + 2], strip, chunks * key_operand::packing + i / 2, 1);
 #pragma unroll
           for (int tile = 0; tile < tiles; ++tile) {
             multiply_add<typename key_operand::type>(logits.fragments[tile][2 * strip + i % 2],
@@ -182,17 +202,18 @@ class tuned_attention {
   }
 
   /// Calls `visit(logit, row, key)` for each of this lane's logits.
-  template <class Visit>
-  __device__ static void for_each(logits_type& logits, Visit visit) noexcept {
+  template <class Logits, class Visit>
+  __device__ static void for_each(Logits& logits, Visit visit) noexcept {
 #pragma unroll
-    for (int i = 0; i < logits_type::lane_rows * logits_type::lane_columns; ++i) {
-      const int row = i / logits_type::lane_columns;
-      const int column = i % logits_type::lane_columns;
-      visit(logits(row, column), row, logits_type::column_of(column));
+    for (int i = 0; i < Logits::lane_rows * Logits::lane_columns; ++i) {
+      const int row = i / Logits::lane_columns;
+      const int column = i % Logits::lane_columns;
+      visit(logits(row, column), row, Logits::column_of(column));
     }
   }
 
-  __device__ void scale(logits_type& logits, const stage& step) const noexcept {
+  template <class Logits, class Stage>
+  __device__ void scale(Logits& logits, const Stage& step) const noexcept {
     for_each(logits, [&](float& logit, int /*row*/, int key) { logit *= job_.arguments.scale * step.keys.scale(key); });
     const float cap = job_.arguments.soft_cap;
     if (cap == 0) return;
@@ -202,7 +223,8 @@ class tuned_attention {
     });
   }
 
-  __device__ void mask(logits_type& logits, const stage& step) const noexcept {
+  template <class Logits, class Stage>
+  __device__ void mask(Logits& logits, const Stage& step) const noexcept {
     const position_range seen_by_all{shared_.visible[queries - 1].begin, shared_.visible[0].end};
     bool is_plain = true;
 #pragma unroll
@@ -219,7 +241,7 @@ class tuned_attention {
   __device__ void write_results() {
     result_row* rows = shared_.results[warp_index()];
 #pragma unroll
-    for (int row = 0; row < logits_type::lane_rows; ++row) {
+    for (int row = 0; row < softmax_type::lane_rows; ++row) {
       __syncthreads();
       result_row& mine = rows[quad_index()];
       const float sum = softmax_.sum(row);
@@ -235,8 +257,6 @@ class tuned_attention {
         piece_.hand_in(job_, first + i, rows[i].maximum, rows[i].sum, rows[i].values);
     }
   }
-
-  using softmax_type = warp_softmax<value_format, width, tiles>;
 
   const Layer& layer_;
   const attention_job& job_;

@@ -27,11 +27,10 @@ struct warp_matrix {
 
   float fragments[Tiles][Groups][4]{};
 
-  /// One of the calling lane's elements, and its place in the whole.
+  /// One of the calling lane's elements, and its column in the whole.
   __device__ float& operator()(int row, int column) noexcept {
     return fragments[row / 2][column / 2][row % 2 * 2 + column % 2];
   }
-  [[nodiscard]] __device__ static int row_of(int row) noexcept { return 8 * row + quad_index(); }
   [[nodiscard]] __device__ static int column_of(int column) noexcept {
     return column / 2 * 8 + first_column() + column % 2;
   }
@@ -67,7 +66,7 @@ class warp_softmax {
     return scaled_format<Format> ? values_(row, column) / headroom * unit_ : values_(row, column);
   }
   [[nodiscard]] __device__ static int channel_of(int column) noexcept {
-    return operand::channel(column / 4, column / 2 % 2, first_column() + column % 2);
+    return operand::template channel<Width>(column / 4, column / 2 % 2, first_column() + column % 2);
   }
 
  private:
@@ -80,7 +79,7 @@ class warp_softmax {
     const float old_unit = unit_;
     if constexpr (scaled_format<Format>) {
 #pragma unroll
-      for (int key = 0; key < 2 * Groups; ++key) unit_ = ::fmaxf(unit_, values.scale(logits.column_of(key)));
+      for (int key = 0; key < 2 * Groups; ++key) unit_ = ::fmaxf(unit_, ::fabsf(values.scale(logits.column_of(key))));
       unit_ = reduce_quad(unit_, take_greater());
     }
     const float per_unit = scaled_format<Format> ? __fdividef(1, unit_) : 1;

@@ -45,24 +45,25 @@ struct attention_job {
   int group_size;
   int value_size;
   int window;
+  int staged_block;
   int tile_queries = 0;
   int step_keys = 0;
 
   [[nodiscard]] __device__ int steps_in(position_range keys) const noexcept {
     return keys.empty() ? 0 : ceil_div(keys.end - first_strip_key(keys), step_keys);
   }
-  /// Starting and finishing a tile costs about a step.
+  /// Starting and finishing a tile costs about a step, which also takes the staged keys.
   [[nodiscard]] __device__ int cost_of(const query_tile& tile) const noexcept {
-    return steps_in(tile.keys.sinks) + steps_in(tile.keys.recent) + 1;
+    return steps_in(tile.keys[0]) + steps_in(tile.keys[1]) + 1;
   }
 
   [[nodiscard]] __device__ query_place place_of(const query_tile& tile, int kv_head, int query) const noexcept {
     const int number = tile.first_query + query;
     return {tile.row.first_token + tile.first_token + number / group_size, kv_head * group_size + number % group_size};
   }
-  [[nodiscard]] __device__ visible_keys visible_to(const query_tile& tile, int query) const noexcept {
+  [[nodiscard]] __device__ position_range visible_to(const query_tile& tile, int query, key_part part) const noexcept {
     const int token = tile.first_token + (tile.first_query + query) / group_size;
-    return visible_from(tile.row.position(token), window, tile.row.retention);
+    return visible_part(part, tile.row.position(token), window, tile.row.retention, staged_block);
   }
 
   [[nodiscard]] KVCACHE_HOST_DEVICE int partial_floats() const noexcept {
@@ -91,10 +92,11 @@ struct piece {
   int end_step;
   bool is_whole;
 
-  /// Its share of the tile's sinks, whose steps come first, or of its other keys.
-  [[nodiscard]] __device__ position_range keys(const attention_job& job, bool sinks) const noexcept {
-    const position_range all = sinks ? tile.keys.sinks : tile.keys.recent;
-    const int skipped = sinks ? 0 : job.steps_in(tile.keys.sinks);
+  /// Its share of one part of the tile's keys.
+  [[nodiscard]] __device__ position_range keys(const attention_job& job, key_part part) const noexcept {
+    const position_range all = tile.keys[static_cast<int>(part)];
+    if (is_staged(part)) return end_step == job.cost_of(tile) ? all : position_range{};
+    const int skipped = part == key_part::sinks ? 0 : job.steps_in(tile.keys[0]);
     const int first = greater(first_step - skipped, 0);
     const int end = lesser(end_step - skipped, job.steps_in(all));
     if (first >= end) return {};
@@ -192,9 +194,11 @@ struct key_run {
 
 template <class Layer>
 [[nodiscard]] __device__ key_run locate(const Layer& layer, const attention_job& job, std::int32_t table_row,
-                                        int entry_index, int offset) noexcept {
+                                        int entry_index, int offset, bool is_staged) noexcept {
   const table_entry entry = layer.table.entry(table_row, entry_index);
-  if (layer.has(entry.block)) return {{entry.block, offset}, entry.first_position + offset};
+  key_run run{{entry.block, offset}, entry.first_position + offset};
+  if (is_staged) run.place.staged = layer.staged_block(table_row, run.position);
+  if (layer.has(entry.block) && (!is_staged || layer.has(run.place.staged))) return run;
   *job.work.found = fault::missing_key;
   return {};
 }

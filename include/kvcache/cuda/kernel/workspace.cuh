@@ -14,9 +14,9 @@ struct query_tile {
   int first_token;  ///< In the row.
   int first_query;  ///< In that token's group.
   int queries;
-  /// All that any of them sees. These are not positions but *key numbers*, which count the tokens of the
+  /// [key_part]: all that any of them sees. These are not positions but *key numbers*, which count the tokens of the
   /// table row's blocks in order, and so skip no hole.
-  visible_keys keys;
+  position_range keys[4];
 };
 
 /// A tile that one thread block began and the next ones continue.

@@ -3,7 +3,7 @@
 #include <kvcache/kvcache.hpp>
 
 struct prefix_cache::state {
-  kvcache::cache<kvcache::kv<kvcache::int8>> cache{
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache{
       {.model = {.layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 32}, .pool_bytes = 1 << 20}};
 };
 

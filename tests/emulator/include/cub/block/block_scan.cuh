@@ -22,7 +22,7 @@ class BlockScan {
   }
 
  private:
-  [[nodiscard, gnu::no_sanitize("address", "undefined")]] T sum_of_first(unsigned count) const {
+  [[nodiscard]] __attribute__((no_sanitize("address", "undefined"))) T sum_of_first(unsigned count) const {
     T sum = 0;
     for (unsigned i = 0; i < count; ++i) sum += inputs_[i];
     return sum;

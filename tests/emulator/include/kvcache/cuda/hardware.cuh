@@ -14,10 +14,7 @@ inline void* shared_memory() noexcept { return emulator::dynamic_shared_memory()
 
 inline float fast_exp2(float x) noexcept { return x < -126 ? 0 : std::exp2(x); }
 
-template <int Bytes>
-void copy_async(void* to, const void* from, bool is_present) noexcept {
-  emulator::start_copy(to, from, Bytes, is_present);
-}
+inline void copy_async(void* to, const void* from, int read) noexcept { emulator::start_copy(to, from, read); }
 
 inline void commit_copies() noexcept { emulator::commit_copies(); }
 
@@ -41,8 +38,8 @@ std::uint32_t pack(float low, float high) noexcept {
   return emulator::pack(low, high, std::is_same_v<Operand, half>);
 }
 
-inline std::uint32_t subtract_halves(std::uint32_t a, std::uint32_t b) noexcept {
-  return emulator::subtract_halves(a, b);
+inline std::uint32_t multiply_add_halves(std::uint32_t a, std::uint32_t b, std::uint32_t c) noexcept {
+  return emulator::multiply_add_halves(a, b, c);
 }
 
 }  // namespace kvcache::detail::cuda

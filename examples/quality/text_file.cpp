@@ -1,0 +1,51 @@
+#include "quality/text_file.hpp"
+
+#include <iconv.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <memory>
+#include <stdexcept>
+
+namespace quality {
+namespace {
+
+/// A character that is cut off at the end is dropped.
+std::string to_utf8(std::string bytes, const std::string& path) {
+  const bool is_wide = bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF");
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(::iconv_open("UTF-8", is_wide ? "UTF-16" : "UTF-8"),
+                                                          ::iconv_close);
+  std::string text(2 * bytes.size(), '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  if (::iconv(converter.get(), &from, &unread, &to, &room) == SIZE_MAX && errno != EINVAL) {
+    throw std::runtime_error(path + " is not UTF-8 or UTF-16 text, at byte " + std::to_string(bytes.size() - unread) +
+                             ": save it as UTF-8");
+  }
+  text.resize(text.size() - room);
+  if (text.find('\0') != std::string::npos)
+    throw std::runtime_error(path + " is not text, since it has a zero byte: save it as UTF-8");
+  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
+}
+
+}  // namespace
+
+std::string read_text(const std::string& path, std::size_t most_bytes) {
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes;
+  for (char byte = 0; bytes.size() < most_bytes && file.get(byte);) bytes += byte;
+  if (!file.is_open() || file.bad()) throw std::runtime_error("cannot read " + path + ": " + std::strerror(errno));
+
+  std::string text;
+  char previous = 0;
+  for (const char byte : to_utf8(std::move(bytes), path)) {
+    if (byte != '\n' || previous != '\r') text += byte == '\r' ? '\n' : byte;
+    previous = byte;
+  }
+  return text;
+}
+
+}  // namespace quality

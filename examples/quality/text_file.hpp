@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace quality {
+
+/// About the first `most_bytes` of a file in UTF-8, or in UTF-16 with a byte-order mark, as UTF-8 with
+/// line feeds and no mark.
+[[nodiscard]] std::string read_text(const std::string& path, std::size_t most_bytes);
+
+}  // namespace quality

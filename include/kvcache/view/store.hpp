@@ -1,0 +1,105 @@
+#pragma once
+
+// The steps of `write` that the back ends share. Each stores one unit, and touches no other's bytes.
+
+#include <cstring>
+
+#include "kvcache/storage/quantize.hpp"
+#include "kvcache/view/batch_view.hpp"
+#include "kvcache/view/layer_view.hpp"
+#include "kvcache/view/tensor.hpp"
+
+namespace kvcache::detail {
+
+/// `values` are one token and head, and `scale` is theirs if the format has one.
+template <class Format, class T>
+KVCACHE_HOST_DEVICE void store_unit(const plane_view<Format>& plane, token_place place, int head, int unit,
+                                    const T* values, [[maybe_unused]] float scale) noexcept {
+  const auto value = [&](int channel) { return channel < plane.width ? static_cast<float>(values[channel]) : 0.0F; };
+  auto* target = plane.unit(place.block, head, place.offset, unit);
+  if constexpr (grouped_format<Format>) {
+    float group[std::size_t{Format::channels}];
+    for (int i = 0; i < Format::channels; ++i) group[i] = value(unit * Format::channels + i);
+    const typename Format::code code = Format::encode(group);
+    std::memcpy(target, &code, sizeof code);
+  } else if constexpr (nibble_format<Format>) {
+    *target = join_nibbles(quantize<Format>(value(unit), scale), quantize<Format>(value(unit + plane.units()), scale));
+  } else {
+    *target = quantize<Format>(static_cast<float>(values[unit]), scale);
+  }
+}
+
+/// Where the batch's `token` is staged, or would be at another `offset` of its block.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE token_place staged_place(const Layer& layer, const batch_view& batch,
+                                                           std::int64_t token, int offset) noexcept {
+  const int part_tokens = layer.staging.part_tokens;
+  const std::int64_t slot = batch.slot(token, layer.staging.group + offset / part_tokens);
+  return {static_cast<block_id>(slot / layer.block_size), offset % part_tokens};
+}
+
+/// Calls `write(plane, place, tensor)` for each plane that a token is written to.
+#ifdef __NVCC__  // `write` is for the host or the device, as its caller is.
+#pragma nv_exec_check_disable
+#endif
+template <class Layer, class Write>
+KVCACHE_HOST_DEVICE void for_each_plane(const Layer& layer, const batch_view& batch,
+                                        const plane_tensors<const void>& planes, std::int64_t token,
+                                        const Write& write) {
+  constexpr bool is_latent = Layer::storage::is_latent;
+  const std::int64_t slot = batch.slot(token, layer.group);
+  const token_place place{static_cast<block_id>(slot / layer.block_size), static_cast<int>(slot % layer.block_size)};
+  write(layer.value_plane(), place, is_latent ? planes.first : planes.second);
+  if constexpr (staged_storage<typename Layer::storage>) {
+    write(layer.staging.keys, staged_place(layer, batch, token, place.offset),
+          is_latent ? planes.second : planes.first);
+  } else {
+    write(layer.key_plane(), place, is_latent ? planes.second : planes.first);
+  }
+}
+
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE bool fills_block(const Layer& layer, const batch_view& batch,
+                                                   std::int64_t token) noexcept {
+  const std::int64_t slot = batch.slot(token, layer.group);
+  return slot >= 0 && slot / layer.block_size < layer.blocks && slot % layer.block_size == layer.block_size - 1;
+}
+
+/// Quantizes the staged keys of the block that the batch's `token` fills. If a truncation reopens the
+/// block, that happens again from the same staged keys.
+template <class Layer>
+KVCACHE_HOST_DEVICE void seal_unit(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
+                                   int unit) noexcept {
+  using format = key_format_of<typename Layer::storage>;
+  const plane_view<format>& plane = layer.key_plane();
+  const auto& staged = layer.staging.keys;
+  const auto block = static_cast<block_id>(batch.slot(token, layer.group) / layer.block_size);
+  for (int channel = unit; channel < plane.width; channel += plane.units()) {
+    const auto for_each_key = [&](const auto& visit) {
+      for (int first = 0; first < layer.block_size; first += layer.staging.part_tokens) {
+        const half* key = staged.row(staged_place(layer, batch, token, first).block, head, 0) + channel;
+        for (int i = 0; i < layer.staging.part_tokens; ++i)
+          visit(first + i, static_cast<float>(key[i * staged.strides.token]));
+      }
+    };
+    float least = 1e5F;
+    float most = -1e5F;
+    bool are_finite = true;
+    for_each_key([&](int /*offset*/, float key) {
+      least = lesser(least, key);
+      most = greater(most, key);
+      are_finite = are_finite && is_finite_rank(magnitude_rank(key));
+    });
+
+    const auto range = channel_range<format>::covering(least, most, are_finite);
+    const std::int64_t index = plane.scale_strides.at(block, head, 0) + channel;
+    plane.scales[index] = range.step;
+    plane.centres[index] = range.centre;
+    for_each_key([&](int offset, float key) {
+      auto& code = *plane.unit(block, head, offset, unit);
+      code = channel == unit ? range.quantize(key) : join_nibbles(code, range.quantize(key));
+    });
+  }
+}
+
+}  // namespace kvcache::detail
