@@ -15,8 +15,10 @@ async def install(prefix: Path, specs: list[str]) -> None:
     names = {spec.partition("=")[0] for spec in specs}
     solved = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
     wanted = [record for record in solved if record.name.normalized in names]
-    # Declaring the prefix empty keeps what an earlier call put there.
-    await rattler.install(wanted, prefix, installed_packages=[], show_progress=False)
+    # The prefix ends up with exactly the packages that are listed.
+    present = [rattler.PrefixRecord.from_path(file) for file in prefix.glob("conda-meta/*.json")]
+    kept = [record for record in present if record.name.normalized not in names]
+    await rattler.install([*kept, *wanted], prefix, show_progress=False)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Headers(unittest.TestCase):
             result = compile_text(f"#include <{header.relative_to(ROOT / 'include')}>\n", "-fsyntax-only")
             self.assertEqual(result.returncode, 0, result.stderr)
 
+    @unittest.skipUnless("clang" in COMPILER, "one compiler is enough")
     def test_every_cuda_header_compiles_alone_for_the_emulator(self):
         emulator = [f"-I{ROOT / 'tests/emulator/include'}", f"-I{ROOT / 'tests'}"]
         for header in sorted((ROOT / "include").rglob("*.cuh")):

@@ -120,8 +120,9 @@ class prefetcher {
   }
 
  private:
+  /// Always inlined, or g++ would drop the call as having no effect.
   template <class Format>
-  static void fetch_scales([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] const tile_piece& piece,
+  [[gnu::always_inline]] static void fetch_scales([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] const tile_piece& piece,
                            [[maybe_unused]] int head) noexcept {
     if constexpr (scaled_format<Format> || staged_format<Format>) {
       const std::int64_t first = plane.scale_strides.at(piece.block, head, piece.offset);
