@@ -61,6 +61,21 @@ TEST_CASE_METHOD(prepared, "what only a kernel can see is skipped, and reported 
   CHECK_NOTHROW(attend({.tokens = 1, .length = 3}));
 }
 
+TEST_CASE_METHOD(cuda_device, "a bad slot for a staged key is refused by both back ends") {
+  const kvcache::cache_config config{.model = model, .pool_bytes = 1 << 16};
+  const std::vector<std::int64_t> slots{31, std::int64_t{1} << 40};
+  const std::vector<float> values(64);
+  const cuda_cache<kvcache::int8> on_device(config);
+  kvcache::write(context, on_device.view().layer(0), {.slots = upload(slots), .groups = 2}, upload(values),
+                 upload(values));
+  CHECK_THROWS_WITH(context.synchronize(), ContainsSubstring("skipped a slot"));
+
+  const kvcache::cache<kvcache::kv<kvcache::int8>> on_host(config);
+  kvcache::cpu_context cpu(1);
+  CHECK_THROWS_WITH(kvcache::write(cpu, on_host.view().layer(0), {.slots = slots, .groups = 2}, values, values),
+                    ContainsSubstring("a slot for the staged key of token 0"));
+}
+
 TEMPLATE_TEST_CASE("CPU and CUDA write store the same bytes", "", kvcache::f32, kvcache::f16, kvcache::bf16,
                    kvcache::int8, kvcache::int4, kvcache::fp8_e4m3, kvcache::fp8_e5m2,
                    kvcache::unscaled<kvcache::fp8_e4m3>, formats::rotated<formats::q4_0>) {

@@ -74,5 +74,23 @@ TEST_CASE("a NaN or an infinity never reaches another sequence") {
   run.step();
 }
 
+TEST_CASE("an infinite value has no effect once it has left the window") {
+  const auto cache =
+      make_cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 64, .windows = {4}},
+                  .storage = GENERATE(from_range(all_storage))},
+                 GENERATE(from_range(variants())));
+  const auto id = cache->admit(run_of(7), {}).value().id;
+  cache->prepare();
+  std::vector<float> values(std::size_t{7} * 64, 1);
+  values[64] = INFINITY;
+  cache->write(0, {values, values});
+  cache->commit(id, run_of(7));
+  REQUIRE(cache->reserve(id, 1));
+  cache->prepare();
+  const std::vector<float> ones(64, 1);
+  cache->write(0, {ones, ones});
+  CHECK(error_of(cache->attend(0, {.queries = ones}).output, std::vector<double>(64, 1)) < 0.02);
+}
+
 }  // namespace
 }  // namespace test

@@ -15,7 +15,8 @@ struct sequence_limits {
   /// How many tokens one can hold at once, rounded up to blocks; dropped tokens do not count.
   /// 0 means as many as the pool holds.
   int tokens = 0;
-  /// How many committed tokens `truncate` can always take back when a window drops old ones.
+  /// How many committed tokens `truncate` can always take back when a window drops old ones, or
+  /// keys are staged. They count from the sequence's greatest length, and stop at its cached prefix.
   int rewind = 16;
 };
 

@@ -4,6 +4,7 @@
 
 #include "kvcache/view/batch_view.hpp"
 #include "kvcache/view/layer_view.hpp"
+#include "kvcache/view/store.hpp"
 
 // A CPU kernel can read its batch and its table, so it checks them before it touches any data.
 
@@ -64,6 +65,8 @@ void check_slots(const Layer& layer, const batch_view& batch) {
   validate(batch, last_group(layer));
   for (std::int64_t token = 0; token < batch.tokens(); ++token) {
     require_between("a slot", batch.slot(token, layer.group), -1, std::int64_t{layer.blocks} * layer.block_size - 1);
+    require(batch.slot(token, layer.group) == -1 || has_slots(layer, batch, token),
+            "a slot for the staged key of token ", token, " is outside the layer's blocks");
   }
 }
 

@@ -30,9 +30,8 @@ __global__ void write_rows(Layer layer, batch_view batch, plane_tensors<const vo
   const std::int64_t token = job_of_warp() / layer.kv_heads;
   const auto head = static_cast<int>(job_of_warp() % layer.kv_heads);
   if (token >= batch.tokens()) return;
-  const std::int64_t slot = batch.slot(token, layer.group);
-  if (slot < 0 || slot / layer.block_size >= layer.blocks) {
-    if (slot != -1) *found = fault::bad_slot;
+  if (!has_slots(layer, batch, token)) {
+    if (batch.slot(token, layer.group) != -1) *found = fault::bad_slot;
     return;
   }
   for_each_plane(layer, batch, planes, token, [&](const auto& plane, token_place place, const auto& tensor) {

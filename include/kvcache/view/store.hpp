@@ -58,11 +58,26 @@ KVCACHE_HOST_DEVICE void for_each_plane(const Layer& layer, const batch_view& ba
   }
 }
 
+/// Whether all the slots that the layer has for a token are in its blocks. A padding token's are not.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE bool has_slots(const Layer& layer, const batch_view& batch,
+                                                 std::int64_t token) noexcept {
+  const auto is_inside = [&](int group) {
+    const std::int64_t slot = batch.slot(token, group);
+    return 0 <= slot && slot < std::int64_t{layer.blocks} * layer.block_size;
+  };
+  bool all = is_inside(layer.group);
+  if constexpr (staged_storage<typename Layer::storage>) {
+    for (int part = 0; part < layer.block_size / layer.staging.part_tokens; ++part)
+      all = all && is_inside(layer.staging.group + part);
+  }
+  return all;
+}
+
 template <class Layer>
 [[nodiscard]] KVCACHE_HOST_DEVICE bool fills_block(const Layer& layer, const batch_view& batch,
                                                    std::int64_t token) noexcept {
-  const std::int64_t slot = batch.slot(token, layer.group);
-  return slot >= 0 && slot / layer.block_size < layer.blocks && slot % layer.block_size == layer.block_size - 1;
+  return batch.slot(token, layer.group) % layer.block_size == layer.block_size - 1 && has_slots(layer, batch, token);
 }
 
 /// Quantizes the staged keys of the block that the batch's `token` fills. If a truncation reopens the

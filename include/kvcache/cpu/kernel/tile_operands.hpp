@@ -122,8 +122,9 @@ class prefetcher {
  private:
   /// Always inlined, or g++ would drop the call as having no effect.
   template <class Format>
-  [[gnu::always_inline]] static void fetch_scales([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] const tile_piece& piece,
-                           [[maybe_unused]] int head) noexcept {
+  [[gnu::always_inline]] static void fetch_scales([[maybe_unused]] const plane_view<Format>& plane,
+                                                  [[maybe_unused]] const tile_piece& piece,
+                                                  [[maybe_unused]] int head) noexcept {
     if constexpr (scaled_format<Format> || staged_format<Format>) {
       const std::int64_t first = plane.scale_strides.at(piece.block, head, piece.offset);
       for (int i = 0; i < (staged_format<Format> ? plane.width : 1); i += 32) {

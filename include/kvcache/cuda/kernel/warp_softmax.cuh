@@ -98,7 +98,8 @@ class warp_softmax {
         float& weight = logits(row, key);
         weight = fast_exp2(weight - maximum);
         sum_[row] += weight;
-        if constexpr (scaled_format<Format>) weight *= values.scale(logits.column_of(key)) * (per_unit * headroom);
+        // A masked key's scale may be NaN.
+        if (scaled_format<Format> && weight > 0) weight *= values.scale(logits.column_of(key)) * (per_unit * headroom);
       }
       if constexpr (scaled_format<Format>) correction *= old_unit == unit_ ? 1 : old_unit * per_unit;
 #pragma unroll
