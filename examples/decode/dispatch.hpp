@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -13,8 +14,10 @@ namespace decode {
 template <class Storage, class Eviction, class Attention>
 void run_with(const job& work, Attention& attention, Eviction eviction) {
   const auto pool_bytes = static_cast<std::size_t>(work.chosen.pool_mib * (1U << 20U));
+  const kvcache::sequence_limits limits{.sequences =
+                                            static_cast<int>(std::min<std::size_t>(work.requests.size(), 256))};
   kvcache::cache<Storage, Eviction, typename Attention::backend> cache(
-      {.model = work.model.config().attention, .pool_bytes = pool_bytes}, std::move(eviction));
+      {.model = work.model.config().attention, .pool_bytes = pool_bytes, .limits = limits}, std::move(eviction));
 
   for (request& next : work.requests) {
     if (!cache.fits(next.prompt_size, work.chosen.chunk)) {

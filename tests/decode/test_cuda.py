@@ -31,7 +31,7 @@ class Cuda(unittest.TestCase):
         self.assertEqual(column(on_cuda, "output_ids"), column(on_cpu, "output_ids"))
 
     def test_a_cuda_error_is_named(self):
-        result = run(*self.flags[:-2], "--prompt", "a", "--backend", "cuda", "--pool-mib", "1000000")
+        result = run(*self.flags[:-2], "--prompt", "a", "--backend", "cuda", "--storage", "f32", "--pool-mib", "250000")
         self.assertEqual(result.returncode, 1)
         self.assertIn("cudaErrorMemoryAllocation", result.stderr)
 

@@ -31,7 +31,7 @@ class RealModel(unittest.TestCase):
 
     def test_preemption_changes_no_token_in_a_lossy_format_either(self):
         flags = ["--storage", "int8", "--max-tokens", "48", "--ignore-eos"]
-        crowded = decode(PROMPTS[:3], *flags, "--pool-mib", "1.7", "--chunk", "9")
+        crowded = decode(PROMPTS[:3], *flags, "--pool-mib", "2.6", "--chunk", "9")
         self.assertGreater(sum(column(crowded, "preemptions")), 0)
         self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS[:3], *flags), "output_ids"))
 

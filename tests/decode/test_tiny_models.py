@@ -32,7 +32,8 @@ class TinyModels(unittest.TestCase):
                 self.assertEqual(column(results, field), column(EXPECTED[variant], field), (variant, field))
 
     def test_preemption_changes_no_answer_under_any_policy_or_format(self):
-        for storage, pool in (("f32", "0.07"), ("f16", "0.035"), ("bf16", "0.035"), ("int8", "0.022")):
+        pools = {"f32": "0.07", "f16": "0.035", "bf16": "0.035", "fp8": "0.02", "int8": "0.034", "int4": "0.034"}
+        for storage, pool in pools.items():
             for eviction in (["lru"], ["lfu"], ["fifo"], ["sink-window", "--budget", "40"]):
                 flags = [*self.model, "--storage", storage, "--eviction", *eviction, "--ignore-eos"]
                 flags += ["--max-tokens", "70", "--temperature", "0.8"]

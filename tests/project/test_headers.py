@@ -1,4 +1,4 @@
-"""Rules that the headers keep, under the compiler given as the first argument."""
+"""Rules that the headers keep, under the compiler given as the first argument. The second chooses the cases."""
 
 import shutil
 import subprocess
@@ -17,7 +17,7 @@ def compile_text(source, *flags):
     return subprocess.run(command, input=source, capture_output=True, text=True, check=False)
 
 
-class Headers(unittest.TestCase):
+class Alone(unittest.TestCase):
     def test_every_header_compiles_alone(self):
         for header in sorted((ROOT / "include").rglob("*.hpp")):
             result = compile_text(f"#include <{header.relative_to(ROOT / 'include')}>\n", "-fsyntax-only")
@@ -32,6 +32,8 @@ class Headers(unittest.TestCase):
             result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
             self.assertEqual(result.returncode, 0, result.stderr)
 
+
+class Together(unittest.TestCase):
     def test_two_translation_units_link_and_run_unoptimised(self):
         sources = [ROOT / "tests/project/consumers/plain" / name for name in ("main.cpp", "second.cpp")]
         with tempfile.TemporaryDirectory() as folder:
