@@ -16,7 +16,8 @@ class Cuda(unittest.TestCase):
     def setUp(self):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
-        folder = tiny_models.write_model(Path(scratch.name), "mistral")
+        self.scratch = Path(scratch.name)
+        folder = tiny_models.write_model(self.scratch / "windowed", "mistral")
         self.flags = ["--raw", "--model", str(folder), "--max-tokens", "12", "--ignore-eos", "--chunk", "16"]
         self.flags += ["--pool-mib", "1"]
         self.prompts = column(EXPECTED["mistral"], "prompt")[:2]
@@ -31,7 +32,8 @@ class Cuda(unittest.TestCase):
         self.assertEqual(column(on_cuda, "output_ids"), column(on_cpu, "output_ids"))
 
     def test_a_cuda_error_is_named(self):
-        result = run(*self.flags[:-2], "--prompt", "a", "--backend", "cuda", "--storage", "f32", "--pool-mib", "250000")
+        model = ["--raw", "--model", str(tiny_models.write_model(self.scratch / "full", "llama3"))]
+        result = run(*model, "--prompt", "a", "--backend", "cuda", "--storage", "f32", "--pool-mib", "250000")
         self.assertEqual(result.returncode, 1)
         self.assertIn("cudaErrorMemoryAllocation", result.stderr)
 
