@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=8000, help="in the prompt")
-    parser.add_argument("--storage", nargs="+", default=["f32", "f16", "int8"])
+    parser.add_argument("--storage", nargs="+", default=["f32", "f16"])
     options = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     prompt = torch.randint(model.config.vocab_size, (1, options.tokens), generator=torch.Generator().manual_seed(1))
