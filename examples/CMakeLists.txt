@@ -15,7 +15,8 @@ set_source_files_properties(llm/matrix.cpp quality/score.cpp PROPERTIES
 add_library(policies STATIC policies/cpu_attention.cpp policies/flags.cpp)
 target_link_libraries(policies PUBLIC llm CLI11::CLI11)
 
-add_executable(kvcache-quality quality/main.cpp quality/reader.cpp quality/score.cpp quality/text_file.cpp)
+add_executable(kvcache-quality quality/divergence.cpp quality/main.cpp quality/panel.cpp quality/reader.cpp
+  quality/retrieval.cpp quality/score.cpp quality/streaming.cpp quality/study.cpp quality/text_file.cpp)
 target_link_libraries(kvcache-quality PRIVATE policies Eigen3::Eigen)
 
 # All of kvcache-decode but its CUDA back end.

@@ -20,24 +20,29 @@ add_library(reference OBJECT support/reference.cpp)
 target_link_libraries(reference PUBLIC test_settings)
 
 # The bodies that every back end must pass. They hold no library code, so they are not instrumented.
-add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/foreign_tensors.cpp kernels/sharing.cpp
-  kernels/staged_keys.cpp)
+add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/budgets.cpp
+  kernels/foreign_tensors.cpp kernels/sharing.cpp kernels/staged_keys.cpp)
 target_link_libraries(kernel_cases PUBLIC test_settings)
 
 add_executable(test_manager
   conformance/policies.cpp core/numbers.cpp core/shapes.cpp eviction/orders.cpp
-  manager/accounting.cpp manager/prefix_reuse.cpp manager/random_operations.cpp storage/formats.cpp)
+  manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/random_operations.cpp storage/formats.cpp)
 target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
 add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/kernel_calls.cpp cpu/thread_pool.cpp)
 target_link_libraries(test_cpu PRIVATE kernel_cases reference sanitizers)
 
+# Millions of steps need the optimizer, and no sanitizer.
+add_executable(test_endurance cpu/endurance.cpp)
+target_link_libraries(test_endurance PRIVATE reference)
+set_source_files_properties(cpu/endurance.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
 add_executable(test_docs docs/samples.cpp)
 target_link_libraries(test_docs PRIVATE test_settings)
 
 add_custom_target(tests)
-add_dependencies(tests test_manager test_cpu test_docs kvcache-decode kvcache-quality kvcache-quickstart)
+add_dependencies(tests test_manager test_cpu test_endurance test_docs kvcache-decode kvcache-quality kvcache-quickstart)
 
 # Registers each test case of a Catch2 program with CTest.
 include(Catch)
@@ -46,6 +51,7 @@ function(kvcache_add_cases program label)
 endfunction()
 kvcache_add_cases(test_manager manager)
 kvcache_add_cases(test_cpu cpu)
+kvcache_add_cases(test_endurance cpu)
 kvcache_add_cases(test_docs docs)
 
 function(kvcache_add_script label name script)

@@ -14,10 +14,14 @@ namespace decode {
 template <class Storage, class Eviction, class Attention>
 void run_with(const job& work, Attention& attention, Eviction eviction) {
   const auto pool_bytes = static_cast<std::size_t>(work.chosen.pool_mib * (1U << 20U));
-  const kvcache::sequence_limits limits{.sequences =
-                                            static_cast<int>(std::min<std::size_t>(work.requests.size(), 256))};
+  const kvcache::sequence_limits limits{.sequences = static_cast<int>(std::min<std::size_t>(work.requests.size(), 256)),
+                                        .rewind = 0};
   kvcache::cache<Storage, Eviction, typename Attention::backend> cache(
-      {.model = work.model.config().attention, .pool_bytes = pool_bytes, .limits = limits}, std::move(eviction));
+      {.model = work.model.config().attention,
+       .pool_bytes = pool_bytes,
+       .block_size = work.chosen.eviction.block_size_for(work.chosen.storage, work.chosen.backend == "cpu"),
+       .limits = limits},
+      std::move(eviction));
 
   for (request& next : work.requests) {
     if (!cache.fits(next.prompt_size, work.chosen.chunk)) {
@@ -39,7 +43,7 @@ void run_with(const job& work, Attention& attention, Eviction eviction) {
 template <class Attention>
 void run_chosen(const job& work, Attention& attention) {
   policies::with_storage(work.chosen.storage, [&](auto storage) {
-    policies::with_eviction(work.chosen.eviction,
+    policies::with_eviction(work.chosen.eviction, work.model.config().longest_context,
                             [&](auto eviction) { run_with<decltype(storage)>(work, attention, std::move(eviction)); });
   });
 }

@@ -80,6 +80,7 @@ class engine {
     model_.forward(tokens_, plan.positions, plan.sink_positions, [&](int layer, const llm::attention_tensors& tensors) {
       attention_(cache_.view().layer(layer), batch, tensors);
     });
+    attention_.finish(cache_);
   }
 
   /// Commits what was fed, extends each request that has fed everything, and releases those that end.

@@ -43,6 +43,12 @@ class cuda_attention {
 
   kvcache::batch_view prepare(auto& cache) { return cache.prepare(gpu_.stream()); }
 
+  /// After the last layer. An engine waits here anyway, for its logits.
+  void finish(auto& cache) {
+    cache.observe();
+    gpu_.synchronize();
+  }
+
   void operator()(const auto& layer, const kvcache::batch_view& batch, const llm::attention_tensors& tensors) {
     cudaStream_t stream = gpu_.stream();
     const std::span<float> output = output_.resize(tensors.output.size());

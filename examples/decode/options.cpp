@@ -34,7 +34,7 @@ options parse_options(int argc, char** argv) {
   app.add_option("--chunk", chosen.chunk, "Prompt tokens that one step reads")->check(counts);
   app.add_option("--threads", chosen.threads, "0 is one for each CPU")->check(CLI::Range(0, 1024));
   app.add_flag("--json", chosen.json, "Print a line of JSON for each request");
-  policies::parse(app, chosen.eviction, argc, argv);
+  chosen.eviction = policies::parse(app, argc, argv);
   return chosen;
 }
 

@@ -36,6 +36,7 @@ struct cpu_attention {
   kvcache::cpu_context& cpu;
 
   static kvcache::batch_view prepare(auto& cache) { return cache.prepare(); }
+  static void finish(auto& /*cache*/) {}
 
   template <class Layer>
   void operator()(const Layer& layer, const kvcache::batch_view& batch, const llm::attention_tensors& tensors) const {

@@ -2,7 +2,7 @@
 
 // The flags with which the example programs name policies.
 
-#include <kvcache/core/visibility.hpp>
+#include <kvcache/eviction/budget.hpp>
 #include <string>
 #include <vector>
 
@@ -13,13 +13,33 @@ class Option;    // NOLINT(readability-identifier-naming)
 
 namespace policies {
 
+inline const std::vector<std::string> eviction_names{
+    "lru",         "lfu",        "fifo",       "window",           "sink-window",
+    "budget-fifo", "budget-lru", "budget-lfu", "budget-attention", "budget-position"};
+
 struct eviction_choice {
   std::string name = "lru";
   int budget = 1024;
   int sinks = 4;
+  int recent = kvcache::token_budget().recent;
+  int block_size = 0;
 
-  [[nodiscard]] bool streams() const { return name == "sink-window"; }
-  [[nodiscard]] kvcache::token_retention retention() const { return {.sinks = sinks, .window = budget - sinks}; }
+  [[nodiscard]] bool is_window() const { return name.ends_with("window"); }
+  [[nodiscard]] bool is_budget() const { return name.starts_with("budget-"); }
+  /// Whether a sequence can go on past the model's context.
+  [[nodiscard]] bool streams() const { return is_window() || is_budget(); }
+
+  /// Attention goes to single tokens, so on the CPU a budget that watches it gets small blocks, if the format
+  /// allows. 0 leaves the choice to the cache.
+  [[nodiscard]] int block_size_for(const std::string& storage, bool is_on_cpu) const {
+    const bool watches = is_budget() && name != "budget-fifo" && name != "budget-position";
+    return block_size == 0 && watches && is_on_cpu && !storage.starts_with("int") ? 4 : block_size;
+  }
+
+  [[nodiscard]] kvcache::token_retention retention() const {
+    const int kept = name == "window" ? 0 : sinks;
+    return {.sinks = kept, .window = budget - kept};
+  }
 };
 
 inline const std::vector<std::string> storage_names{"f32", "f16", "bf16", "int8", "fp8-e4m3", "fp8-e5m2", "int4"};
@@ -27,8 +47,11 @@ inline const std::vector<std::string> storage_names{"f32", "f16", "bf16", "int8"
 /// Lets `option` take `names`, and `fp8` for `fp8-e4m3`.
 void accept_storage(CLI::Option& option, const std::vector<std::string>& names);
 
-/// Adds --eviction, --budget and --sinks, and parses the command line. Exits after printing the help or a
-/// usage error.
-void parse(CLI::App& app, eviction_choice& chosen, int argc, char** argv);
+/// Adds --eviction, --budget, --sinks, --recent and --block-size, and parses the command line. Exits after printing the
+/// help or a usage error.
+[[nodiscard]] eviction_choice parse(CLI::App& app, int argc, char** argv);
+
+/// The same, but --eviction and --budget take lists. Returns each lossy policy at each budget.
+[[nodiscard]] std::vector<eviction_choice> parse_several(CLI::App& app, int argc, char** argv);
 
 }  // namespace policies

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <kvcache/core/ids.hpp>
 #include <span>
+#include <vector>
 
 namespace quality {
 
@@ -15,7 +17,19 @@ struct score {
   score& operator+=(const score& more);
 };
 
-/// One position's logits, against those of the reference run.
-[[nodiscard]] score compare(std::span<const float> logits, std::span<const float> reference, std::size_t next_token);
+/// One position's probabilities. They are in double, because a good format's divergence is below the rounding of
+/// a float's sum.
+class prediction {
+ public:
+  explicit prediction(std::span<const float> logits);
+
+  [[nodiscard]] double surprise(kvcache::token_id next) const;
+  [[nodiscard]] score against(const prediction& reference, kvcache::token_id next) const;
+
+ private:
+  std::vector<double> logarithms_;
+  std::vector<double> probabilities_;
+  std::ptrdiff_t top_ = 0;
+};
 
 }  // namespace quality

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 
+#include "kvcache/manager/awaited_plans.hpp"
 #include "kvcache/manager/manager.hpp"
 #include "kvcache/storage/storage.hpp"
 #include "kvcache/view/backend.hpp"
@@ -20,20 +23,22 @@ template <storage_policy Storage, eviction_policy Eviction = lru, cache_backend 
 class cache : private manager<Eviction, Allocator, Table> {
   using base = manager<Eviction, Allocator, Table>;
   using layout_type = detail::pool_layout<Storage>;
+  static_assert(!detail::budget_policy<Eviction> || mass_backend<Backend>, "a budget needs a mass_backend");
 
  public:
   /// Depends on the storage and the table alone, and so do the kernels.
   using view_type = cache_view<Storage, typename base::table_type>;
 
   explicit cache(const cache_config& config, Eviction eviction = {})
-      : cache(config, layout_for(config), std::move(eviction)) {}
+      : cache(config, layout_for(config, eviction), detail::layers_apart(eviction), std::move(eviction)) {}
 
   /// The bytes of one block under this config, for sizing its pool.
-  [[nodiscard]] static std::size_t block_bytes(const cache_config& config) { return layout_for(config).block_bytes(); }
+  [[nodiscard]] static std::size_t block_bytes(const cache_config& config, const Eviction& eviction = {}) {
+    return layout_for(config, eviction).block_bytes();
+  }
   [[nodiscard]] std::size_t block_bytes() const noexcept { return block_bytes_; }
 
   using base::admit;
-  using base::commit;
   using base::fits;
   using base::fork;
   using base::groups;
@@ -54,7 +59,31 @@ class cache : private manager<Eviction, Allocator, Table> {
     }
   batch_view prepare(Arguments&&... arguments) {
     if constexpr (requires { backend_.check(arguments...); }) backend_.check(arguments...);
-    return backend_.apply(base::prepare(), std::forward<Arguments>(arguments)...);
+    observe();
+    batch_view batch = backend_.apply(base::prepare(), std::forward<Arguments>(arguments)...);
+    is_unobserved_ = plan().masses > 0;
+    batch.mass_groups = plan().mass_groups;
+    return batch;
+  }
+
+  /// For a budget that watches attention: starts to bring the latest batch's to the host, and takes in all that
+  /// has arrived. It never waits. `commit` and `prepare` call it, which is enough on the CPU. On a GPU, call it
+  /// after the last layer, so that the batch's own commits can know its attention.
+  void observe() {
+    if constexpr (detail::budget_policy<Eviction>) {
+      if (is_unobserved_) awaited_.push_if(plan(), [&] { return backend_.fetch_mass(); });
+      is_unobserved_ = false;
+      take_in_mass();
+    }
+  }
+
+  /// As the manager's.
+  void commit(sequence_id id, std::span<const token_id> tokens) {
+    if constexpr (detail::budget_policy<Eviction>) {
+      if (is_unobserved_ && reaches_latest_batch(id, length(id) + tokens.size())) observe();
+      take_in_mass();
+    }
+    base::commit(id, tokens);
   }
 
   /// For capturing a CUDA graph: whichever batch is the latest when a kernel runs, padded to this size.
@@ -62,7 +91,10 @@ class cache : private manager<Eviction, Allocator, Table> {
   [[nodiscard]] batch_view padded_batch(int rows, std::int64_t tokens) const
     requires requires(const Backend backend) { backend.padded(rows, tokens); }
   {
-    return backend_.padded(rows, tokens);
+    batch_view batch = backend_.padded(rows, tokens);
+    batch.block_mass = {batch.block_mass.data(), base::most_masses(tokens)};
+    batch.mass_groups = plan().mass_groups;
+    return batch;
   }
 
   /// The latest batch in host memory, with the sequence of each row.
@@ -71,9 +103,9 @@ class cache : private manager<Eviction, Allocator, Table> {
   [[nodiscard]] view_type view() const noexcept { return view_; }
 
  private:
-  cache(const cache_config& config, const layout_type& layout, Eviction eviction)
+  cache(const cache_config& config, const layout_type& layout, int layers_apart, Eviction&& eviction)
       : base({.model = config.model,
-              .blocks = blocks_for(config, layout),
+              .blocks = blocks_for(config, layout, layers_apart),
               .block_size = layout.block_size(),
               .limits = config.limits,
               .staging_parts = layout.staging_parts()},
@@ -87,7 +119,8 @@ class cache : private manager<Eviction, Allocator, Table> {
             .places = groups().places(),
             .groups = groups().size(),
             .most_rows = config.limits.sequences,
-            .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * layout.block_size()}),
+            .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * layout.block_size(),
+            .most_masses = base::most_masses()}),
         view_({.first = layout.first_plane(backend_.pool()),
                .second = layout.second_plane(backend_.pool()),
                .table = base::table_in(backend_.table_words()),
@@ -99,12 +132,27 @@ class cache : private manager<Eviction, Allocator, Table> {
                .staging = layout.staging(backend_.pool(), groups().size() / (1 + layout.staging_parts()))},
               layout.layer_bytes(), groups().places(), backend_.places()) {}
 
-  static layout_type layout_for(const cache_config& config) {
-    return {config.model, layer_groups(config.model).layers_per_group(), config.block_size,
-            config.layout == block_layout::native ? Backend::native_layout : config.layout};
+  /// If not, the latest batch may not have run yet.
+  [[nodiscard]] bool reaches_latest_batch(sequence_id id, std::size_t end) const noexcept {
+    return std::any_of(plan().rows.begin(), plan().rows.end(), [&](const batch_row& row) {
+      return row.table_row == id.index && std::cmp_greater(end, row.position(0));
+    });
   }
 
-  static std::size_t blocks_for(const cache_config& config, const layout_type& layout) {
+  void take_in_mass() {
+    for (; !awaited_.empty(); awaited_.pop()) {
+      const std::span<const float> mass = backend_.take_mass();
+      if (mass.empty()) return;
+      base::observe(awaited_.front(), mass);
+    }
+  }
+
+  static layout_type layout_for(const cache_config& config, const Eviction& eviction) {
+    return {config.model, layer_groups(config.model, 0, detail::layers_apart(eviction)).layers_per_group(),
+            config.block_size, config.layout == block_layout::native ? Backend::native_layout : config.layout};
+  }
+
+  static std::size_t blocks_for(const cache_config& config, const layout_type& layout, int layers_apart) {
     const bool borrows = !config.memory.empty();
     detail::require(borrows != (config.pool_bytes != 0), "give either pool_bytes (", config.pool_bytes, ") or memory (",
                     config.memory.size(), " bytes), and not both");
@@ -112,7 +160,8 @@ class cache : private manager<Eviction, Allocator, Table> {
                     "memory must be aligned to ", layout_type::alignment, " bytes");
     const std::size_t bytes = borrows ? config.memory.size() : config.pool_bytes;
     const std::size_t least =
-        layout.block_bytes() * static_cast<std::size_t>(layer_groups(config.model, layout.staging_parts()).size());
+        layout.block_bytes() *
+        static_cast<std::size_t>(layer_groups(config.model, layout.staging_parts(), layers_apart).size());
     detail::require(bytes >= least, "a pool of ", bytes, " bytes is too small: the first ", layout.block_size(),
                     " tokens take ", least);
     return bytes / layout.block_bytes();
@@ -121,6 +170,8 @@ class cache : private manager<Eviction, Allocator, Table> {
   std::size_t block_bytes_;
   Backend backend_;
   view_type view_;
+  detail::awaited_plans awaited_;
+  bool is_unobserved_ = false;
 };
 
 }  // namespace kvcache

@@ -71,3 +71,18 @@ build_targets() {
   configure
   cmake --build "$build" --parallel "$jobs" ${1:+--target} "$@" >&2
 }
+
+# Keeps the output of one of the project's programs in a file, unless it is there already.
+measure() {
+  [[ -s $1 ]] && return
+  mkdir -p "$(dirname "$1")"
+  build_targets "$2"
+  "$build/bin/$2" "${@:3}" >"$1.unfinished"
+  mv "$1.unfinished" "$1"
+}
+
+# Runs a script of scripts/lib that draws.
+plot() {
+  "$tools/bin/python" -c 'import matplotlib' 2>/dev/null || pip_install matplotlib
+  "$tools/bin/python" "$root/scripts/lib/$1" "${@:2}"
+}

@@ -34,5 +34,22 @@ TEST_CASE("a query's result has the same bits whatever the batch, chunks, layout
   CHECK(last_output(3, is_staged(base.storage.keys()) ? 16 : 4, token_major, 2, true) == alone);
 }
 
+TEST_CASE("attention mass has the same bits whatever the threads") {
+  const auto mass_with = [](int threads) {
+    session run({.model = {.layers = 1, .query_heads = 8, .kv_heads = 4, .head_size = 16},
+                 .blocks = 200,
+                 .retention = {.sinks = 4, .window = 100'000},
+                 .threads = threads,
+                 .budget = {{.tokens = 1200}}},
+                variants().back());
+    const auto id = run.admit(run_of(1500)).id;
+    run.fill();
+    run.append(id, {1});
+    run.step();
+    return run.block_mass;
+  };
+  CHECK(mass_with(1) == mass_with(7));
+}
+
 }  // namespace
 }  // namespace test

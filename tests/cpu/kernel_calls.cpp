@@ -103,9 +103,8 @@ TEST_CASE_METHOD(prepared, "a cache can be moved, and its view stays valid") {
   CHECK(moved.length(id) == 3);
 }
 
-TEST_CASE("a steady decode step allocates nothing") {
-  kvcache::cache<kvcache::kv<kvcache::f16>, kvcache::sink_window<>> cache(
-      {.model = model, .pool_bytes = 1 << 16}, kvcache::sink_window<>({.sinks = 4, .window = 600}));
+TEMPLATE_TEST_CASE("a steady decode step allocates nothing", "", kvcache::sink_window<>, kvcache::budget<>) {
+  kvcache::cache<kvcache::kv<kvcache::f16>, TestType> cache({.model = model, .pool_bytes = 1 << 17});
   kvcache::cpu_context cpu(2);
   const std::vector<float> values = noise(32, 1);
   std::vector<float> output(32);

@@ -125,7 +125,64 @@ TEST_CASE_METHOD(cuda_device, "a plan larger than the staging memory arrives who
   CHECK((download(std::span(const_cast<std::int64_t*>(batch.slots.data()), length)) == cache.plan().slots));
 }
 
+/// Decodes under a budget, where only the third block has keys that the queries find.
+struct budgeted : cuda_device {
+  cuda_cache<kvcache::f16, kvcache::budget<>> cache{
+      {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 64},
+       .pool_bytes = 1 << 16,
+       .block_size = 4,
+       .limits = {.sequences = 2, .rewind = 0}},
+      kvcache::budget<>({.tokens = 20, .sinks = 1, .recent = 4})};
+  kvcache::sequence_id id = cache.admit({}).value().id;
+  std::span<float> ones = upload(std::vector<float>(128, 1));
+  std::span<float> zeros = upload(std::vector<float>(128));
+  std::span<float> keys = allocate<float>(128);
+  std::span<float> output = allocate<float>(128);
+
+  void run_layer(const kvcache::batch_view& batch) {
+    kvcache::write(context, cache.view().layer(0), batch, keys, keys);
+    kvcache::attend(context, cache.view().layer(0), batch, ones, output);
+  }
+
+  void decode_to(int length, const auto& run_step) {
+    for (auto position = static_cast<int>(cache.length(id)); position < length; ++position) {
+      REQUIRE(cache.reserve(id, 1));
+      must(cudaMemcpyAsync(keys.data(), (position / 4 == 2 ? ones : zeros).data(), keys.size_bytes(), cudaMemcpyDefault,
+                           stream()));
+      run_step(prepare(cache));
+      cache.commit(id, {&position, 1});
+    }
+  }
+};
+
+TEST_CASE_METHOD(budgeted, "a captured step reports attention to a budget, which uses it when it arrives") {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeGlobal));
+  run_layer(cache.padded_batch(2, 2));
+  must(cudaStreamEndCapture(stream(), &graph));
+  must(cudaGraphInstantiate(&replay, graph));
+  const int steps_ahead = GENERATE(1, 7);
+  decode_to(60, [&](const kvcache::batch_view& /*batch*/) {
+    must(cudaGraphLaunch(replay, stream()));
+    if (static_cast<int>(cache.length(id)) % steps_ahead == 0) context.synchronize();
+  });
+  context.synchronize();
+  must(cudaGraphExecDestroy(replay));
+  must(cudaGraphDestroy(graph));
+  CHECK(cache.table().entry(id.index, 1).first_position == 8);
+}
+
 #ifdef KVCACHE_EMULATED
+TEST_CASE_METHOD(budgeted, "a steady step under a budget neither allocates nor waits") {
+  const auto run_step = [&](const kvcache::batch_view& batch) { run_layer(batch); };
+  decode_to(24, run_step);
+  context.synchronize();
+  const emulator::counts before = emulator::counted();
+  decode_to(44, run_step);
+  CHECK(emulator::counted() == before);
+}
+
 TEST_CASE_METHOD(engine, "a step neither allocates nor waits") {
   const emulator::counts before = emulator::counted();
   const auto id = cache.admit(run_of(21)).value().id;

@@ -31,6 +31,14 @@ class Cuda(unittest.TestCase):
         on_cpu, on_cuda = (decode(self.prompts[:1], *flags, "--backend", name) for name in ("cpu", "cuda"))
         self.assertEqual(column(on_cuda, "output_ids"), column(on_cpu, "output_ids"))
 
+    def test_a_budget_follows_attention(self):
+        model = ["--raw", "--model", str(tiny_models.write_model(self.scratch / "budget", "llama3"))]
+        flags = [*model, "--eviction", "budget-attention", "--budget", "64", "--recent", "8", "--pool-mib", "1"]
+        flags += ["--block-size", "8", "--storage", "f32", "--max-tokens", "4", "--ignore-eos"]
+        prompt = tiny_models.QUALITY_TEXT[:150]
+        on_cpu, on_cuda = (decode([prompt], *flags, "--backend", name) for name in ("cpu", "cuda"))
+        self.assertEqual(column(on_cuda, "output_ids"), column(on_cpu, "output_ids"))
+
     def test_a_cuda_error_is_named(self):
         model = ["--raw", "--model", str(tiny_models.write_model(self.scratch / "full", "llama3"))]
         result = run(*model, "--prompt", "a", "--backend", "cuda", "--storage", "f32", "--pool-mib", "250000")

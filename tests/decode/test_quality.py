@@ -53,6 +53,37 @@ class Quality(unittest.TestCase):
         self.assertGreater(line["kl"], 0.001)
         self.assertLessEqual(line["bits_per_value"], 32 * 64 / 256)
 
+    def lines(self, *flags):
+        result = run(*self.flags, *flags)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    def test_every_combination_is_measured_and_a_larger_budget_loses_less(self):
+        names = ["window", "sink-window", *(f"budget-{n}" for n in ("fifo", "lru", "lfu", "attention", "position"))]
+        lines = self.lines("--tokens", "256", "--eviction", *names, "--budget", "64", "192", "--recent", "8")
+        self.assertEqual(
+            [(line["eviction"], line["budget"]) for line in lines], [(n, b) for n in names for b in (64, 192)]
+        )
+        for small, large in zip(lines[::2], lines[1::2], strict=True):
+            self.assertGreater(small["kl"], large["kl"])
+            if small["eviction"].startswith("budget"):
+                self.assertTrue(2.6 < large["peak_mib"] / small["peak_mib"] < 3.01)
+
+    def test_streaming_scores_the_same_strides_as_a_fresh_context(self):
+        self.file.write_text(TEXT * 8, encoding="utf-8")
+        flags = ["--mode", "streaming", "--tokens", "1200", "--budget", "64", "--samples", "3"]
+        full, streamed, fresh = self.lines(*flags, "--eviction", "lru", "sink-window")
+        self.assertEqual(fresh["eviction"], "fresh")
+        for line in (full, streamed, fresh):
+            self.assertEqual([sample["position"] for sample in line["samples"]], [256, 768, 1152])
+        self.assertEqual(len({sample["mib"] for sample in streamed["samples"]}), 1)
+        self.assertGreater(full["mib"], 10 * streamed["mib"])
+
+    def test_a_random_model_retrieves_nothing(self):
+        self.file.write_text(TEXT * 2, encoding="utf-8")
+        (line,) = self.lines("--mode", "retrieval", "--tokens", "500", "--samples", "2")
+        self.assertEqual([line[f"depth_{depth}"] for depth in (10, 30, 50, 70, 90)], [0] * 5)
+
     def test_files_read_the_same_however_they_were_saved(self):
         expected = self.measure()
         for data in (TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n").encode()):
@@ -67,6 +98,9 @@ class Quality(unittest.TestCase):
 
         assert_refused("context of 512", "--tokens", "513")
         assert_refused("int3 not in", "--storage", "int3")
+        assert_refused("needs a lossy --eviction", "--tokens", "200", "--mode", "streaming")
+        assert_refused("must be more than 1152", "--tokens", "200", "--mode", "streaming", "--eviction", "window")
+        assert_refused("too few to bury", "--tokens", "50", "--mode", "retrieval")
         self.file.write_text("short")
         assert_refused("fewer than --tokens (100)", "--tokens", "100")
         self.file.write_bytes(TEXT.encode("cp1252"))

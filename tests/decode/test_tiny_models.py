@@ -48,6 +48,18 @@ class TinyModels(unittest.TestCase):
         self.assertEqual((len(streamed["output_ids"]), full["finish_reason"]), (2000, "pool_full"))
         self.assertEqual(streamed["output_ids"][:28], full["output_ids"][:28])
 
+    def test_every_budget_streams_in_a_small_pool_and_is_exact_until_it_is_reached(self):
+        flags = [*self.model, "--storage", "f32", "--ignore-eos", "--chunk", "16", "--temperature", "0.8"]
+        (full,) = decode(["the"], *flags, "--max-tokens", "400")
+        flags += ["--max-tokens", "1000", "--pool-mib", "0.1", "--budget", "96"]
+        answers = set()
+        for name in ("fifo", "lru", "lfu", "attention", "position"):
+            (kept,) = decode(["the"], *flags, "--eviction", f"budget-{name}", "--recent", "8")
+            self.assertEqual((len(kept["output_ids"]), kept["output_ids"][:90]), (1000, full["output_ids"][:90]))
+            answers.add(tuple(kept["output_ids"]))
+        self.assertGreaterEqual(len(answers), 4)
+        self.assertEqual(decode(["the"], *flags, "--eviction", "window")[0]["output_ids"][:90], full["output_ids"][:90])
+
     def test_a_prompt_is_taken_as_typed(self):
         prompts = ["[a,b]", "a,b", "--x", " ", '"a"']
         results = decode(prompts, *self.model, "--max-tokens", "1")
@@ -63,6 +75,9 @@ class TinyModels(unittest.TestCase):
         self.assert_refused("--storage", *self.model, "--prompt", "a", "--storage", "int3")
         self.assert_refused("need --eviction sink-window", *self.model, "--prompt", "a", "--budget", "64")
         self.assert_refused("at least 5", *self.model, "--prompt", "a", "--eviction", "sink-window", "--budget", "4")
+        self.assert_refused(
+            "minimum is 96", *self.model, "--prompt", "a", "--eviction", "budget-fifo", "--budget", "64"
+        )
         self.assert_refused("pass --raw", "--model", str(self.folder), "--prompt", "a")
         self.assert_refused("does not exist", "--model", str(self.folder / "nothing"), "--prompt", "a")
 

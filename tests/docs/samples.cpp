@@ -1,5 +1,6 @@
 // The code samples of docs/, which a test compares with this file.
 
+#include <cmath>
 #include <kvcache/conformance.hpp>
 #include <kvcache/kvcache.hpp>
 
@@ -41,6 +42,47 @@ TEST_CASE("the sample cache borrows memory") {
                                                    .memory = std::as_writable_bytes(std::span(arena)),
                                                    .layout = kvcache::block_layout::head_major});
   CHECK(static_cast<void*>(cache.view().layer(0).first.codes) == arena.data());
+}
+
+/// Keeps what attention uses, but lets old blocks go more easily.
+struct fading {
+  static double worth(const kvcache::held_block& block) noexcept { return block.mass / std::sqrt(block.age); }
+};
+using my_budget = kvcache::budget<fading, kvcache::lfu>;  // lfu reclaims idle blocks
+
+TEST_CASE("the sample budget holds a sequence, and reports its attention") {
+  const test::tokens prompt = test::run_of(1000);
+  using policy = kvcache::budget<kvcache::attention_weighted>;
+  kvcache::cache<kvcache::kv<kvcache::f16>, policy> cache({.model = model, .pool_bytes = 4 << 20},
+                                                          policy({.tokens = 1024, .sinks = 4, .context = 8192}));
+  const auto request = cache.admit(prompt, {.budget = 512});  // this sequence keeps less
+
+  CHECK(cache.prepare().block_mass.size() == std::int64_t{16} * 63 * 2);
+  cache.commit(request.value().id, prompt);
+  CHECK(cache.statistics().used_blocks == 64);
+  CHECK_NOTHROW(kvcache::conformance::check_eviction<my_budget>());
+}
+
+TEST_CASE("the sample asks for attention mass without a budget") {
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model, .pool_bytes = 4 << 20});
+  kvcache::cpu_context cpu(1);
+  REQUIRE(cache.admit(test::run_of(40)));
+  kvcache::batch_view batch = cache.prepare();
+  const std::vector<float> queries(std::size_t{40} * 8 * 64);
+  std::vector<float> output(queries.size());
+  kvcache::write(cpu, cache.view().layer(0), batch, queries, queries);
+
+  std::vector<kvcache::batch_row> rows = cache.plan().rows;
+  std::vector<float> mass(3);
+  rows[0].mass = {.first = 0, .tokens = 1, .entries = 3};  // the last token, over three blocks
+  batch.rows = rows;
+  batch.block_mass = mass;
+  kvcache::attend(cpu, cache.view().layer(0), batch, queries, output);
+
+  CHECK(std::abs(mass[2] - 0.2F) < 1e-6F);
+  rows[0].mass.entries = 4;
+  CHECK_THROWS_WITH(kvcache::attend(cpu, cache.view().layer(0), batch, queries, output),
+                    test::ContainsSubstring("does not fit its 40 tokens and a block_mass of 3"));
 }
 
 struct my_pool {

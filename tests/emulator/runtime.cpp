@@ -76,8 +76,10 @@ cudaMemoryType type_of(const void* pointer) {
   return is_inside ? found->second.type : cudaMemoryTypeUnregistered;
 }
 
+cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
 cudaError_t allocate(void** memory, std::size_t bytes, cudaMemoryType type) {
-  if (is_any_capturing()) return cudaErrorStreamCaptureUnsupported;
+  if (is_any_capturing() && capture_mode != cudaStreamCaptureModeRelaxed) return cudaErrorStreamCaptureUnsupported;
   ++totals.allocations;
   *memory = nullptr;
   if (bytes == 0) return cudaSuccess;
@@ -225,6 +227,11 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   *status = named(stream).capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 

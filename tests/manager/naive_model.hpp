@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <kvcache/manager/manager.hpp>
 #include <map>
+#include <optional>
 #include <random>
 #include <set>
 
@@ -18,8 +19,9 @@ template <class Manager>
 class naive_model {
  public:
   naive_model(Manager& manager, const kvcache::manager_config& config, kvcache::token_retention retention,
-              std::uint32_t seed)
+              std::uint32_t seed, std::optional<kvcache::token_budget> budget = {})
       : manager_(manager),
+        budget_(budget),
         config_(config),
         retention_(retention),
         random_(seed),
@@ -47,6 +49,7 @@ class naive_model {
     int committed;
     int prepared;
     int rewind_floor;  // it can always be truncated to here
+    bool has_dropped = false;
   };
   using iterator = typename std::map<int, sequence>::iterator;
 
@@ -146,25 +149,38 @@ class naive_model {
     for (const kvcache::batch_row& row : plan.rows) {
       sequence& target = live_.at(row.table_row);
       REQUIRE(row.length - row.tokens == target.prepared);
+      REQUIRE(row.has_holes == target.has_dropped);
       for (; target.prepared < row.length; ++target.prepared) {
+        if (target.has_dropped) target.tags.at(count(target.prepared)) = mix(0, ++lossy_values_);
         for (int group = 0; group < manager_.groups().size(); ++group)
           pool_.at(static_cast<std::size_t>(*slot++)) = mix(target.tags.at(count(target.prepared)), group);
       }
     }
     for (const auto& [index, target] : live_) REQUIRE(target.prepared == std::ssize(target.ids));
     check_contents();
+
+    std::vector<float> mass(count(plan.masses));
+    for (float& share : mass) share = static_cast<float>(below(100));
+    manager_.observe(plan, mass);
   }
 
   void commit(sequence& target) {
     const int added =
         target.prepared - target.committed - (below(4) == 0 ? below(target.prepared - target.committed + 1) : 0);
+    const std::uint64_t dropped = manager_.statistics().dropped_blocks;
     manager_.commit(target.id, std::span(target.ids).subspan(count(target.committed), count(added)));
     target.committed += added;
+    target.has_dropped = target.has_dropped || manager_.statistics().dropped_blocks > dropped;
+    for (int group = 0; budget_ && group < manager_.groups().size(); ++group) {
+      const int next = target.committed / config_.block_size * config_.block_size;
+      REQUIRE(kvcache::find_entry(manager_.table(group), target.id.index, next, config_.block_size) <
+              budget_->tokens / config_.block_size);
+    }
     target.rewind_floor = std::max(target.rewind_floor, target.committed - config_.limits.rewind);
     committed_.insert(target.tags.begin(), target.tags.begin() + target.committed);
     const int full = target.committed / config_.block_size * config_.block_size;
     // With retention, a sequence that was ever lossy has stopped publishing.
-    if (retention_.window == 0) published_.insert(target.tags.begin(), target.tags.begin() + full);
+    if (retention_.window == 0 && !budget_) published_.insert(target.tags.begin(), target.tags.begin() + full);
     history_.emplace_back(target.ids.begin(), target.ids.begin() + target.committed);
   }
 
@@ -218,7 +234,10 @@ class naive_model {
           slots.at(count(entry.first_position + offset)) = first_slot(entry.block) + offset;
       }
       for (const int position : seen_by(target.committed, place.window, retention_.sinks, retention_.window)) {
-        if (position < target.committed) visit(place.group, position, slots[count(position)]);
+        const bool may_be_dropped = budget_ && target.has_dropped && position >= budget_->sinks &&
+                                    position <= target.committed - budget_->recent;
+        if (position < target.committed && !(may_be_dropped && slots[count(position)] < 0))
+          visit(place.group, position, slots[count(position)]);
       }
       for (int position = target.committed; position < std::ssize(target.ids); ++position)
         visit(place.group, position, slots[count(position)]);
@@ -258,6 +277,7 @@ class naive_model {
   }
 
   Manager& manager_;
+  std::optional<kvcache::token_budget> budget_;
   kvcache::manager_config config_;
   kvcache::token_retention retention_;
   std::mt19937 random_;

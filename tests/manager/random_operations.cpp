@@ -39,5 +39,24 @@ TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<l
   naive_model(subject, config, retention, seed).run(1000);
 }
 
+TEMPLATE_TEST_CASE("random operations under a budget agree with a naive model", "",
+                   (policies<budget<attention_weighted, lfu>, free_list, flat_table>),
+                   (policies<budget<position_weighted, fifo>, lowest_first, paged_table>)) {
+  const std::vector<int> windows = GENERATE(values<std::vector<int>>({{}, {30}, {3, 25, 0}}));
+  const int block_size = GENERATE(1, 4);
+  const std::size_t blocks = GENERATE(40U, 4000U);
+  const int context = GENERATE(28, 100'000);
+  const auto seed = static_cast<std::uint32_t>(mix(Catch::getSeed(), std::ssize(windows) * 100 + block_size) + blocks);
+  CAPTURE(windows, block_size, blocks, context, seed);
+
+  const token_budget allowance{.tokens = 20, .sinks = static_cast<int>(seed % 6), .recent = 3, .context = context};
+  const manager_config config{.model = {.layers = 3, .windows = windows},
+                              .blocks = blocks * (block_size == 1 ? 3 : 1),
+                              .block_size = block_size,
+                              .limits = {.sequences = 5, .rewind = static_cast<int>(seed / 6 % 4)}};
+  typename TestType::type subject(config, typename TestType::eviction(allowance));
+  naive_model(subject, config, {allowance.sinks, context - allowance.sinks}, seed, allowance).run(1500);
+}
+
 }  // namespace
 }  // namespace test

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <kvcache/core/config.hpp>
 #include <kvcache/core/step_plan.hpp>
+#include <kvcache/eviction/budget.hpp>
 #include <kvcache/manager/requests.hpp>
 #include <memory>
 #include <optional>
@@ -61,6 +62,7 @@ struct attend_request {
 struct attend_result {
   std::vector<float> output;
   std::vector<float> log_sum_exp;
+  std::vector<float> block_mass;  // of all layers so far
 };
 
 struct planes {
@@ -76,6 +78,7 @@ struct cache_spec {
   kvcache::block_layout layout = kvcache::block_layout::native;
   kvcache::token_retention retention{};
   int threads = 2;
+  std::optional<kvcache::token_budget> budget{};  // ranks by attention; `retention` is then its sinks and context
 };
 
 /// A cache and its kernels. It borrows a pool, and writes into outputs, that start as NaN.
@@ -93,6 +96,11 @@ class device_cache {
 
   [[nodiscard]] virtual int block_size() const = 0;
 
+  [[nodiscard]] virtual int group(int layer) const = 0;
+  /// The first position of each block that the layer has of a sequence.
+  [[nodiscard]] virtual std::vector<int> held(int layer, int table_row) const = 0;
+
+  virtual void observe() = 0;
   virtual const kvcache::step_plan& prepare() = 0;
   virtual void write(int layer, const planes& values) = 0;
   virtual attend_result attend(int layer, const attend_request& request) = 0;

@@ -29,6 +29,12 @@ struct backwards {
   }
 };
 
+/// `lru` or `sink_window`, as one type.
+struct maybe_streaming : kvcache::lru {
+  kvcache::token_retention kept;
+  [[nodiscard]] kvcache::token_retention retention() const noexcept { return kept; }
+};
+
 template <class To, class From>
 std::vector<To> converted(const std::vector<From>& values) {
   std::vector<To> result(values.size());
@@ -61,7 +67,8 @@ attend_result run_attend(Device& device, const Layer& layer, const kvcache::batc
                    .sink_queries = input(device, request.sink_queries, type),
                    .sink_logits = device.upload(request.sink_logits),
                    .log_sum_exp = log_sum_exp});
-  return {device.download(output), device.download(log_sum_exp)};
+  return {device.download(output), device.download(log_sum_exp),
+          device.download(std::span(batch.block_mass.data(), static_cast<std::size_t>(batch.block_mass.size())))};
 }
 
 template <class Device, class Cache>
@@ -82,6 +89,19 @@ class cache_adapter final : public device_cache {
   [[nodiscard]] kvcache::cache_statistics statistics() const override { return cache_.statistics(); }
 
   [[nodiscard]] int block_size() const override { return cache_.view().layer(0).block_size; }
+
+  [[nodiscard]] int group(int layer) const override { return cache_.view().layer(layer).group; }
+  [[nodiscard]] std::vector<int> held(int layer, int table_row) const override {
+    const auto table = cache_.table(group(layer));
+    std::vector<int> starts(static_cast<std::size_t>(table.size(table_row)));
+    for (int index = 0; int& start : starts) start = table.entry(table_row, index++).first_position;
+    return starts;
+  }
+
+  void observe() override {
+    cache_.observe();
+    device_.download(pool_.first(0));  // waits, as sampling would
+  }
 
   const kvcache::step_plan& prepare() override {
     batch_ = device_.prepare(cache_);
@@ -136,8 +156,8 @@ std::unique_ptr<device_cache> adapt(const cache_spec& spec, const variant& way) 
     using cache = kvcache::cache<Storage, Eviction, typename Device::backend, Allocator, Table>;
     return std::make_unique<cache_adapter<Device, cache>>(spec, way, std::move(eviction));
   };
-  if (spec.retention.window != 0) return make(kvcache::sink_window<>(spec.retention));
-  return make(kvcache::lru());
+  if (spec.budget) return make(kvcache::budget<>(*spec.budget));
+  return make(maybe_streaming{{}, spec.retention});
 }
 
 template <class Device>

@@ -2,6 +2,7 @@
 
 // What the library should compute, written plainly and sharing no code with it.
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -35,6 +36,11 @@ class reference_softmax {
   void add(std::span<const float> query, std::span<const float> key, std::span<const float> value);
   /// Appends the output to `outputs`, and returns the log-sum-exp.
   double finish(std::vector<double>& outputs) const;
+
+  /// A key's share of the attention, by the order of `add`.
+  [[nodiscard]] double share(std::size_t key, double log_sum_exp) const {
+    return std::exp(logits_.at(key) - log_sum_exp);
+  }
 
  private:
   softmax_options options_;

@@ -1,5 +1,6 @@
 #include "support/session.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -24,8 +25,8 @@ session::session(cache_spec spec, variant way)
   second_width_ = spec_.storage.is_latent ? model.head_size - model.value_size : model.value_size;
 }
 
-kvcache::admission session::admit(const tokens& prompt) {
-  const kvcache::admission admitted = cache_->admit(prompt, {}).value();
+kvcache::admission session::admit(const tokens& prompt, const kvcache::request_options& request) {
+  const kvcache::admission admitted = cache_->admit(prompt, request).value();
   sequences_[admitted.id.index] = {};
   extend(admitted.id, prompt);
   return admitted;
@@ -52,12 +53,16 @@ std::size_t session::truncate(kvcache::sequence_id id, std::size_t length) {
 std::vector<float> session::step() {
   const kvcache::step_plan& plan = cache_->prepare();
   attend_result result;
+  std::vector<double> expected_mass(static_cast<std::size_t>(plan.masses));
   for (int layer = 0; layer < spec_.model.layers; ++layer) {
     write(plan, layer);
     const attend_request request = made_queries(plan, layer);
     result = cache_->attend(layer, request);
-    for (const kvcache::batch_row& row : plan.rows) check(row, layer, request, result);
+    for (const kvcache::batch_row& row : plan.rows) check(row, layer, request, result, expected_mass);
   }
+  block_mass = result.block_mass;
+  if (spec_.budget) REQUIRE(error_of(block_mass, expected_mass) < way_.tolerance(spec_.storage));
+  cache_->observe();
   commit(plan);
   return result.output;
 }
@@ -149,10 +154,14 @@ void session::write(const kvcache::step_plan& plan, int layer) {
 }
 
 void session::check(const kvcache::batch_row& row, int layer, const attend_request& request,
-                    const attend_result& result) const {
+                    const attend_result& result, std::vector<double>& expected_mass) const {
   const kvcache::model_shape& model = spec_.model;
   const int layer_window =
       model.windows.empty() ? 0 : model.windows[static_cast<std::size_t>(layer) % model.windows.size()];
+  const std::vector<int> starts = cache_->held(layer, row.table_row);
+  const auto entry_of = [&](int key) {
+    return std::find(starts.begin(), starts.end(), key - key % cache_->block_size()) - starts.begin();
+  };
   planes held;
   std::vector<float> keys;
   const std::vector<float>& values = spec_.storage.is_latent ? held.first : held.second;
@@ -167,7 +176,9 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
         if (spec_.storage.is_latent) add_to(keys, part(held.second, index, second_width_));
       }
     }
-    const std::vector<int> seen = seen_by(position, layer_window, spec_.retention.sinks, spec_.retention.window);
+    std::vector<int> seen = seen_by(position, layer_window, spec_.retention.sinks, spec_.retention.window);
+    if (spec_.budget) std::erase_if(seen, [&](int key) { return entry_of(key) == std::ssize(starts); });
+    const int observed = token - (row.tokens - row.mass.tokens);
     std::vector<double> expected;
     double worst_log_sum_exp = 0;
     for (int head = 0; head < model.query_heads; ++head) {
@@ -180,6 +191,11 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
                     part(keys, index, model.head_size), part(values, index, model.value_size));
       }
       const double log_sum_exp = softmax.finish(expected);
+      for (std::size_t key = 0; observed >= 0 && key < seen.size(); ++key) {
+        const auto index = row.mass.first + observed * row.mass.entries + entry_of(seen[key]);
+        expected_mass.at(static_cast<std::size_t>(index * model.layers + cache_->group(layer))) +=
+            softmax.share(key, log_sum_exp) / model.query_heads;
+      }
       const double error =
           std::abs(part(result.log_sum_exp, query, 1)[0] - log_sum_exp) / std::max(1.0, std::abs(log_sum_exp));
       if (!(error <= worst_log_sum_exp)) worst_log_sum_exp = std::isnan(error) ? HUGE_VAL : error;

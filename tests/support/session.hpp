@@ -16,10 +16,12 @@ class session {
 
   attend_request options;  ///< Its scale, soft cap and sink logits are used in every step.
 
+  std::vector<float> block_mass;  ///< That of the latest `step`.
+
   [[nodiscard]] device_cache& cache() { return *cache_; }
 
   /// Admits a prompt, and reserves all that is not cached.
-  kvcache::admission admit(const tokens& prompt);
+  kvcache::admission admit(const tokens& prompt, const kvcache::request_options& request = {});
   void append(kvcache::sequence_id id, const tokens& more);
   kvcache::sequence_id fork(kvcache::sequence_id parent);
   std::size_t truncate(kvcache::sequence_id id, std::size_t length);
@@ -46,8 +48,8 @@ class session {
   [[nodiscard]] planes made_planes(int row, int position, int layer) const;
   [[nodiscard]] attend_request made_queries(const kvcache::step_plan& plan, int layer) const;
   void write(const kvcache::step_plan& plan, int layer);
-  void check(const kvcache::batch_row& row, int layer, const attend_request& request,
-             const attend_result& result) const;
+  void check(const kvcache::batch_row& row, int layer, const attend_request& request, const attend_result& result,
+             std::vector<double>& expected_mass) const;
   void commit(const kvcache::step_plan& plan);
 
   cache_spec spec_;

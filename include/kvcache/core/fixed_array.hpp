@@ -76,6 +76,10 @@ class index_pool {
 
   /// Needs `available() > 0`.
   [[nodiscard]] std::int32_t take() noexcept { return returned_.empty() ? unused_++ : returned_.pop(); }
+  /// What `take` would return.
+  [[nodiscard]] std::int32_t next() const noexcept {
+    return returned_.empty() ? unused_ : returned_[returned_.size() - 1];
+  }
   void give_back(std::int32_t index) noexcept { returned_.push(index); }
   [[nodiscard]] std::int64_t available() const noexcept { return capacity_ - unused_ + returned_.size(); }
   [[nodiscard]] std::int64_t taken() const noexcept { return unused_ - returned_.size(); }

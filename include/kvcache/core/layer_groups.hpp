@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kvcache/core/arithmetic.hpp"
@@ -19,8 +20,8 @@ struct layer_place {
 
 namespace detail {
 
-/// The groups of all layers with one window. They hold and drop the same tokens, so the manager
-/// moves their blocks together, as a *bundle*.
+/// Groups that hold and drop the same tokens, so that the manager moves their blocks together, as a
+/// *bundle*: those of all layers with one window, unless a budget lets each group choose for itself.
 struct layer_family {
   int index = 0;
   int window = 0;
@@ -30,32 +31,41 @@ struct layer_family {
   bool is_staging = false;  ///< It has no layers, and a query needs only its own block of it.
 };
 
+[[nodiscard]] inline int groups_with_window(std::span<const layer_family> families, int window) noexcept {
+  int groups = 0;
+  for (const layer_family& family : families)
+    groups += family.window == window && !family.is_staging ? family.groups : 0;
+  return groups;
+}
+
 }  // namespace detail
 
 /// Cuts a model's layers into groups of equal size, each with one window and one table. A block
 /// holds one group's layers, so every block has the same bytes and all groups share one pool.
 class layer_groups {
  public:
-  /// Each group gets `staging_parts` more, after all the others, for its staged keys.
-  explicit layer_groups(const model_shape& model, int staging_parts = 0) {
+  /// Each group gets `staging_parts` more, after all the others, for its staged keys. If
+  /// `layers_apart` is not 0, a group has at most that many layers, and may hold other tokens than the rest.
+  explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
     layers_per_group_ = families_.front().layers;
+    if (layers_apart > 0) layers_per_group_ = std::min(layers_per_group_, layers_apart);
     while (!padding_is_small()) --layers_per_group_;
 
     places_.resize(static_cast<std::size_t>(model.layers));
-    int index = 0;
     for (detail::layer_family& family : families_) {
-      family.index = index++;
       family.first_group = size_;
       family.groups = detail::ceil_div(family.layers, layers_per_group_);
       size_ += family.groups;
       place_layers(model, family);
     }
-    if (staging_parts == 0) return;
-    families_.push_back(
-        {.index = index, .window = 1, .first_group = size_, .groups = size_ * staging_parts, .is_staging = true});
-    size_ += families_.back().groups;
+    if (layers_apart > 0) separate_groups();
+    if (staging_parts > 0) {
+      families_.push_back({.window = 1, .first_group = size_, .groups = size_ * staging_parts, .is_staging = true});
+      size_ += families_.back().groups;
+    }
+    for (int index = 0; detail::layer_family& family : families_) family.index = index++;
   }
 
   [[nodiscard]] int size() const noexcept { return size_; }
@@ -88,6 +98,13 @@ class layer_groups {
       if (20 * (padded - layers) >= layers) return false;
     }
     return true;
+  }
+
+  void separate_groups() {
+    for (const detail::layer_family& family : std::exchange(families_, {})) {
+      for (int group = 0; group < family.groups; ++group)
+        families_.push_back({.window = family.window, .first_group = family.first_group + group, .groups = 1});
+    }
   }
 
   void place_layers(const model_shape& model, const detail::layer_family& family) {

@@ -8,6 +8,14 @@
 
 namespace kvcache {
 
+/// The part of a batch's `block_mass` that one row fills: [token][table entry], for the row's last `tokens`
+/// tokens and its first `entries` entries.
+struct mass_span {
+  std::int32_t first = 0;
+  std::int32_t tokens = 0;  ///< 0 reports nothing.
+  std::int32_t entries = 0;
+};
+
 /// One sequence's part of a batch: a prefill chunk or a decode step.
 struct batch_row {
   std::int32_t table_row = 0;
@@ -15,6 +23,8 @@ struct batch_row {
   std::int32_t tokens = 0;
   std::int32_t length = 0;  ///< The sequence's length with these tokens, which are its last.
   token_retention retention{};
+  bool has_holes = false;  ///< A budget has dropped blocks, so one that is missing is skipped and no error.
+  mass_span mass{};
 
   /// The position of the row's token number `token`.
   [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t position(std::int32_t token) const noexcept {
@@ -47,6 +57,12 @@ struct step_plan {
   std::vector<std::int32_t> positions;       ///< [token]
   std::vector<std::int32_t> sink_positions;  ///< [token]
   std::vector<std::int64_t> slots;           ///< [token][group]: block × block_size + offset
+
+  /// The size of `block_mass` that the rows ask for, which is 0 unless a budget watches attention.
+  std::int32_t masses = 0;
+  int mass_groups = 0;  ///< As in the batch.
+  /// [row][mass group][entry of the row's span]: the entry's first position, or INT32_MAX if there is none.
+  std::vector<std::int32_t> mass_positions;
 };
 
 }  // namespace kvcache

@@ -2,6 +2,7 @@
 
 #include "kvcache/cpu/checks.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
+#include "kvcache/cpu/kernel/collect_mass.hpp"
 #include "kvcache/view/attend_options.hpp"
 
 #ifdef __NVCC__  // It warns of `#pragma GCC unroll`, which it passes on to the host compiler.
@@ -42,16 +43,21 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
   const std::int64_t tokens = detail::cpu::check_rows(layer, batch, !options.sink_queries.empty());
   const detail::attend_arguments arguments = detail::check_attend(layer, tokens, queries, output, options);
 
+  const detail::layer_mass mass = detail::block_mass_of(batch, layer.group);
   detail::cpu::schedule& work = schedule_of(context);
   work.plan(detail::cpu::attention_shape{.kv_heads = layer.kv_heads,
                                          .group_size = layer.queries_per_kv_head(),
                                          .key_size = layer.key_size(),
                                          .value_size = layer.value_size(),
                                          .window = layer.window,
-                                         .staged_block = detail::staged_block_size(layer)},
-            batch.rows, context.threads());
+                                         .block_size = layer.block_size,
+                                         .staged_block = detail::staged_block_size(layer),
+                                         .reports_mass = !mass.empty()},
+            layer.table, batch.rows, context.threads());
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   context.parallel_for(work.workers(), [&](int worker) { kernel(layer, arguments, work, worker); });
+  if (mass.empty()) return;
+  context.parallel_for(work.workers(), [&](int worker) { detail::cpu::collect_mass(layer.table, work, mass, worker); });
 }
 
 }  // namespace kvcache

@@ -10,9 +10,9 @@
 
 namespace kvcache::detail::cpu {
 
-/// Checks that a table row has a real block for every position in `range`.
+/// Checks that a table row has a real block for every position in `range` that it must hold.
 template <class Layer>
-void check_held(const Layer& layer, std::int32_t row, position_range range) {
+void check_held(const Layer& layer, std::int32_t row, position_range range, bool has_holes = false) {
   require_between("table_row", row, 0, layer.table.rows() - 1);
   if (range.empty()) return;
   std::int32_t held = 0;
@@ -25,13 +25,14 @@ void check_held(const Layer& layer, std::int32_t row, position_range range) {
             entry.first_position, ", but the layer has ", layer.blocks, " blocks");
     held += overlap.end - overlap.begin;
   }
-  require(held == range.end - range.begin, "table row ", row, " holds only ", held, " of the positions from ",
-          range.begin, " up to ", range.end);
+  require(has_holes || held == range.end - range.begin, "table row ", row, " holds only ", held,
+          " of the positions from ", range.begin, " up to ", range.end);
 }
 
 /// Returns the tokens that the batch's tensors must have.
 template <class Layer>
 std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_sink_queries) {
+  const std::int64_t masses = block_mass_of(batch, layer.group).size;
   std::int64_t tokens = 0;
   for (const batch_row& row : batch.rows) {
     require_between("a row's tokens", row.tokens, 0, longest_sequence);
@@ -42,12 +43,15 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
     require_between("retention.sinks", row.retention.sinks, 0,
                     row.retention.window != 0 ? longest_sequence - row.retention.window : 0);
     tokens = row.first_token + row.tokens;
+    require(masses == 0 || mass_fits(row, masses), "the mass of table row ", row.table_row, " (", row.mass.tokens,
+            " tokens of ", row.mass.entries, " entries, from ", row.mass.first, ") does not fit its ", row.tokens,
+            " tokens and a block_mass of ", masses);
 
     const std::int32_t last = row.length - 1;
     const visible_keys oldest = visible_from(row.position(0), layer.window, row.retention);
     const visible_keys newest = visible_from(last, layer.window, row.retention);
-    check_held(layer, row.table_row, {oldest.sinks.begin, newest.sinks.end});
-    check_held(layer, row.table_row, {oldest.recent.begin, newest.recent.end});
+    check_held(layer, row.table_row, {oldest.sinks.begin, newest.sinks.end}, row.has_holes);
+    check_held(layer, row.table_row, {oldest.recent.begin, newest.recent.end}, row.has_holes);
     if constexpr (staged_storage<typename Layer::storage>) {
       require(row.tokens <= row.length && layer.staged_block(row.table_row, row.position(0)) != no_block, "table row ",
               row.table_row, " no longer stages the keys at position ", row.position(0));

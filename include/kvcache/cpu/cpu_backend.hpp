@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "kvcache/core/fixed_array.hpp"
@@ -23,7 +25,8 @@ class cpu_backend {
         block_bytes_(shape.block_bytes),
         words_(shape.table_words),
         places_(shape.places.begin(), shape.places.end()),
-        groups_(shape.groups) {}
+        groups_(shape.groups),
+        mass_(shape.most_masses) {}
 
   [[nodiscard]] std::byte* pool() const noexcept { return pool_; }
   [[nodiscard]] const std::int32_t* table_words() const noexcept { return words_.data(); }
@@ -33,11 +36,20 @@ class cpu_backend {
     for (const block_copy& copy : plan.copies) std::copy_n(bytes_of(copy.from), block_bytes_, bytes_of(copy.to));
     for (const table_edit& edit : plan.table_edits)
       std::copy_n(edit.words, table_edit::line_words, &words_[edit.first_word]);
+    masses_ = plan.masses;
+    std::fill_n(mass_.data(), masses_, 0.0F);
     return {.rows = plan.rows,
             .slots = plan.slots,
             .groups = groups_,
             .positions = plan.positions,
-            .sink_positions = plan.sink_positions};
+            .sink_positions = plan.sink_positions,
+            .block_mass = {mass_.data(), masses_}};
+  }
+
+  /// The mass is in host memory already, and so must be taken before the next `apply`.
+  static bool fetch_mass() noexcept { return true; }
+  std::span<const float> take_mass() noexcept {
+    return {mass_.data(), static_cast<std::size_t>(std::exchange(masses_, 0))};
   }
 
  private:
@@ -51,7 +63,9 @@ class cpu_backend {
   detail::fixed_array<std::int32_t> words_;
   std::vector<layer_place> places_;
   int groups_;
+  detail::fixed_array<float> mass_;
+  std::int32_t masses_ = 0;
 };
-static_assert(cache_backend<cpu_backend>);
+static_assert(mass_backend<cpu_backend>);
 
 }  // namespace kvcache

@@ -37,7 +37,7 @@ void check_layer(const Layer& layer) {
 
 /// What only a kernel can find out, since batches and tables are in device memory. It skips the token
 /// or the row, and leaves one of these for the host to report.
-enum class fault : std::uint8_t { none, bad_slot, bad_row, missing_key, no_sink_queries };
+enum class fault : std::uint8_t { none, bad_slot, bad_row, bad_mass, missing_key, no_sink_queries };
 
 [[nodiscard]] inline const char* describe(fault found) noexcept {
   switch (found) {
@@ -45,6 +45,8 @@ enum class fault : std::uint8_t { none, bad_slot, bad_row, missing_key, no_sink_
       return "write skipped a slot that is outside the layer's blocks";
     case fault::bad_row:
       return "attend skipped a batch row that is outside the table or the tensors, or has an impossible length";
+    case fault::bad_mass:
+      return "attend skipped a batch row whose mass is outside its tokens or the batch's block_mass";
     case fault::missing_key:
       return "a table row has no valid block for a position that attend or gather was to read";
     default:

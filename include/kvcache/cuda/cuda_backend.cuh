@@ -9,6 +9,7 @@
 
 #include "kvcache/cuda/checks.cuh"
 #include "kvcache/cuda/kernel/apply_plan.cuh"
+#include "kvcache/cuda/mass_queue.cuh"
 #include "kvcache/cuda/staging_ring.cuh"
 #include "kvcache/view/backend.hpp"
 
@@ -22,13 +23,15 @@ class cuda_backend {
   static constexpr block_layout native_layout = block_layout::head_major;
 
   explicit cuda_backend(const backend_shape& shape)
-      : block_chunks_(static_cast<std::int64_t>(shape.block_bytes / sizeof(uint4))),
+      : fetched_(shape.most_masses),
+        block_chunks_(static_cast<std::int64_t>(shape.block_bytes / sizeof(uint4))),
         groups_(shape.groups),
         size_(detail::round_up(shape.table_words, line_words)),
         rows_(append<batch_row>(shape.most_rows)),
         slots_(append<std::int64_t>(shape.most_tokens * shape.groups)),
         positions_(append<std::int32_t>(shape.most_tokens)),
         sink_positions_(append<std::int32_t>(shape.most_tokens)),
+        mass_(append<float>(shape.most_masses)),
         places_(append<layer_place>(std::ssize(shape.places))),
         words_(detail::cuda::allocate_on_device<std::int32_t>(size_)),
         pool_(shape.memory.data()) {
@@ -50,11 +53,9 @@ class cuda_backend {
   [[nodiscard]] const layer_place* places() const noexcept { return data(places_); }
 
   static void check(cudaStream_t stream = nullptr) {
-    cudaStreamCaptureStatus status{};
-    detail::cuda::check(cudaStreamIsCapturing(stream, &status), "prepare cannot use its stream");
-    detail::require(status == cudaStreamCaptureStatusNone,
-                    "prepare cannot be captured, since every step has its own plan: capture the kernels over "
-                    "padded_batch(), and call prepare before each replay");
+    refuse_capture(stream,
+                   "prepare cannot be captured, since every step has its own plan: capture the kernels over "
+                   "padded_batch(), and call prepare before each replay");
   }
 
   batch_view apply(const step_plan& plan, cudaStream_t stream = nullptr) {
@@ -72,8 +73,22 @@ class cuda_backend {
     replace(positions_, plan.positions, 0, edits);
     replace(sink_positions_, plan.sink_positions, 0, edits);
     edits.flush();
-    return padded(static_cast<int>(plan.rows.size()), std::ssize(plan.positions));
+
+    stream_ = stream;
+    mass_.used_bytes = static_cast<std::size_t>(plan.masses) * sizeof(float);
+    if (plan.masses > 0)
+      detail::cuda::check(cudaMemsetAsync(data(mass_), 0, mass_.used_bytes, stream), "could not clear block_mass");
+    batch_view batch = padded(static_cast<int>(plan.rows.size()), std::ssize(plan.positions));
+    batch.block_mass = {data(mass_), plan.masses};
+    return batch;
   }
+
+  /// On the stream of the latest `apply`.
+  bool fetch_mass() {
+    refuse_capture(stream_, "observe cannot be captured: call it after each replay");
+    return fetched_.push({data(mass_), static_cast<std::int64_t>(mass_.used_bytes / sizeof(float))}, stream_);
+  }
+  std::span<const float> take_mass() noexcept { return fetched_.pop(); }
 
   [[nodiscard]] batch_view padded(int rows, std::int64_t tokens) const {
     detail::require_between("a padded batch's rows", std::int64_t{rows}, 0, rows_.capacity);
@@ -82,13 +97,20 @@ class cuda_backend {
             .slots = {data(slots_), tokens * groups_},
             .groups = groups_,
             .positions = {data(positions_), tokens},
-            .sink_positions = {data(sink_positions_), tokens}};
+            .sink_positions = {data(sink_positions_), tokens},
+            .block_mass = {data(mass_), mass_.capacity}};
   }
 
  private:
   static constexpr int line_words = table_edit::line_words;
   static constexpr std::size_t line_bytes = sizeof(table_edit::words);
   static constexpr int no_slot = 0xFF;  // each byte of −1
+
+  static void refuse_capture(cudaStream_t stream, const char* reason) {
+    cudaStreamCaptureStatus status{};
+    detail::cuda::check(cudaStreamIsCapturing(stream, &status), "the cache cannot use its stream");
+    detail::require(status == cudaStreamCaptureStatusNone, reason);
+  }
 
   /// The batch's arrays follow the tables in one array of words, so one kernel edits them all.
   template <class T>
@@ -140,6 +162,7 @@ class cuda_backend {
   // First, so that they outlast the device memory, whose release waits for the kernels that read them.
   detail::cuda::staging_ring<table_edit> edits_{1024};
   detail::cuda::staging_ring<block_copy> copies_{256};
+  detail::cuda::mass_queue fetched_;
 
   std::int64_t block_chunks_;
   int groups_;
@@ -148,11 +171,13 @@ class cuda_backend {
   region<std::int64_t> slots_;
   region<std::int32_t> positions_;
   region<std::int32_t> sink_positions_;
+  region<float> mass_;
   region<layer_place> places_;
   detail::cuda::device_memory<std::int32_t> words_;
   detail::cuda::device_memory<std::byte> owned_;
   std::byte* pool_;
+  cudaStream_t stream_ = nullptr;
 };
-static_assert(cache_backend<cuda_backend>);
+static_assert(mass_backend<cuda_backend>);
 
 }  // namespace kvcache

@@ -9,7 +9,8 @@
 namespace kvcache {
 
 /// Where CUDA kernels run: a stream of the current device, and their scratch memory, 300 KiB for each
-/// multiprocessor. It serves any number of caches, and must outlive the graphs captured with it.
+/// multiprocessor, and more when attention mass is first asked for. It serves any number of caches, and must outlive
+/// the graphs captured with it.
 ///
 /// A kernel that meets a bad slot, row or table entry skips it. Once that kernel has run, the context's
 /// next use throws `usage_error`.
@@ -43,6 +44,17 @@ class cuda_context {
     return context.work_;
   }
 
+  /// Scratch memory that only grows. What it outgrows is kept, since a graph may still use it.
+  friend float* scratch_of(cuda_context& context, std::int64_t floats) {
+    if (floats > context.scratch_floats_) {
+      const detail::cuda::relaxed_capture allows_allocation;
+      const std::int64_t grown = detail::greater(floats, 2 * context.scratch_floats_);
+      context.allocate(context.scratch_, grown);
+      context.scratch_floats_ = grown;
+    }
+    return context.scratch_;
+  }
+
  private:
   template <class T>
   void allocate(T*& array, std::int64_t count) {
@@ -61,6 +73,8 @@ class cuda_context {
   detail::cuda::pinned_memory<detail::cuda::fault> found_ = detail::cuda::allocate_pinned<detail::cuda::fault>(1);
   std::vector<detail::cuda::device_memory<std::byte>> memory_;
   detail::cuda::workspace work_{};
+  float* scratch_ = nullptr;
+  std::int64_t scratch_floats_ = 0;
 };
 
 }  // namespace kvcache

@@ -84,6 +84,18 @@ template <class T>
   return event(made);
 }
 
+/// While one lives, its thread may allocate even though a stream is being captured.
+class relaxed_capture {
+ public:
+  relaxed_capture() noexcept { cudaThreadExchangeStreamCaptureMode(&other_); }
+  ~relaxed_capture() { cudaThreadExchangeStreamCaptureMode(&other_); }
+  relaxed_capture(const relaxed_capture&) = delete;
+  relaxed_capture& operator=(const relaxed_capture&) = delete;
+
+ private:
+  cudaStreamCaptureMode other_ = cudaStreamCaptureModeRelaxed;
+};
+
 struct launch_shape {
   dim3 blocks;
   int threads = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kvcache/eviction/block_ranking.hpp"
 #include "kvcache/eviction/ranked.hpp"
 
 namespace kvcache {
@@ -21,16 +22,27 @@ struct first_stored {
 
 }  // namespace detail
 
-/// Reclaims the block that has been idle longest.
-struct lru : ranked<detail::least_recently_used> {};
-static_assert(eviction_policy<lru>);
+/// Reclaims the block that has been idle longest. As a budget's ranking, it drops the one that has gone
+/// longest without attention.
+struct lru : ranked<detail::least_recently_used> {
+  [[nodiscard]] static double worth(const held_block& block) noexcept { return block.attended_at; }
+};
+static_assert(eviction_policy<lru> && block_ranking<lru>);
 
-/// Reclaims the block with the fewest hits since it was stored; among equals, as `lru`.
-struct lfu : ranked<detail::least_frequently_used> {};
-static_assert(eviction_policy<lfu>);
+/// Reclaims the block with the fewest hits since it was stored; among equals, as `lru`. As a budget's
+/// ranking, it drops the one that got attention least often: a rate, so that being new costs nothing.
+struct lfu : ranked<detail::least_frequently_used> {
+  [[nodiscard]] static double worth(const held_block& block) noexcept {
+    return (block.attended + 1.0) / (block.queries + 1.0);
+  }
+};
+static_assert(eviction_policy<lfu> && block_ranking<lfu>);
 
-/// Reclaims the block that was stored first.
-struct fifo : ranked<detail::first_stored> {};
-static_assert(eviction_policy<fifo>);
+/// Reclaims the block that was stored first. As a budget's ranking, it drops the oldest.
+struct fifo : ranked<detail::first_stored> {
+  [[nodiscard]] static bool watches_attention() noexcept { return false; }
+  [[nodiscard]] static double worth(const held_block& block) noexcept { return block.position; }
+};
+static_assert(eviction_policy<fifo> && block_ranking<fifo>);
 
 }  // namespace kvcache

@@ -52,8 +52,9 @@ class table_export {
     refuse_unless(source.layer.first.strides.channel == 1 && source.layer.second.strides.channel == 1,
                   "transposed keys: use the head_major or token_major layout");
     for (const batch_row& row : plan.rows) {
-      refuse_unless(row.retention.window == 0 || row.length <= row.retention.sinks + row.retention.window,
-                    "the hole that retention has left in sequence ", row.table_row);
+      refuse_unless(
+          !row.has_holes && (row.retention.window == 0 || row.length <= row.retention.sinks + row.retention.window),
+          "the hole that retention has left in sequence ", row.table_row);
       total_pages += source.rows(row);
       longest_row = greater(longest_row, source.rows(row));
     }

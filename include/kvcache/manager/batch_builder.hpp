@@ -5,13 +5,14 @@
 
 #include "kvcache/core/error.hpp"
 #include "kvcache/core/step_plan.hpp"
+#include "kvcache/manager/retention.hpp"
 #include "kvcache/manager/sequence_slots.hpp"
 #include "kvcache/table/table_view.hpp"
 
 namespace kvcache::detail {
 
 /// Fills a plan's rows and positions from the sequences that wait.
-inline void list_tokens(step_plan& plan, const sequence_slots& sequences, token_retention retention) {
+inline void list_tokens(step_plan& plan, const sequence_slots& sequences, const fixed_array<retention_rule>& rules) {
   plan.sequences.assign(sequences.waiting().begin(), sequences.waiting().end());
   plan.rows.clear();
   std::int64_t tokens = 0;
@@ -21,7 +22,8 @@ inline void list_tokens(step_plan& plan, const sequence_slots& sequences, token_
                          .first_token = static_cast<std::int32_t>(tokens),
                          .tokens = progress.reserved - progress.prepared,
                          .length = progress.reserved,
-                         .retention = retention});
+                         .retention = rules[id.index].mask,
+                         .has_holes = rules[id.index].has_holes});
     tokens += plan.rows.back().tokens;
   }
   require(tokens <= INT32_MAX, "a batch of ", tokens, " tokens is over the limit of ", INT32_MAX);
@@ -31,7 +33,7 @@ inline void list_tokens(step_plan& plan, const sequence_slots& sequences, token_
   for (const batch_row& row : plan.rows) {
     for (std::int32_t token = 0; token < row.tokens; ++token) {
       plan.positions.push_back(row.position(token));
-      plan.sink_positions.push_back(retention.sink_position(row.position(token)));
+      plan.sink_positions.push_back(row.retention.sink_position(row.position(token)));
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kvcache/manager/block_pool.hpp"
+#include "kvcache/manager/retention.hpp"
 #include "kvcache/table/table_store.hpp"
 
 namespace kvcache::detail {
@@ -27,31 +28,29 @@ class holdings {
       : families_(families_of(groups).begin(), families_of(groups).end()),
         block_size_(config.block_size),
         rewind_(config.limits.rewind),
-        retention_(retention_of(eviction)),
+        rules_(config.limits.sequences),
         pool_(config, families_, std::move(eviction)),
         tables_(groups.size(), config.limits.sequences, row_entries(config), static_cast<std::int32_t>(config.blocks)) {
   }
 
+  [[nodiscard]] const Eviction& eviction() const noexcept { return prefixes().eviction(); }
   [[nodiscard]] auto& pool() noexcept { return pool_; }
   [[nodiscard]] const auto& pool() const noexcept { return pool_; }
   [[nodiscard]] auto& tables() noexcept { return tables_; }
   [[nodiscard]] const auto& tables() const noexcept { return tables_; }
-  [[nodiscard]] token_retention retention() const noexcept { return retention_; }
+  [[nodiscard]] const fixed_array<retention_rule>& rules() const noexcept { return rules_; }
+  [[nodiscard]] retention_rule& rule(int sequence) noexcept { return rules_[sequence]; }
 
   [[nodiscard]] bool can_meet(const demand& wanted) const noexcept {
     return wanted.blocks <= pool_.available_blocks() && wanted.table_room <= tables_.policy().room_left();
   }
 
   /// The most that a sequence holds on its way to `length`, if it commits after every `chunk`.
-  [[nodiscard]] demand peak(std::int64_t length, std::int64_t chunk) const noexcept {
+  [[nodiscard]] demand peak(const retention_rule& rule, std::int64_t length, std::int64_t chunk) const noexcept {
     demand total;
     for (const layer_family& family : families_) {
-      const std::int64_t window = family.window == 0 || retention_.window == 0
-                                      ? std::max(family.window, retention_.window)
-                                      : std::min(family.window, retention_.window);
-      std::int64_t entries = blocks_for(length);
-      if (window != 0)
-        entries = std::min(entries, blocks_for(sinks_of(family)) + blocks_for(window + rewind_ + chunk - 2) + 1);
+      std::int64_t entries = std::min(blocks_for(length), window_entries(rule, family, chunk));
+      if (is_budgeted(rule, family)) entries = std::min(entries, rule.blocks + blocks_for(chunk - 1));
       count(total, family, 0, entries, entries);
     }
     return total;
@@ -123,6 +122,7 @@ class holdings {
   }
 
   void fork(int parent, int child) noexcept {
+    rules_[child] = rules_[parent];
     for (const layer_family& family : families_) {
       resize(child, family, size(parent, family));
       for (std::int32_t index = 0; index < size(parent, family); ++index) {
@@ -140,24 +140,33 @@ class holdings {
                                                                                                     : length;
   }
 
-  /// Whether the sequence still holds all that a query at position `length` would see.
+  /// Whether the sequence still holds all that a query at position `length` would see, or all that its
+  /// budget protects.
   [[nodiscard]] bool can_cut(int sequence, std::int32_t length) const noexcept {
+    const retention_rule& rule = rules_[sequence];
     return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      const visible_keys keys = visible_from(length, family.window, {sinks_of(family), retention_.window});
+      visible_keys keys = visible_from(length, family.window, mask_of(rule, family));
+      if (rule.has_holes && is_budgeted(rule, family))
+        keys.recent.begin = std::max(keys.recent.begin, length - rule.recent + 1);
       const std::int32_t block_start = length - length % block_size_;
       return holds(sequence, family, intersect(keys.sinks, {0, length})) &&
              holds(sequence, family, {std::min(keys.recent.begin, block_start), length});
     });
   }
 
-  /// Lets go of the blocks past `length`, last first.
+  /// Lets go of the blocks past `length`, last first across the families, since a prefix needs them all.
   void cut(int sequence, std::int32_t length) noexcept {
-    for (const layer_family& family : families_) {
-      std::int32_t entries = size(sequence, family);
-      for (; entries > 0 && entry(sequence, family, entries - 1).first_position >= length; --entries) {
-        pool_.release(entry(sequence, family, entries - 1).block);
+    for (std::int32_t position = INT32_MAX; position >= length;) {
+      std::int32_t next = -1;
+      for (const layer_family& family : families_) {
+        if (last_position(sequence, family) == position) {
+          const std::int32_t last = size(sequence, family) - 1;
+          pool_.release(entry(sequence, family, last).block);
+          resize(sequence, family, last);
+        }
+        next = std::max(next, last_position(sequence, family));
       }
-      resize(sequence, family, entries);
+      position = next;
     }
   }
 
@@ -165,25 +174,18 @@ class holdings {
   void slide(int sequence, std::int32_t length) noexcept {
     const std::int32_t oldest_query = std::max(0, length - rewind_);
     for (const layer_family& family : families_) {
-      const visible_keys keys = visible_from(oldest_query, family.window, {sinks_of(family), retention_.window});
-      const position_range sinks{keys.sinks.begin, sinks_of(family)};
-      const std::int32_t entries = size(sequence, family);
-      std::int32_t kept = 0;
-      for (std::int32_t index = 0; index < entries; ++index) {
-        const table_entry held = entry(sequence, family, index);
-        const position_range block{held.first_position, held.first_position + block_size_};
-        if (block.end > keys.recent.begin && kept == index) {
-          kept = entries;  // nothing to drop
-          break;
-        }
-        if (block.end <= keys.recent.begin && intersect(block, sinks).empty()) {
-          pool_.release(held.block, family.window != 0);
-        } else if (kept++ != index) {
-          set(sequence, family, kept - 1, held);
-        }
-      }
-      resize(sequence, family, kept);
+      const token_retention mask = mask_of(rules_[sequence], family);
+      const visible_keys keys = visible_from(oldest_query, family.window, mask);
+      remove(sequence, family, keys.recent.begin, [&](std::int32_t position) {
+        return intersect({position, position + block_size_}, {keys.sinks.begin, mask.sinks}).empty();
+      });
     }
+  }
+
+  /// Lets go of the blocks that the sequence's budget has chosen, by their first positions.
+  void drop(int sequence, const layer_family& family, const auto& is_chosen) noexcept {
+    rules_[sequence].has_holes = true;
+    remove(sequence, family, INT32_MAX, is_chosen);
   }
 
   /// Whether the sequence alone holds, in every family, an unpublished block at `position`.
@@ -214,13 +216,46 @@ class holdings {
   [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return pool_.prefixes(); }
   [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept { return ceil_div(tokens, block_size_); }
 
-  [[nodiscard]] std::int32_t sinks_of(const layer_family& family) const noexcept {
-    return family.is_staging ? 0 : retention_.sinks;
+  [[nodiscard]] static token_retention mask_of(const retention_rule& rule, const layer_family& family) noexcept {
+    return {family.is_staging ? 0 : rule.mask.sinks, rule.mask.window};
+  }
+
+  /// The most entries that a family's window and the rule's mask leave it, while it adds `chunk` tokens.
+  [[nodiscard]] std::int64_t window_entries(const retention_rule& rule, const layer_family& family,
+                                            std::int64_t chunk) const noexcept {
+    const auto [sinks, recent] = mask_of(rule, family);
+    const std::int64_t window =
+        family.window == 0 || recent == 0 ? std::max(family.window, recent) : std::min(family.window, recent);
+    return window == 0 ? INT64_MAX : blocks_for(sinks) + blocks_for(window + rewind_ + chunk - 2) + 1;
+  }
+
+  /// A budget never has to drop a block of layers whose own window is within it.
+  [[nodiscard]] bool is_budgeted(const retention_rule& rule, const layer_family& family) const noexcept {
+    return rule.blocks != 0 && !family.is_staging && window_entries(rule, family, 1) > rule.blocks;
+  }
+
+  /// Lets go of the blocks that start at a position for which `is_unwanted` holds, if they end by `limit`.
+  void remove(int sequence, const layer_family& family, std::int32_t limit, const auto& is_unwanted) noexcept {
+    const std::int32_t entries = size(sequence, family);
+    std::int32_t kept = 0;
+    for (std::int32_t index = 0; index < entries; ++index) {
+      const table_entry held = entry(sequence, family, index);
+      const bool is_past = held.first_position + block_size_ > limit;
+      if (is_past && kept == index) return;
+      if (!is_past && is_unwanted(held.first_position)) {
+        pool_.release(held.block, family.window != 0);
+      } else if (kept++ != index) {
+        set(sequence, family, kept - 1, held);
+      }
+    }
+    resize(sequence, family, kept);
   }
 
   [[nodiscard]] std::int32_t row_entries(const manager_config& config) const noexcept {
-    int fewest_groups = families_.front().groups;
-    for (const layer_family& family : families_) fewest_groups = std::min(fewest_groups, family.groups);
+    int fewest_groups = INT32_MAX;  // that grow together
+    for (const layer_family& family : families_) {
+      if (!family.is_staging) fewest_groups = std::min(fewest_groups, groups_with_window(families_, family.window));
+    }
     const std::int64_t limit = blocks_for(config.limits.tokens != 0 ? config.limits.tokens : longest_sequence);
     return static_cast<std::int32_t>(std::min(limit, static_cast<std::int64_t>(config.blocks) / fewest_groups));
   }
@@ -255,6 +290,10 @@ class holdings {
   [[nodiscard]] table_entry entry(int sequence, const layer_family& family, std::int32_t index) const noexcept {
     return tables_.view(family.first_group).entry(sequence, index);
   }
+  [[nodiscard]] std::int32_t last_position(int sequence, const layer_family& family) const noexcept {
+    const std::int32_t entries = size(sequence, family);
+    return entries > 0 ? entry(sequence, family, entries - 1).first_position : -1;
+  }
   [[nodiscard]] std::int32_t find(int sequence, const layer_family& family, std::int32_t position) const noexcept {
     return find_entry(tables_.view(family.first_group), sequence, position, block_size_);
   }
@@ -270,7 +309,7 @@ class holdings {
   std::vector<layer_family> families_;
   std::int32_t block_size_;
   std::int32_t rewind_;
-  token_retention retention_;
+  fixed_array<retention_rule> rules_;  // [sequence]
   block_pool<Eviction, Allocator> pool_;
   table_store<Table> tables_;
 };

@@ -10,6 +10,7 @@
 #include "kvcache/alloc/free_list.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/manager/batch_builder.hpp"
+#include "kvcache/manager/budget_keeper.hpp"
 #include "kvcache/manager/holdings.hpp"
 #include "kvcache/manager/requests.hpp"
 #include "kvcache/manager/sequence_slots.hpp"
@@ -30,10 +31,14 @@ class manager {
 
   explicit manager(const manager_config& config, Eviction eviction = {})
       : config_(detail::validated(config)),
-        groups_(config.model, config.staging_parts),
+        groups_(config.model, config.staging_parts, detail::layers_apart(eviction)),
+        rules_(eviction, config),
+        budgets_(eviction, config, families_of(groups_), rules_.usual()),
         held_(config, groups_, std::move(eviction)),
         sequences_(config.limits.sequences),
-        trails_(config.limits.sequences, config.block_size) {}
+        trails_(config.limits.sequences, config.block_size) {
+    plan_.mass_groups = budgets_.mass_groups();
+  }
 
   /// How many tokens of the prompt are cached. Never all: the last is needed for its logits.
   [[nodiscard]] std::size_t probe(std::span<const token_id> prompt, const request_options& options = {}) const {
@@ -57,9 +62,12 @@ class manager {
     }
     if (sequences_.full()) return std::nullopt;
 
-    const sequence_id id = start(hit, options);
     const std::int32_t end = end_of(hit);
+    budgets_.make_room(sequences_.next_index(), detail::ceil_div(end, config_.block_size));
+    const sequence_id id = start(hit, options);
+    held_.rule(id.index) = rules_.rule_for(options.budget);
     held_.grow(id.index, {hit.tokens, end});
+    follow(id);
     sequences_.update(id, {.committed = hit.tokens, .prepared = hit.tokens, .reserved = end});
     totals_.prompt_tokens += prompt.size();
     totals_.cached_tokens += static_cast<std::size_t>(hit.tokens);
@@ -71,8 +79,11 @@ class manager {
   [[nodiscard]] bool reserve(sequence_id id, std::size_t tokens) {
     detail::sequence_progress progress = sequences_.at(id);
     const position_range added{progress.reserved, extended(progress.reserved, tokens)};
-    if (!grant(held_.to_grow(id.index, added))) return false;
+    const detail::demand wanted = held_.to_grow(id.index, added);
+    if (!grant(wanted)) return false;
+    budgets_.make_room(id.index, wanted.longest_row);
     held_.grow(id.index, added);
+    if (wanted.blocks > 0) follow(id);
     progress.reserved = added.end;
     sequences_.update(id, progress);
     return true;
@@ -80,7 +91,8 @@ class manager {
 
   /// Makes a batch of all tokens reserved since the last one. The plan is valid until the next call.
   const step_plan& prepare() {
-    detail::list_tokens(plan_, sequences_, held_.retention());
+    detail::list_tokens(plan_, sequences_, held_.rules());
+    budgets_.ask(held_, plan_);
     detail::list_slots(plan_, held_.tables().view(0), groups_.size(), config_.block_size);
     held_.tables().take_edits(plan_.table_edits);
     held_.pool().take_copies(plan_.copies);
@@ -92,8 +104,26 @@ class manager {
   /// What the latest `prepare` returned.
   [[nodiscard]] const step_plan& plan() const noexcept { return plan_; }
 
+  /// Tells a budget what `attend` left in the `block_mass` of a plan: the latest, or a copy of an earlier one.
+  /// Call it before that plan's commits if you can. A cache does this itself.
+  void observe(const step_plan& plan, std::span<const float> block_mass) {
+    detail::require(std::ssize(block_mass) >= plan.masses, "block_mass has ", block_mass.size(),
+                    " values, but the plan asks for ", plan.masses);
+    std::span<const std::int32_t> starts = plan.mass_positions;
+    for (std::size_t index = 0; index < plan.rows.size() && plan.masses > 0; ++index) {
+      const batch_row& row = plan.rows[index];
+      if (sequences_.is_live(plan.sequences[index])) budgets_.observe(held_, row, starts, block_mass);
+      starts = starts.subspan(static_cast<std::size_t>(std::int64_t{row.mass.entries} * plan.mass_groups));
+    }
+  }
+
+  /// The largest `masses` of a plan with up to `tokens`.
+  [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept {
+    return budgets_.most_masses(tokens);
+  }
+
   /// Declares that the sequence's next prepared tokens have these ids and are written in every layer.
-  /// Full blocks become reusable by other requests, and blocks behind a window are freed.
+  /// Full blocks become reusable by other requests, and blocks behind a window or over a budget are freed.
   void commit(sequence_id id, std::span<const token_id> tokens) {
     detail::sequence_progress progress = sequences_.at(id);
     detail::require(std::ssize(tokens) <= progress.prepared - progress.committed, "cannot commit ", tokens.size(),
@@ -107,6 +137,11 @@ class manager {
       publish_tail(id.index, position);
     }
     held_.slide(id.index, progress.committed);
+    follow(id);
+    if (const std::int64_t dropped = budgets_.trim(held_, id.index, progress.committed); dropped > 0) {
+      trails_.close(tree(), id.index);
+      totals_.dropped_blocks += static_cast<std::uint64_t>(dropped);
+    }
     sequences_.update(id, progress);
   }
 
@@ -116,9 +151,12 @@ class manager {
     const detail::sequence_progress progress = sequences_.at(parent);
     detail::require(progress.reserved == progress.committed, "cannot fork sequence ", parent.index,
                     ": commit or truncate its ", progress.reserved - progress.committed, " uncommitted tokens first");
-    if (sequences_.full() || !grant(held_.to_fork(parent.index))) return std::nullopt;
+    const detail::demand wanted = held_.to_fork(parent.index);
+    if (sequences_.full() || !grant(wanted)) return std::nullopt;
+    budgets_.make_room(sequences_.next_index(), wanted.longest_row);
     const sequence_id child = sequences_.open(progress.committed);
     held_.fork(parent.index, child.index);
+    budgets_.fork(parent.index, child.index);
     trails_.move_to(tree(), child.index, trails_.tip(parent.index), trails_.tail(parent.index));
     return child;
   }
@@ -131,9 +169,11 @@ class manager {
                     length, " tokens: it has ", progress.reserved);
     const std::int32_t end = held_.cut_point(id.index, static_cast<std::int32_t>(length));
     detail::require(held_.can_cut(id.index, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
-                    " to ", length, " tokens: its window has dropped tokens that it would need (limits.rewind is ",
+                    " to ", length,
+                    " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
                     config_.limits.rewind, ")");
     held_.cut(id.index, end);
+    follow(id);
     if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
     sequences_.update(id, {std::min(progress.committed, end), std::min(progress.prepared, end), end});
     return static_cast<std::size_t>(end);
@@ -146,6 +186,7 @@ class manager {
     if (config_.staging_parts == 0 && !trails_.tail(id.index).empty() && held_.owns(id.index, position))
       publish_tail(id.index, position);
     held_.cut(id.index, 0);
+    follow(id);
     trails_.close(tree(), id.index);
     sequences_.close(id);
   }
@@ -156,10 +197,12 @@ class manager {
   }
 
   /// Whether one sequence, alone in the pool, can reach `tokens` if it commits after every `chunk`.
-  [[nodiscard]] bool fits(std::size_t tokens, std::size_t chunk = SIZE_MAX) const noexcept {
+  /// `budget` is that of its request.
+  [[nodiscard]] bool fits(std::size_t tokens, std::size_t chunk = SIZE_MAX, std::int32_t budget = 0) const {
+    const detail::retention_rule rule = rules_.rule_for(budget);
     if (tokens > detail::longest_sequence) return false;
     const detail::demand peak =
-        held_.peak(static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(std::min(chunk, tokens)));
+        held_.peak(rule, static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(std::min(chunk, tokens)));
     return std::cmp_less_equal(peak.blocks, config_.blocks) && within_token_limit(peak);
   }
 
@@ -190,16 +233,12 @@ class manager {
  private:
   [[nodiscard]] detail::prefix_tree& tree() noexcept { return held_.pool().prefixes().tree(); }
 
-  /// Keys and values from here on are computed without the tokens that retention dropped.
-  [[nodiscard]] std::int32_t exact_length() const noexcept {
-    const token_retention retention = held_.retention();
-    return retention.window != 0 ? retention.sinks + retention.window : detail::longest_sequence;
-  }
+  void follow(sequence_id id) noexcept { budgets_.follow(held_, id.index); }
 
-  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt,
-                                          const request_options& options) const noexcept {
+  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const {
+    const std::int32_t longest = rules_.rule_for(options.budget).longest_hit(config_.block_size);
     if (prompt.empty()) return {};
-    const std::size_t reusable = std::min(prompt.size(), static_cast<std::size_t>(exact_length())) - 1;
+    const std::size_t reusable = std::min(prompt.size() - 1, static_cast<std::size_t>(longest));
     return held_.pool().prefixes().longest_hit({options.salt, options.adapter}, prompt.first(reusable));
   }
 
@@ -237,7 +276,7 @@ class manager {
   /// Publishes the block that starts at `position`, and moves the sequence's trail past it.
   void publish_tail(int sequence, std::int32_t position) noexcept {
     const auto tail = trails_.tail(sequence);
-    const bool is_exact = position + std::ssize(tail) <= exact_length();
+    const bool is_exact = position + std::ssize(tail) <= held_.rule(sequence).exact_length();
     const detail::node_id node = is_exact ? held_.pool().node_to_publish(trails_.tip(sequence), tail) : detail::no_node;
     if (node != detail::no_node) held_.publish(sequence, position, node);
     trails_.move_to(tree(), sequence, node);
@@ -245,6 +284,8 @@ class manager {
 
   manager_config config_;
   layer_groups groups_;
+  detail::retention_rules rules_;
+  detail::budget_keeper<Eviction> budgets_;
   detail::holdings<Eviction, Allocator, Table> held_;
   detail::sequence_slots sequences_;
   detail::token_trails trails_;

@@ -37,6 +37,7 @@ class prefix_cache {
 
   [[nodiscard]] prefix_tree& tree() noexcept { return tree_; }
   [[nodiscard]] const prefix_tree& tree() const noexcept { return tree_; }
+  [[nodiscard]] const Eviction& eviction() const noexcept { return eviction_; }
   [[nodiscard]] std::int64_t idle_blocks() const noexcept { return idle_blocks_; }
   [[nodiscard]] bool is_published(block_id bundle) const noexcept { return listings_[bundle].node != no_node; }
   [[nodiscard]] bool is_idle(block_id bundle) const noexcept { return listings_[bundle].idle; }
@@ -124,7 +125,9 @@ class prefix_cache {
   /// windows alone, the path to a useful tail is mostly nodes whose blocks are gone.
   static std::int32_t node_capacity(const manager_config& config, std::span<const layer_family> families) noexcept {
     const std::int32_t nodes_per_block = families.front().window == 0 ? 2 : 16;
-    return nodes_per_block * static_cast<std::int32_t>(config.blocks) + config.limits.sequences + 1;
+    // Families that share a window need a block each.
+    const int sharing = groups_with_window(families, families.front().window) / families.front().groups;
+    return nodes_per_block * ceil_div(static_cast<std::int32_t>(config.blocks), sharing) + config.limits.sequences + 1;
   }
 
   [[nodiscard]] std::int64_t shelf_index(node_id node, int family) const noexcept {

@@ -16,6 +16,9 @@ struct request_options {
 
   /// Reserve at most this many of the tokens that are not cached.
   std::size_t chunk = SIZE_MAX;
+
+  /// Under `budget` or `sink_window`: the tokens that this sequence keeps, if fewer than the policy's.
+  std::int32_t budget = 0;
 };
 
 struct admission {
@@ -36,6 +39,7 @@ struct cache_statistics {
   std::uint64_t cached_tokens = 0;  ///< Those of them that were reused.
   std::uint64_t reclaimed_blocks = 0;
   std::uint64_t copied_blocks = 0;
+  std::uint64_t dropped_blocks = 0;  ///< By budgets.
 
   friend bool operator==(const cache_statistics&, const cache_statistics&) = default;
 };

@@ -28,10 +28,17 @@ class sequence_slots {
   [[nodiscard]] std::int64_t live() const noexcept { return free_.taken(); }
   [[nodiscard]] std::span<const sequence_id> waiting() const noexcept { return waiting_; }
 
+  /// The index of the sequence that `open` would start.
+  [[nodiscard]] std::int32_t next_index() const noexcept { return free_.next(); }
+
+  [[nodiscard]] bool is_live(sequence_id id) const noexcept {
+    return 0 <= id.index && id.index < slots_.size() && slots_[id.index].live &&
+           slots_[id.index].generation == id.generation;
+  }
+
   [[nodiscard]] const sequence_progress& at(sequence_id id) const {
-    require(0 <= id.index && id.index < slots_.size() && slots_[id.index].live &&
-                slots_[id.index].generation == id.generation,
-            "sequence ", id.index, " (generation ", id.generation, ") is not live: it was released, or never admitted");
+    require(is_live(id), "sequence ", id.index, " (generation ", id.generation,
+            ") is not live: it was released, or never admitted");
     return slots_[id.index].progress;
   }
 

@@ -6,6 +6,7 @@
 
 #include "kvcache/core/host_device.hpp"
 #include "kvcache/core/ids.hpp"
+#include "kvcache/core/visibility.hpp"
 
 namespace kvcache {
 
@@ -46,6 +47,23 @@ template <table_view View>
   }
   return low;
 }
+
+namespace detail {
+
+/// The *key numbers* of some positions. Those count the tokens of a row's blocks in order, and so skip no hole.
+template <table_view View>
+[[nodiscard]] KVCACHE_HOST_DEVICE position_range key_numbers(const View& table, std::int32_t row,
+                                                             position_range positions,
+                                                             std::int32_t block_size) noexcept {
+  const auto keys_before = [&](std::int32_t position) {
+    const std::int32_t index = find_entry(table, row, position, block_size);
+    return index * block_size +
+           (index == table.size(row) ? 0 : greater(position - table.entry(row, index).first_position, 0));
+  };
+  return {keys_before(positions.begin), keys_before(positions.end)};
+}
+
+}  // namespace detail
 
 /// One layer group's table in a cache or a manager. A row is a `sequence_id::index`.
 template <class Locator>

@@ -22,6 +22,7 @@ struct backend_shape {
   int groups = 0;
   int most_rows = 0;             ///< In one batch.
   std::int64_t most_tokens = 0;  ///< In one batch.
+  std::int64_t most_masses = 0;  ///< In one batch.
 };
 
 /// Owns the memory that kernels read, and applies each step's plan to it. Its addresses never change,
@@ -40,5 +41,15 @@ concept cache_backend = std::constructible_from<Backend, const backend_shape&> &
                           // Makes the copies and table edits. The plan outlives the batch's use.
                           { backend.apply(plan) } -> std::same_as<batch_view>;
                         };
+
+/// What a budget that watches attention needs besides: `apply` gives the batch a zeroed `block_mass` of
+/// the plan's size, and these two bring it back to the host without waiting.
+template <class Backend>
+concept mass_backend = cache_backend<Backend> && requires(Backend backend) {
+  // Starts to fetch the latest batch's mass. False if earlier ones leave no room for it.
+  { backend.fetch_mass() } -> std::same_as<bool>;
+  // The oldest that was fetched and not yet taken, valid until the next call. Empty if it has not arrived.
+  { backend.take_mass() } -> std::same_as<std::span<const float>>;
+};
 
 }  // namespace kvcache

@@ -19,6 +19,12 @@ struct batch_view {
   array_ref<const std::int32_t> positions{};       ///< [token]: rotate queries and keys to these
   array_ref<const std::int32_t> sink_positions{};  ///< [token]: rotate `sink_queries` to these
 
+  /// `attend` adds to this the share of a token's attention that each block got, averaged over the heads,
+  /// wherever a row's `mass` asks for it. A budget that watches attention sets all of that up itself.
+  array_ref<float> block_mass{};
+  /// If not 0, `block_mass` has a last dimension of this size, which keeps the layer groups apart.
+  int mass_groups = 0;
+
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t tokens() const noexcept { return slots.size() / groups; }
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t slot(std::int64_t token, int group) const noexcept {
     return slots[token * groups + group];
@@ -26,6 +32,31 @@ struct batch_view {
 };
 
 namespace detail {
+
+/// The part of `block_mass` that one layer adds to.
+struct layer_mass {
+  float* first = nullptr;
+  std::int64_t size = 0;
+  int stride = 1;
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE bool empty() const noexcept { return size == 0; }
+  [[nodiscard]] KVCACHE_HOST_DEVICE float& operator[](std::int64_t index) const noexcept {
+    return first[index * stride];
+  }
+};
+
+[[nodiscard]] inline layer_mass block_mass_of(const batch_view& batch, int group) {
+  if (batch.mass_groups == 0 || batch.block_mass.empty()) return {batch.block_mass.data(), batch.block_mass.size()};
+  require(group < batch.mass_groups, "the layer's group (", group, ") must be below the batch's mass_groups (",
+          batch.mass_groups, ")");
+  return {batch.block_mass.data() + group, batch.block_mass.size() / batch.mass_groups, batch.mass_groups};
+}
+
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool mass_fits(const batch_row& row, std::int64_t masses) noexcept {
+  const mass_span span = row.mass;
+  return span.tokens == 0 || (0 < span.tokens && span.tokens <= row.tokens && 0 < span.entries && 0 <= span.first &&
+                              span.first + std::int64_t{span.tokens} * span.entries <= masses);
+}
 
 /// `group` is the last that the layer uses.
 inline void validate(const batch_view& batch, int group) {

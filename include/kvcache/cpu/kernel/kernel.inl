@@ -4,6 +4,7 @@
 
 // clang-format off
 #include "kvcache/cpu/kernel/softmax.inl"
+#include "kvcache/cpu/kernel/mass.inl"
 #include "kvcache/cpu/kernel/products.inl"
 #include "kvcache/cpu/kernel/convert.inl"
 #include "kvcache/cpu/kernel/worker.inl"

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "kvcache/core/array_ref.hpp"
-#include "kvcache/core/visibility.hpp"
+#include "kvcache/core/step_plan.hpp"
 #include "kvcache/table/table_view.hpp"
 
 namespace kvcache::detail::cpu {
@@ -25,6 +25,7 @@ struct tile_piece {
   int offset;  ///< In the block.
   int column;  ///< In the tile.
   int tokens;
+  std::int32_t position;
 };
 
 struct key_tile {
@@ -44,17 +45,26 @@ struct key_tile {
   }
 };
 
-/// Cuts the tokens that a table row holds within a range into tiles.
+/// The index of the table entry with this position, or key number if the row has holes.
+template <table_view Table>
+[[nodiscard]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
+                                    int block_size) noexcept {
+  return row.has_holes ? key / block_size : find_entry(table, row.table_row, key, block_size);
+}
+
+/// Cuts the tokens that a table row holds within a range into tiles. In a row with holes, the range and
+/// the tiles' places are key numbers.
 template <table_view Table>
 class tile_walker {
  public:
-  tile_walker(const Table& table, std::int32_t row, int block_size, position_range range) noexcept
+  tile_walker(const Table& table, const batch_row& row, int block_size, position_range range) noexcept
       : table_(table),
-        row_(row),
+        row_(row.table_row),
+        has_holes_(row.has_holes),
         block_size_(block_size),
         rest_(range),
-        index_(find_entry(table, row, range.begin, block_size)),
-        size_(table.size(row)) {}
+        index_(entry_of(table, row, range.begin, block_size)),
+        size_(table.size(row_)) {}
 
   /// Leaves `tile` empty at the end.
   void next(key_tile& tile) noexcept {
@@ -62,16 +72,19 @@ class tile_walker {
     tile.present = 0;
     while (index_ < size_) {
       const table_entry entry = table_.entry(row_, index_);
-      const std::int32_t block_end = entry.first_position + block_size_;
-      const std::int32_t begin = std::max(rest_.begin, entry.first_position);
+      const std::int32_t block_begin = has_holes_ ? index_ * block_size_ : entry.first_position;
+      const std::int32_t block_end = block_begin + block_size_;
+      const std::int32_t begin = std::max(rest_.begin, block_begin);
       if (tile.empty()) tile.first_position = begin - begin % tile_tokens;
       if (begin >= rest_.end || begin >= tile.first_position + tile_tokens) return;
 
       const std::int32_t end = std::min({rest_.end, block_end, begin - begin % strip_tokens + strip_tokens});
-      tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {.block = entry.block,
-                                                                       .offset = begin - entry.first_position,
-                                                                       .column = begin - tile.first_position,
-                                                                       .tokens = end - begin};
+      tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {
+          .block = entry.block,
+          .offset = begin - block_begin,
+          .column = begin - tile.first_position,
+          .tokens = end - begin,
+          .position = entry.first_position + begin - block_begin};
       tile.present |= tile.columns({begin, end});
       rest_.begin = end;
       if (end == block_end) ++index_;
@@ -81,6 +94,7 @@ class tile_walker {
  private:
   Table table_;
   std::int32_t row_;
+  bool has_holes_;
   int block_size_;
   position_range rest_;
   std::int32_t index_;

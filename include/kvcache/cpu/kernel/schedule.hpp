@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -9,72 +8,10 @@
 #include <vector>
 
 #include "kvcache/core/array_ref.hpp"
-#include "kvcache/core/step_plan.hpp"
-#include "kvcache/cpu/kernel/key_tile.hpp"
+#include "kvcache/cpu/kernel/work_unit.hpp"
 #include "kvcache/cpu/page_buffer.hpp"
 
 namespace kvcache::detail::cpu {
-
-inline constexpr int widest_vector = 16;  // floats
-inline constexpr int most_rows = 4;       // queries that a product takes at once
-inline constexpr int most_unit_queries = 96;
-/// Up to this many queries read a tile in place, as fast as memory allows. More share one conversion of it.
-inline constexpr int most_direct_queries = 8;
-
-struct attention_shape {
-  int kv_heads;
-  int group_size;  ///< Query heads for each KV head.
-  int key_size;
-  int value_size;
-  int window;
-  int staged_block;
-
-  [[nodiscard]] position_range visible(const batch_row& row, std::int64_t query, key_part part) const noexcept {
-    return visible_part(part, row.position(static_cast<std::int32_t>(query / group_size)), window, row.retention,
-                        staged_block);
-  }
-
-  [[nodiscard]] int key_stride() const noexcept { return round_up(key_size, widest_vector); }
-  [[nodiscard]] int value_stride() const noexcept { return round_up(value_size, widest_vector); }
-
-  // One query's running softmax: the weighted values, a vector of partial sums of the weights, and
-  // the largest logit in every lane of another.
-  [[nodiscard]] int sum_offset() const noexcept { return value_stride(); }
-  [[nodiscard]] int maximum_offset() const noexcept { return value_stride() + widest_vector; }
-  [[nodiscard]] int state_stride() const noexcept { return value_stride() + 2 * widest_vector; }
-};
-
-[[nodiscard]] inline int segments_in(position_range range) noexcept {
-  return range.empty() ? 0 : (range.end - 1) / segment_tokens - range.begin / segment_tokens + 1;
-}
-
-/// Queries of one sequence that read each key together, in each of a few adjacent KV heads. A head's
-/// queries are numbered token × group size + place in the group.
-struct work_unit {
-  batch_row row;
-  int first_head;
-  int heads;
-  std::int64_t first_query;
-  int queries;                           ///< In each head.
-  std::array<position_range, 4> keys{};  ///< [key_part]: all that any of them sees
-
-  // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
-  int tasks = 1;
-  std::int64_t first_partial = 0;
-
-  [[nodiscard]] int states() const noexcept { return heads * queries; }
-  /// Those of each part in turn.
-  [[nodiscard]] int segments() const noexcept {
-    int count = 0;
-    for (const position_range part : keys) count += segments_in(part);
-    return count;
-  }
-  [[nodiscard]] std::int64_t cost() const noexcept {
-    std::int64_t tokens = tile_tokens;
-    for (const position_range part : keys) tokens += part.empty() ? 0 : part.end - part.begin;
-    return tokens * heads * (queries + 4);  // reading a key costs about 4 queries' arithmetic
-  }
-};
 
 struct work_task {
   std::size_t unit;
@@ -97,10 +34,11 @@ struct scratch {
 /// That only grows, so a steady step allocates nothing.
 class schedule {
  public:
-  void plan(const attention_shape& shape, array_ref<const batch_row> rows, int threads) {
+  template <class Table>
+  void plan(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows, int threads) {
     shape_ = shape;
-    list_units(rows, heads_together(rows, threads));
-    const std::int64_t partials = list_tasks(threads);
+    list_units(table, rows, heads_together(table, rows, threads));
+    const std::int64_t partials = place_cells(list_tasks(threads));
     workers_ = static_cast<int>(std::min(static_cast<std::size_t>(threads), tasks_.size()));
 
     const auto bytes = static_cast<std::size_t>(workers_ * scratch_floats() + partials) * sizeof(float);
@@ -112,6 +50,7 @@ class schedule {
 
   [[nodiscard]] const attention_shape& shape() const noexcept { return shape_; }
   [[nodiscard]] int workers() const noexcept { return workers_; }
+  [[nodiscard]] array_ref<const work_unit> units() const noexcept { return units_; }
   [[nodiscard]] const work_unit& unit_of(const work_task& task) const noexcept { return units_[task.unit]; }
 
   /// Null when none is left.
@@ -126,6 +65,12 @@ class schedule {
   [[nodiscard]] float* partial(const work_unit& unit, int segment) const noexcept {
     return floats() + workers_ * scratch_floats() + unit.first_partial +
            std::int64_t{segment} * unit.states() * shape_.state_stride();
+  }
+
+  /// `observed` counts from the unit's first query that reports mass.
+  [[nodiscard]] float* cells(const work_unit& unit, int head_index, int observed) const noexcept {
+    return floats() + workers_ * scratch_floats() + unit.first_cell +
+           (std::int64_t{head_index} * unit.observed + observed) * 2 * unit.cells;
   }
 
   [[nodiscard]] scratch scratch_of(int worker) const noexcept {
@@ -149,18 +94,20 @@ class schedule {
   }
 
   /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
-  [[nodiscard]] int heads_together(array_ref<const batch_row> rows, int threads) const noexcept {
+  template <class Table>
+  [[nodiscard]] int heads_together(const Table& table, array_ref<const batch_row> rows, int threads) const noexcept {
     constexpr int channels_a_run = 1024;
     std::int64_t segments = 0;
     for (const batch_row& row : rows) {
-      if (row.tokens > 0) segments += segments_in(visible_from(row.length - 1, shape_.window, row.retention).recent);
+      if (row.tokens > 0) segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
     }
     const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
     const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
     return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, std::min(wanted, shape_.kv_heads)));
   }
 
-  void list_units(array_ref<const batch_row> rows, int most_heads_together) {
+  template <class Table>
+  void list_units(const Table& table, array_ref<const batch_row> rows, int most_heads_together) {
     units_.clear();
     most_queries_ = 0;
     for (const batch_row& row : rows) {
@@ -179,7 +126,8 @@ class schedule {
                                                           .queries = static_cast<int>(end - first)});
           for (std::size_t index = 0; index < (shape_.staged_block != 0 ? 4U : 2U); ++index) {
             const auto part = static_cast<key_part>(index);
-            unit.keys[index] = {shape_.visible(row, first, part).begin, shape_.visible(row, end - 1, part).end};
+            unit.keys[index] = {shape_.visible(table, row, first, part).begin,
+                                shape_.visible(table, row, end - 1, part).end};
           }
         }
       }
@@ -212,6 +160,21 @@ class schedule {
       if (unit.tasks > 1) partials += std::int64_t{segments} * unit.states() * shape_.state_stride();
     }
     return partials;
+  }
+
+  /// Puts the cells after `floats` others, and returns the total.
+  std::int64_t place_cells(std::int64_t floats) noexcept {
+    if (!shape_.reports_mass) return floats;
+    for (work_unit& unit : units_) {
+      const std::int64_t unobserved = std::int64_t{unit.row.tokens - unit.row.mass.tokens} * shape_.group_size;
+      unit.observed =
+          static_cast<int>(std::clamp<std::int64_t>(unit.first_query + unit.queries - unobserved, 0, unit.queries));
+      for (const position_range part : unit.keys) unit.cells += shape_.cells_in(part);
+      unit.cells = round_up(unit.cells, widest_vector);
+      unit.first_cell = floats;
+      floats += std::int64_t{unit.heads} * unit.observed * 2 * unit.cells;
+    }
+    return floats;
   }
 
   attention_shape shape_{};

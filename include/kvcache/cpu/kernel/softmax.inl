@@ -68,19 +68,23 @@ inline vec raise_maximum(float* logits, std::uint64_t visible, float* state, con
   return exp2(subtract(old_maximum, new_maximum));
 }
 
-/// Turns masked logits into weights, counts them in the state, and multiplies them by the values' scales.
-template <bool ScaleValues>
-inline void weigh(float* logits, vec correction, const float* value_scales, float* state,
-                  const attention_shape& shape) noexcept {
+/// Turns masked logits into weights, and counts them in the state.
+inline void weigh(float* logits, vec correction, float* state, const attention_shape& shape) noexcept {
   const vec largest = load(state + shape.maximum_offset());
   vec sum = multiply(load(state + shape.sum_offset()), correction);
 #pragma GCC unroll 4
   for (int column = 0; column < tile_tokens; column += lanes) {
     const vec weight = exp2(subtract(load(logits + column), largest));
     sum = add(sum, weight);
-    store(logits + column, ScaleValues ? multiply(weight, load(value_scales + column)) : weight);
+    store(logits + column, weight);
   }
   store(state + shape.sum_offset(), sum);
+}
+
+inline void scale_weights(float* weights, const float* value_scales) noexcept {
+#pragma GCC unroll 4
+  for (int column = 0; column < tile_tokens; column += lanes)
+    store(weights + column, multiply(load(weights + column), load(value_scales + column)));
 }
 
 /// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.

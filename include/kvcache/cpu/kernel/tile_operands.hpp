@@ -79,10 +79,11 @@ void find_staged(const Layer& layer, std::int32_t table_row, const key_tile& til
       const int offset = (piece.offset + done) % part_tokens;
       const int tokens = std::min(piece.tokens - done, part_tokens - offset);
       staged.piece_list[static_cast<std::size_t>(staged.piece_count++)] = {
-          .block = layer.staged_block(table_row, tile.first_position + piece.column + done),
+          .block = layer.staged_block(table_row, piece.position + done),
           .offset = offset,
           .column = piece.column + done,
-          .tokens = tokens};
+          .tokens = tokens,
+          .position = piece.position + done};
       done += tokens;
     }
   }

@@ -32,9 +32,10 @@ class worker {
     const int end = std::min(task.end_segment, first_segment + segments_in(keys));
     if (first >= end) return;
     read_queries(part);
+    cell_shift_ = shape_.cell_shift(unit_.keys, part);
 
     const int shift = keys.begin / segment_tokens - first_segment;
-    tile_walker walker(layer_.table, unit_.row.table_row, layer_.block_size,
+    tile_walker walker(layer_.table, unit_.row, layer_.block_size,
                        intersect(keys, {(first + shift) * segment_tokens, (end + shift) * segment_tokens}));
     key_tile tiles[2];
     key_tile* tile = &tiles[0];
@@ -138,11 +139,25 @@ class worker {
             raise_maximum(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]),
                           states + query * shape_.state_stride(), shape_));
     }
-    const float* scales = scales_of(layer_.value_plane(), head, tile, scales_);
     for (std::int64_t query = 0; query < unit_.queries; ++query) {
-      weigh<scaled_format<value_format>>(scratch_.logits + query * tile_tokens,
-                                         load(scratch_.corrections + query * widest_vector), scales,
-                                         states + query * shape_.state_stride(), shape_);
+      weigh(scratch_.logits + query * tile_tokens, load(scratch_.corrections + query * widest_vector),
+            states + query * shape_.state_stride(), shape_);
+    }
+    if (unit_.observed != 0) note_mass(head - unit_.first_head, tile, states);
+    if constexpr (scaled_format<value_format>) {
+      const float* scales = scales_of(layer_.value_plane(), head, tile, scales_);
+      for (std::int64_t query = 0; query < unit_.queries; ++query)
+        scale_weights(scratch_.logits + query * tile_tokens, scales);
+    }
+  }
+
+  void note_mass(int index, const key_tile& tile, const float* states) noexcept {
+    const int cell = cell_shift_ + tile.first_position / shape_.cell_size();
+    for (int observed = 0; observed < unit_.observed; ++observed) {
+      const std::int64_t query = unit_.queries - unit_.observed + observed;
+      float* sums = work_.cells(unit_, index, observed) + cell;
+      note_cells(scratch_.logits + query * tile_tokens, states[query * shape_.state_stride() + shape_.maximum_offset()],
+                 shape_.cell_size(), sums, sums + unit_.cells);
     }
   }
 
@@ -205,7 +220,7 @@ class worker {
     const shaped_tensor<const void>& queries = is_sinks(part) ? arguments_.sink_queries : arguments_.queries;
     for (int query = 0; query < unit_.queries; ++query) {
       const std::int32_t token = token_of(query);
-      visible_[query] = shape_.visible(unit_.row, unit_.first_query + query, part);
+      visible_[query] = shape_.visible(layer_.table, unit_.row, unit_.first_query + query, part);
       for (int index = 0; index < unit_.heads; ++index) {
         read_head(queries, unit_.row.first_token + token, head_of(index, query), {scratch_.converted, shape_.key_size});
         float* packed = packed_query(index, query);
@@ -223,6 +238,8 @@ class worker {
         const int head = head_of(index, query);
         const float log_sum_exp = normalise(state, arguments_, head, shape_);
         if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
+        if (const int observed = query - (unit_.queries - unit_.observed); observed >= 0)
+          share_out(work_.cells(unit_, index, observed), unit_.cells, log_sum_exp);
         write_head(arguments_.output, token, head, {state, shape_.value_size});
       }
     }
@@ -234,6 +251,7 @@ class worker {
   attention_shape shape_;
   scratch scratch_;
   work_unit unit_{};
+  int cell_shift_ = 0;
   alignas(64) float scales_[tile_tokens];
   position_range visible_[most_unit_queries];
 };

@@ -74,7 +74,7 @@ class general_attention {
       __syncthreads();
       score();
       __syncthreads();
-      update_softmax();
+      update_softmax(part, first);
       __syncthreads();
       accumulate();
     }
@@ -113,7 +113,7 @@ class general_attention {
   }
 
   /// A warp for each query, and a lane for each key.
-  __device__ void update_softmax() {
+  __device__ void update_softmax(key_part part, int first_key) {
     const key_run key = shared_.keys[lane_index()];
     const float cap = job_.arguments.soft_cap;
     for (int query = warp_index(); query < queries_; query += block_warps) {
@@ -124,12 +124,20 @@ class general_attention {
       const float old_maximum = shared_.maximum[query];
       const float maximum = reduce_lanes(greater(old_maximum, logit), take_greater());
       weight = fast_exp2(logit - maximum);
+      if (piece_.tile.reports_mass) report_mass(query, part, first_key + lane_index(), maximum, weight);
       const float sum = reduce_lanes(weight, add());
       if (lane_index() != 0) continue;
       shared_.maximum[query] = maximum;
       shared_.correction[query] = fast_exp2(old_maximum - maximum);
       shared_.sum[query] = shared_.sum[query] * shared_.correction[query] + sum;
     }
+  }
+
+  __device__ void report_mass(int query, key_part part, int key, float maximum, float weight) const noexcept {
+    const mass_cells& cells = job_.cells;
+    for (int distance = 1; distance < cells.keys; distance *= 2) weight += __shfl_xor_sync(all_lanes, weight, distance);
+    if (key % cells.keys == 0)
+      cells.note(piece_.tile.row, job_.first_cell(piece_.tile, piece_.kv_head, query), part, key, maximum, weight);
   }
 
   /// A thread for each channel.

@@ -13,6 +13,7 @@ struct row_choice {
   array_ref<const batch_row> rows;
   std::int64_t tokens;  ///< That the tensors have.
   bool has_sink_queries;
+  std::int64_t masses;  ///< 0 if the layer reports none.
   std::int64_t least_queries = 1;
   std::int64_t most_queries = INT64_MAX;
 };
@@ -42,21 +43,8 @@ __device__ void running_sums(std::int64_t* ends, int count, Term term) {
       !within(row.first_token, choice.tokens - row.tokens) || !within(row.table_row, table_rows - 1) ||
       !within(window, longest_sequence) || !within(sinks, window != 0 ? longest_sequence - window : 0))
     return fault::bad_row;
+  if (choice.masses != 0 && !mass_fits(row, choice.masses)) return fault::bad_mass;
   return sinks > 0 && row.length > sinks + window && !choice.has_sink_queries ? fault::no_sink_queries : fault::none;
-}
-
-template <class Table>
-[[nodiscard]] __device__ position_range key_numbers(const Table& table, int block_size, std::int32_t row,
-                                                    position_range positions, const workspace& work) noexcept {
-  if (positions.empty()) return {};
-  const auto keys_before = [&](std::int32_t position) {
-    const std::int32_t index = find_entry(table, row, position, block_size);
-    return index * block_size +
-           (index == table.size(row) ? 0 : greater(position - table.entry(row, index).first_position, 0));
-  };
-  const position_range keys{keys_before(positions.begin), keys_before(positions.end)};
-  if (keys.end - keys.begin != positions.end - positions.begin) *work.found = fault::missing_key;
-  return keys;
 }
 
 /// One thread block lists a round of the chosen rows' tiles, from `first_tile` on, with their costs.
@@ -86,12 +74,16 @@ __global__ void __launch_bounds__(block_threads)
     tile.first_token = static_cast<int>(first / job.group_size);
     tile.first_query = static_cast<int>(first % job.group_size);
     tile.queries = static_cast<int>(lesser(std::int64_t{tile.row.tokens} * job.group_size - first, job.tile_queries));
+    tile.reports_mass = job.first_cell(tile, 0, tile.queries - 1) >= 0;
 #pragma unroll 1
     for (int number = 0; number < (job.staged_block != 0 ? 4 : 2); ++number) {
       const auto part = static_cast<key_part>(number);
       const position_range positions{job.visible_to(tile, 0, part).begin,
                                      job.visible_to(tile, tile.queries - 1, part).end};
-      tile.keys[number] = key_numbers(table, block_size, tile.row.table_row, positions, work);
+      if (positions.empty()) continue;
+      const position_range keys = tile.keys[number] = key_numbers(table, tile.row.table_row, positions, block_size);
+      if (!tile.row.has_holes && keys.end - keys.begin != positions.end - positions.begin)
+        *work.found = fault::missing_key;
     }
     work.tiles[index] = tile;
     return job.cost_of(tile);

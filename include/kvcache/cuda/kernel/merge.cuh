@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(block_threads) merge_pieces(Job job) {
   for (int piece = lane_index(); piece < split.pieces; piece += warp_threads)
     sum += partial(piece).sum() * fast_exp2(partial(piece).maximum() - maximum);
   const query_place place = job.place_of(tile, split.kv_head, query);
-  const float factor = job.finish(place, maximum, reduce_lanes(sum, add()));
+  const float factor = job.finish(tile.row, place, maximum, reduce_lanes(sum, add()));
 
   for (int first = 4 * lane_index(); first < job.value_size; first += 4 * warp_threads) {
     float values[4]{};

@@ -61,6 +61,7 @@ class tuned_attention {
     };
     fragment query_fragments[tiles][slices][Tuning.warps * warp_threads];  // each thread's own
     position_range visible[queries];
+    std::int64_t first_cells[queries];
   };
   static_assert(sizeof(shared_state) + sizeof(stretch) <= 99 << 10, "every GPU from sm_80 on has this much");
 
@@ -118,6 +119,7 @@ class tuned_attention {
       score(logits, step);
       scale(logits, step);
       mask(logits, step);
+      if (piece_.tile.reports_mass) report_mass(logits, part, first);
       softmax_.add_step(logits, step.values);
     }
   }
@@ -154,7 +156,11 @@ class tuned_attention {
 #pragma unroll 1
     for (int row = 0; row < softmax_type::lane_rows; ++row) {
       const int query = lesser(query_of(row), piece_.tile.queries - 1);
-      if (first_column() == 0) shared_.visible[query_of(row)] = job_.visible_to(piece_.tile, query, part);
+      if (first_column() == 0) {
+        shared_.visible[query_of(row)] = job_.visible_to(piece_.tile, query, part);
+        shared_.first_cells[query_of(row)] =
+            query == query_of(row) ? job_.first_cell(piece_.tile, piece_.kv_head, query) : -1;
+      }
 
       const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
       tensor.visit(place.token, place.head, [&](const auto* values) {
@@ -235,6 +241,33 @@ class tuned_attention {
       const std::int32_t position = step.positions[key / strip_keys] + key % strip_keys;
       logit = shared_.visible[query_of(row)].contains(position) ? logit : masked_logit;
     });
+  }
+
+  /// A strip is a cell. A quad's lanes each keep the weights of one strip, and note them together.
+  template <class Logits>
+  __device__ void report_mass(Logits& logits, key_part part, int first_key) const noexcept {
+    constexpr int strips = Logits::lane_columns / 4;
+    static_assert(strips <= 4);
+    const int own_strip = lane_index() % 4;
+#pragma unroll
+    for (int row = 0; row < Logits::lane_rows; ++row) {
+      if (query_of(row) - quad_index() >= piece_.tile.queries) break;
+      float maximum = initial_maximum;
+#pragma unroll
+      for (int key = 0; key < Logits::lane_columns; ++key) maximum = ::fmaxf(maximum, logits(row, key));
+      maximum = reduce_quad(maximum, take_greater());
+      float own_sum = 0;
+#pragma unroll
+      for (int strip = 0; strip < strips; ++strip) {
+        float sum = 0;
+#pragma unroll
+        for (int key = 4 * strip; key < 4 * strip + 4; ++key) sum += fast_exp2(logits(row, key) - maximum);
+        sum = reduce_quad(sum, add());
+        own_sum = strip == own_strip ? sum : own_sum;
+      }
+      job_.cells.note(piece_.tile.row, shared_.first_cells[query_of(row)], part, first_key + own_strip * strip_keys,
+                      maximum, own_sum);
+    }
   }
 
   /// Eight rows at a time pass through shared memory, so that each is written in order.

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cub/util_type.cuh>
 
+#include "kvcache/cuda/kernel/mass_cells.cuh"
 #include "kvcache/cuda/kernel/threads.cuh"
 #include "kvcache/cuda/kernel/workspace.cuh"
 #include "kvcache/view/attend_options.hpp"
@@ -46,6 +47,7 @@ struct attention_job {
   int value_size;
   int window;
   int staged_block;
+  mass_cells cells;
   int tile_queries = 0;
   int step_keys = 0;
 
@@ -66,6 +68,12 @@ struct attention_job {
     return visible_part(part, tile.row.position(token), window, tile.row.retention, staged_block);
   }
 
+  /// −1 for a query that reports no mass.
+  [[nodiscard]] __device__ std::int64_t first_cell(const query_tile& tile, int kv_head, int query) const noexcept {
+    const query_place place = place_of(tile, kv_head, query);
+    return cells.first_of(tile.row, static_cast<int>(place.token - tile.row.first_token), place.head);
+  }
+
   [[nodiscard]] KVCACHE_HOST_DEVICE int partial_floats() const noexcept {
     return partial_softmax::header + round_up(value_size, 4);
   }
@@ -76,10 +84,14 @@ struct attention_job {
   }
 
   /// One warp closes a query's softmax, and gets the factor for its weighted values.
-  [[nodiscard]] __device__ float finish(query_place place, float maximum, float sum) const noexcept {
+  [[nodiscard]] __device__ float finish(const batch_row& row, query_place place, float maximum,
+                                        float sum) const noexcept {
     const softmax_end end = end_softmax(arguments, place.head, maximum, sum);
-    if (lane_index() == 0 && arguments.log_sum_exp != nullptr)
+    if (lane_index() != 0) return end.factor;
+    if (arguments.log_sum_exp != nullptr)
       arguments.log_sum_exp[place.token * kv_heads * group_size + place.head] = end.log_sum_exp;
+    const std::int64_t first = cells.first_of(row, static_cast<int>(place.token - row.first_token), place.head);
+    if (first >= 0) cells.denominator(first) = end.log_sum_exp * log2_e;
     return end.factor;
   }
 };
@@ -108,7 +120,7 @@ struct piece {
                           const float* values) const noexcept {
     if (is_whole) {
       const query_place place = job.place_of(tile, kv_head, query);
-      const float factor = job.finish(place, maximum, sum);
+      const float factor = job.finish(tile.row, place, maximum, sum);
 #pragma unroll 1
       for (int i = lane_index(); i < job.value_size; i += warp_threads)
         job.arguments.output.set(place.token, place.head, i, values[i] * factor);

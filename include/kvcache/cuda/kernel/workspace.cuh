@@ -14,9 +14,8 @@ struct query_tile {
   int first_token;  ///< In the row.
   int first_query;  ///< In that token's group.
   int queries;
-  /// [key_part]: all that any of them sees. These are not positions but *key numbers*, which count the tokens of the
-  /// table row's blocks in order, and so skip no hole.
-  position_range keys[4];
+  bool reports_mass;
+  position_range keys[4];  ///< [key_part]: the key numbers of all that any of them sees
 };
 
 /// A tile that one thread block began and the next ones continue.
