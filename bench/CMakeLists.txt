@@ -1,5 +1,14 @@
-add_executable(bench_attention attention.cpp machine_limits.cpp)
-target_link_libraries(bench_attention PRIVATE kvcache::kvcache benchmark::benchmark)
+add_library(workloads STATIC machine_limits.cpp workload.cpp)
+set_target_properties(workloads PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(workloads PUBLIC kvcache::kvcache)
+
+add_executable(bench_attention attention.cpp)
+target_link_libraries(bench_attention PRIVATE workloads benchmark::benchmark)
+
+# What peers/compare.py loads.
+add_library(contender_kvcache MODULE peers/kvcache.cpp)
+target_include_directories(contender_kvcache PRIVATE .)
+target_link_libraries(contender_kvcache PRIVATE workloads)
 
 # Only the probes are built for this CPU. The kernels get the flags that any user's build has.
 set_source_files_properties(machine_limits.cpp PROPERTIES COMPILE_OPTIONS "${KVCACHE_NATIVE_FLAGS};-O2;-ffp-contract=fast")

@@ -1,7 +1,5 @@
 #include "machine_limits.hpp"
 
-#include <benchmark/benchmark.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -19,6 +17,12 @@ constexpr std::size_t vector_bytes = 16;
 #endif
 using floats [[gnu::vector_size(vector_bytes)]] = float;
 using words [[gnu::vector_size(vector_bytes)]] = std::uint32_t;
+
+/// The compiler must take `value` as read, and as changed.
+template <class Vector>
+void escape(Vector& value) {
+  asm volatile("" : "+m"(value));
+}
 
 constexpr std::size_t line_bytes = 64;
 constexpr std::size_t buffer_bytes = std::size_t{512} << 20U;
@@ -44,7 +48,7 @@ void read(const std::byte* data, std::size_t bytes) {
     }
   }
   words result = sum;
-  benchmark::DoNotOptimize(result);
+  escape(result);
 }
 
 constexpr int chains = 12;  // covers two units of any latency up to 6
@@ -53,7 +57,7 @@ constexpr int rounds = 2'000'000;
 void multiply_add() {
   floats sums[chains];
   floats factor = floats{} + 0.999F;
-  benchmark::DoNotOptimize(factor);
+  escape(factor);
   const floats step = factor;
   for (int chain = 0; chain < chains; ++chain) sums[chain] = step * static_cast<float>(chain);
   for (int round = 0; round < rounds; ++round) {
@@ -63,7 +67,7 @@ void multiply_add() {
   floats total{};
 #pragma GCC unroll 12
   for (const floats& sum : sums) total += sum;
-  benchmark::DoNotOptimize(total);
+  escape(total);
 }
 
 }  // namespace

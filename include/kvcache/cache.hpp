@@ -148,8 +148,10 @@ class cache : private manager<Eviction, Allocator, Table> {
   }
 
   static layout_type layout_for(const cache_config& config, const Eviction& eviction) {
+    // Transposed, the keys of a small block would not fill a vector.
+    const block_layout native = 0 < config.block_size && config.block_size < 16 ? block_layout::head_major : Backend::native_layout;
     return {config.model, layer_groups(config.model, 0, detail::layers_apart(eviction)).layers_per_group(),
-            config.block_size, config.layout == block_layout::native ? Backend::native_layout : config.layout};
+            config.block_size, config.layout == block_layout::native ? native : config.layout};
   }
 
   static std::size_t blocks_for(const cache_config& config, const layout_type& layout, int layers_apart) {

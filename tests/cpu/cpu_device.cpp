@@ -8,7 +8,7 @@ std::vector<variant> variants() {
   std::vector<variant> all;
   for (const auto& [set, inputs] :
        {std::pair(instruction_set::portable, number::f32), std::pair(instruction_set::avx2, number::f16),
-        std::pair(instruction_set::avx512, number::bf16)}) {
+        std::pair(instruction_set::avx512, number::bf16), std::pair(instruction_set::neon, number::f16)}) {
     if (is_supported(set))
       all.push_back({.name = std::string(name_of(set)), .code = static_cast<int>(set), .inputs = inputs});
   }

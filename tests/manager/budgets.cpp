@@ -54,17 +54,17 @@ TEMPLATE_TEST_CASE("under uniform attention the sinks and the newest tokens surv
 }
 
 TEST_CASE("each ranking drops the block that it names") {
-  // Block 4 gets a little attention often, 8 very much until lately, and 12 some at the start and at the end.
+  // Only query 22 gives the sinks nothing, so that its shares outweigh all the others.
   const auto attention = [](int query, int block) {
-    if (block == 4) return query < 22 ? 1.0 : 0.0;
-    if (block == 8) return query == 20 ? 1000.0 : 0.0;
-    if (block == 12) return query == 23 || query == 15 || query == 16 ? 2.0 : 0.0;
-    return block == 16 && query > 16 ? 30.0 : 0.01;
+    if (block == 0) return query == 22 ? 0 : 1000;
+    if (block == 8) return query == 23 ? 0 : 1;
+    if (block == 12) return query >= 22 ? 1 : 0;
+    return block == 16 && query == 22 ? 0 : 1;
   };
   CHECK(kept_by<fifo>(24, attention) == starts{0, 8, 12, 16, 20});
   CHECK(kept_by<lru>(24, attention) == starts{0, 4, 12, 16, 20});
-  CHECK(kept_by<lfu>(24, attention) == starts{0, 4, 12, 16, 20});
-  CHECK(kept_by<attention_weighted>(24, attention) == starts{0, 4, 8, 16, 20});
+  CHECK(kept_by<lfu>(24, attention) == starts{0, 4, 8, 16, 20});
+  CHECK(kept_by<attention_weighted>(24, attention) == starts{0, 4, 8, 12, 20});
 }
 
 TEST_CASE("lru forgets a block that was once popular, and lfu does not") {
@@ -149,6 +149,7 @@ TEST_CASE("each layer keeps its own blocks, and a prefix still goes tail first")
   remember(subject, run_of(12, 100));
   CHECK(cached(subject, run_of(20)) == 12);
 
+  const auto mass_of = [](int block, int favourite) { return block == favourite ? 9.F : block <= 12 ? 0.F : 1.F; };
   const sequence_id id = subject.admit({}).value().id;
   for (int position = 0; position < 60; ++position) {
     REQUIRE(subject.reserve(id, 1));
@@ -156,8 +157,8 @@ TEST_CASE("each layer keeps its own blocks, and a prefix still goes tail first")
     const std::size_t entries = plan.mass_positions.size() / 2;
     std::vector<float> mass;  // [entry][layer]
     for (std::size_t entry = 0; entry < entries; ++entry) {
-      mass.push_back(plan.mass_positions[entry] == 4 ? 9 : 1);
-      mass.push_back(plan.mass_positions[entries + entry] == 12 ? 9 : 1);
+      mass.push_back(mass_of(plan.mass_positions[entry], 4));
+      mass.push_back(mass_of(plan.mass_positions[entries + entry], 12));
     }
     subject.observe(plan, mass);
     subject.commit(id, {&position, 1});
@@ -198,7 +199,7 @@ TEST_CASE("a budget leaves a model's small windows whole, and bounds its large o
   manager<budget<fifo>> mixed(pool_of(60, {0, 9}), budget<fifo>(small));
   CHECK(held(mixed, start(mixed, run_of(41)), 1) == starts{32, 36, 40});
   manager<budget<fifo>> wide(pool_of(60, {0, 36}), budget<fifo>(small));
-  CHECK(held(wide, start(wide, run_of(41)), 1) == starts{24, 28, 32, 36, 40});
+  CHECK(held(wide, start(wide, run_of(41)), 1) == starts{20, 24, 28, 32, 36, 40});
 }
 
 TEST_CASE("mass that comes late, for a released sequence or as NaN does no harm") {

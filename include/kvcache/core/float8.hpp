@@ -13,6 +13,9 @@ template <unsigned MantissaBits>
 struct float8 {
   static_assert(MantissaBits == 2 || MantissaBits == 3);
   static constexpr float largest = MantissaBits == 3 ? 448 : 57344;
+  static constexpr float smallest_normal = MantissaBits == 3 ? 0x1p-6F : 0x1p-14F;
+  /// Between a float's exponent and this one's, as bits of the float.
+  static constexpr std::uint32_t exponent_gap = (MantissaBits == 3 ? 120U : 112U) << 23U;
 
   std::uint8_t bits;
 
@@ -23,8 +26,7 @@ struct float8 {
     const float magnitude = lesser(bit_cast<float>(word & float_magnitude), largest);
     // Adding this leaves a subnormal's code in the lowest bits, rounded.
     constexpr float subnormal_anchor = MantissaBits == 3 ? 0x1p14F : 0x1p7F;
-    constexpr std::uint32_t exponent_gap = (MantissaBits == 3 ? 120U : 112U) << 23U;
-    const std::uint32_t code = magnitude < (MantissaBits == 3 ? 0x1p-6F : 0x1p-14F)
+    const std::uint32_t code = magnitude < smallest_normal
                                    ? bit_cast<std::uint32_t>(magnitude + subnormal_anchor) & 0xFU
                                    : round_off(bit_cast<std::uint32_t>(magnitude) - exponent_gap, 23 - MantissaBits);
     bits = static_cast<std::uint8_t>((word & float_magnitude) > float_infinity ? nan : code | (word >> 24U & 0x80U));

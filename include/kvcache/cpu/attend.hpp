@@ -3,18 +3,8 @@
 #include "kvcache/cpu/checks.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
 #include "kvcache/cpu/kernel/collect_mass.hpp"
+#include "kvcache/cpu/simd/all.hpp"
 #include "kvcache/view/attend_options.hpp"
-
-#ifdef __NVCC__  // It warns of `#pragma GCC unroll`, which it passes on to the host compiler.
-#pragma nv_diagnostic push
-#pragma nv_diag_suppress 1675
-#endif
-#include "kvcache/cpu/simd/avx2.hpp"
-#include "kvcache/cpu/simd/avx512.hpp"
-#include "kvcache/cpu/simd/portable.hpp"
-#ifdef __NVCC__
-#pragma nv_diagnostic pop
-#endif
 
 namespace kvcache {
 namespace detail::cpu {
@@ -24,6 +14,8 @@ template <class Layer>
 #if defined(__x86_64__) && defined(__GNUC__)
   if (instructions == instruction_set::avx512) return &avx512::attend_tasks<Layer>;
   if (instructions == instruction_set::avx2) return &avx2::attend_tasks<Layer>;
+#elif defined(__aarch64__) && defined(__GNUC__)
+  if (instructions == instruction_set::neon) return &neon::attend_tasks<Layer>;
 #endif
   return &portable::attend_tasks<Layer>;
 }
@@ -32,7 +24,8 @@ template <class Layer>
 
 /// Causal attention for every token of the batch, over the keys and values that `write` has stored,
 /// this batch's included. `queries` is [token][query head][key size] and `output` is
-/// [token][query head][value size]. A query that sees no key gets zeros.
+/// [token][query head][value size]. A query that sees no key gets zeros. Decoding rows that begin with the same
+/// blocks read those once.
 ///
 /// On one instruction set, a query's result is the same to the bit whatever else is in the batch, how
 /// its prompt was chunked, and how many threads ran.
@@ -45,17 +38,19 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
 
   const detail::layer_mass mass = detail::block_mass_of(batch, layer.group);
   detail::cpu::schedule& work = schedule_of(context);
-  work.plan(detail::cpu::attention_shape{.kv_heads = layer.kv_heads,
-                                         .group_size = layer.queries_per_kv_head(),
-                                         .key_size = layer.key_size(),
-                                         .value_size = layer.value_size(),
-                                         .window = layer.window,
-                                         .block_size = layer.block_size,
-                                         .staged_block = detail::staged_block_size(layer),
-                                         .reports_mass = !mass.empty()},
-            layer.table, batch.rows, context.threads());
+  const detail::cpu::attention_shape shape{.kv_heads = layer.kv_heads,
+                                           .group_size = layer.queries_per_kv_head(),
+                                           .key_size = layer.key_size(),
+                                           .value_size = layer.value_size(),
+                                           .window = layer.window,
+                                           .block_size = layer.block_size,
+                                           .staged_block = detail::staged_block_size(layer),
+                                           .reports_mass = !mass.empty()};
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
-  context.parallel_for(work.workers(), [&](int worker) { kernel(layer, arguments, work, worker); });
+  const auto run = [&](int worker) { kernel(layer, arguments, work, worker); };
+  if (work.plan_prefixes(shape, layer.table, batch.rows, context.threads())) context.parallel_for(work.workers(), run);
+  work.plan_rows(layer.table, batch.rows, context.threads());
+  context.parallel_for(work.workers(), run);
   if (mass.empty()) return;
   context.parallel_for(work.workers(), [&](int worker) { detail::cpu::collect_mass(layer.table, work, mass, worker); });
 }

@@ -9,10 +9,12 @@ enum class instruction_set : std::uint8_t {
   portable,
   avx2,    ///< With FMA and F16C.
   avx512,  ///< The foundation set is enough.
+  neon,    ///< Every 64-bit Arm has it.
 };
 
 [[nodiscard]] constexpr std::string_view name_of(instruction_set set) noexcept {
   if (set == instruction_set::avx512) return "avx512";
+  if (set == instruction_set::neon) return "neon";
   return set == instruction_set::avx2 ? "avx2" : "portable";
 }
 
@@ -24,12 +26,15 @@ enum class instruction_set : std::uint8_t {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (set == instruction_set::avx2) return has_avx2;
   if (set == instruction_set::avx512) return has_avx2 && __builtin_cpu_supports("avx512f");
+#elif defined(__aarch64__) && defined(__GNUC__)
+  if (set == instruction_set::neon) return true;
 #endif
   return set == instruction_set::portable;
 }
 
 [[nodiscard]] inline instruction_set best_instruction_set() noexcept {
   if (is_supported(instruction_set::avx512)) return instruction_set::avx512;
+  if (is_supported(instruction_set::neon)) return instruction_set::neon;
   return is_supported(instruction_set::avx2) ? instruction_set::avx2 : instruction_set::portable;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <new>
 
@@ -34,6 +35,21 @@ class page_buffer {
 
   std::unique_ptr<std::byte, deleter> data_;
   std::size_t size_ = 0;
+};
+
+/// Working memory that only grows, so that a steady step allocates nothing.
+class growing_buffer {
+ public:
+  /// What it held may be lost.
+  template <class T>
+  [[nodiscard]] T* at_least(std::int64_t count) {
+    const std::size_t bytes = static_cast<std::size_t>(count) * sizeof(T);
+    if (memory_.size() < bytes) memory_ = page_buffer(2 * bytes);
+    return reinterpret_cast<T*>(memory_.data());
+  }
+
+ private:
+  page_buffer memory_;
 };
 
 }  // namespace kvcache::detail

@@ -4,24 +4,75 @@
 #include <cstdint>
 
 #include "kvcache/cpu/checks.hpp"
-#include "kvcache/cpu/for_each_head.hpp"
-#include "kvcache/view/store.hpp"
-#include "kvcache/view/tensor.hpp"
+#include "kvcache/cpu/cpu_context.hpp"
+#include "kvcache/cpu/simd/all.hpp"
 
 namespace kvcache {
 namespace detail::cpu {
 
-template <class Format, class T>
-void write_row(const plane_view<Format>& plane, token_place place, int head, const T* values) noexcept {
-  float scale = 1;
-  if constexpr (scaled_format<Format>) {
-    std::uint32_t largest = 0;
-    for (int i = 0; i < plane.width; ++i) largest = std::max(largest, magnitude_rank(static_cast<float>(values[i])));
-    scale = static_cast<float>(plane.scales[plane.scale_strides.at(place.block, head, place.offset)] =
-                                   scale_for<Format>(largest));
+/// Writes the tokens of one thread.
+template <class Layer>
+struct writer {
+  const Layer& layer;
+  const batch_view& batch;
+  const plane_tensors<const void>& planes;
+  bool has_vectors;
+  float* memory;
+
+  /// What `memory` must hold: a row of values, two of ranges and a strip of codes, each padded.
+  [[nodiscard]] static std::int64_t floats_for(const Layer& layer) noexcept {
+    const int width = round_up(std::max(layer.first.width, layer.second.width), widest_vector) + widest_vector;
+    return std::int64_t{3 + strip_tokens} * width;
   }
-  for (int unit = 0, units = plane.units(); unit < units; ++unit) store_unit(plane, place, head, unit, values, scale);
-}
+
+  void write_tokens(std::int64_t first, std::int64_t end) const noexcept {
+    for (int tokens = 0; first < end; first += tokens) {
+      tokens = 1;
+      if (batch.slot(first, layer.group) < 0) continue;
+      while (first + tokens < end && continues_run(first + tokens)) ++tokens;
+      for_each_plane(layer, batch, planes, first, [&](const auto& plane, token_place place, const auto& tensor) {
+        for (int head = 0; head < layer.kv_heads; ++head) write_head(plane, tensor, {first, tokens, place}, head);
+      });
+    }
+  }
+
+  void seal(std::int64_t token, int head) const noexcept {
+    if constexpr (plain_format<key_format_of<typename Layer::storage>>) {
+#if defined(__x86_64__) && defined(__GNUC__)
+      if (has_vectors) return avx2::seal_head(layer, batch, token, head, memory);
+#elif defined(__aarch64__) && defined(__GNUC__)
+      if (has_vectors) return neon::seal_head(layer, batch, token, head, memory);
+#endif
+    }
+    seal_units(layer, batch, token, head);
+  }
+
+ private:
+  [[nodiscard]] bool continues_run(std::int64_t token) const noexcept {
+    const std::int64_t slot = batch.slot(token, layer.group);
+    const std::int64_t offset = slot % layer.block_size;
+    const int part_tokens = layer.staging.part_tokens;
+    return slot == batch.slot(token - 1, layer.group) + 1 && offset % strip_tokens != 0 &&
+           (part_tokens == 0 || offset % part_tokens != 0);
+  }
+
+  /// Memory bounds this, so AVX-512 would add nothing to AVX2.
+  template <class Format>
+  void write_head(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor, const token_run& run,
+                  int head) const noexcept {
+    if constexpr (plain_format<Format>) {
+#if defined(__x86_64__) && defined(__GNUC__)
+      if (has_vectors) return avx2::write_run(plane, tensor, run, head, memory);
+#elif defined(__aarch64__) && defined(__GNUC__)
+      if (has_vectors) return neon::write_run(plane, tensor, run, head, memory);
+#endif
+    }
+    for (int token = 0; token < run.tokens; ++token) {
+      portable::read_head(tensor, run.first_token + token, head, plane.width, memory);
+      write_row(plane, {run.place.block, run.place.offset + token}, head, memory);
+    }
+  }
+};
 
 }  // namespace detail::cpu
 
@@ -34,17 +85,27 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
   detail::cpu::check_slots(layer, batch);
   const auto planes = detail::check_planes(layer, batch.tokens(), first, second);
 
-  detail::cpu::for_each_head(context, batch.tokens(), layer.kv_heads, [&](std::int64_t token, int head) {
-    if (batch.slot(token, layer.group) < 0) return;
-    detail::for_each_plane(layer, batch, planes, token, [&](const auto& plane, token_place place, const auto& tensor) {
-      tensor.visit(token, head, [&](const auto* values) { detail::cpu::write_row(plane, place, head, values); });
-    });
+  using writer = detail::cpu::writer<layer_view<Storage, Table>>;
+  constexpr std::int64_t least_heads = 64;  // that are worth a thread
+  const std::int64_t tokens = batch.tokens();
+  const auto workers = static_cast<int>(std::clamp<std::int64_t>(tokens * layer.kv_heads / least_heads, 1, context.threads()));
+  float* const memory = schedule_of(context).memory().template at_least<float>(workers * writer::floats_for(layer));
+  const auto writer_of = [&](int worker) {
+    return writer{layer, batch, planes, context.instructions() != instruction_set::portable,
+                  memory + worker * writer::floats_for(layer)};
+  };
+  context.parallel_for(workers, [&](int worker) {
+    writer_of(worker).write_tokens(tokens * worker / workers, tokens * (worker + 1) / workers);
   });
 
   if constexpr (detail::staged_storage<Storage>) {
-    detail::cpu::for_each_head(context, batch.tokens(), layer.kv_heads, [&](std::int64_t token, int head) {
-      if (!detail::fills_block(layer, batch, token)) return;
-      for (int unit = 0; unit < layer.key_plane().units(); ++unit) detail::seal_unit(layer, batch, token, head, unit);
+    context.parallel_for(workers, [&](int worker) {
+      for (std::int64_t token = 0, turn = 0; token < tokens; ++token) {
+        if (!detail::fills_block(layer, batch, token)) continue;
+        for (int head = 0; head < layer.kv_heads; ++head) {
+          if (turn++ % workers == worker) writer_of(worker).seal(token, head);
+        }
+      }
     });
   }
 }

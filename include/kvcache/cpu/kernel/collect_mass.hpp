@@ -23,6 +23,10 @@ void add_shares(const Table& table, const attention_shape& shape, const work_uni
     int cell = keys.begin / cell_size;
     int block_end = cell - cell % block_cells + block_cells;
     int entry = entry_of(table, unit.row, keys.begin, shape.block_size);
+    if (block_cells == 1) {
+      for (const int last = std::min(end, cell + static_cast<int>(masses.size) - entry); cell < last; ++cell)
+        masses[entry++] += weight * shares[shift + cell];
+    }
     for (; cell < end && entry < masses.size; ++cell) {
       masses[entry] += weight * shares[shift + cell];
       if (cell + 1 != block_end) continue;

@@ -5,7 +5,9 @@
 // clang-format off
 #include "kvcache/cpu/kernel/softmax.inl"
 #include "kvcache/cpu/kernel/mass.inl"
+#include "kvcache/cpu/kernel/strips.inl"
 #include "kvcache/cpu/kernel/products.inl"
 #include "kvcache/cpu/kernel/convert.inl"
+#include "kvcache/cpu/kernel/tile.inl"
 #include "kvcache/cpu/kernel/worker.inl"
 // clang-format on

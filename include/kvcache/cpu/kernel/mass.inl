@@ -1,21 +1,38 @@
 // Attention mass, from weights that the softmax has anyway. Part of kernel.inl.
 
-/// Keeps one query's sum of weights for each cell of a tile, and the maximum that they are relative to.
-inline void note_cells(const float* weights, float maximum, int cell_size, float* sums, float* maxima) noexcept {
-  if (cell_size != strip_tokens) {
-    for (const float* const end = weights + tile_tokens; weights != end; *maxima++ = maximum) {
-      float sum = 0;
-      for (int key = 0; key < cell_size; ++key) sum += *weights++;
-      *sums++ = sum;
-    }
-    return;
+/// The sums of `lanes` cells of `Size` weights each. Past the tile's end they are 0.
+template <int Size>
+[[gnu::always_inline]] inline vec cell_sums(const float* weights, int column) noexcept {
+  if (column >= tile_tokens) return splat(0);
+  if constexpr (Size == 1) {
+    return load(weights + column);
+  } else {
+    return add_pairs(cell_sums<Size / 2>(weights, column), cell_sums<Size / 2>(weights, column + Size / 2 * lanes));
   }
-#pragma GCC unroll 4
-  for (int strip = 0; strip < tile_strips; ++strip, weights += strip_tokens) {
-    vec sum = load(weights);
-    for (int column = lanes; column < strip_tokens; column += lanes) sum = add(sum, load(weights + column));
-    sums[strip] = first_lane(sum_of_lanes(sum));
-    maxima[strip] = maximum;
+}
+
+/// Keeps one query's sum of weights for each cell of a tile, and the maximum that they are relative to.
+template <int Size = strip_tokens>
+inline void note_cells(const float* weights, float maximum, int cell_size, float* sums, float* maxima) noexcept {
+  if constexpr (Size > 1) {
+    if (cell_size != Size) return note_cells<Size / 2>(weights, maximum, cell_size, sums, maxima);
+  }
+  constexpr int cells = tile_tokens / Size;
+  for (int cell = 0; cell < cells; cell += lanes) {
+    float found[2][lanes];
+    store(found[0], cell_sums<Size>(weights + std::int64_t{cell} * Size, 0));
+    store(found[1], splat(maximum));
+    std::memcpy(sums + cell, found[0], sizeof(float) * lesser(cells, lanes));
+    std::memcpy(maxima + cell, found[1], sizeof(float) * lesser(cells, lanes));
+  }
+}
+
+/// For each of the unit's observed queries in one head. `cells` is the tile's first.
+[[gnu::noinline]] inline void note_mass(const work_unit& unit, const float* weights, const float* states,
+                                        const attention_shape& shape, float* cells) noexcept {
+  for (std::int64_t query = unit.queries - unit.observed; query < unit.queries; ++query, cells += std::int64_t{2} * unit.cells) {
+    note_cells(weights + query * tile_tokens, states[query * shape.state_stride() + shape.maximum_offset()],
+               shape.cell_size(), cells, cells + unit.cells);
   }
 }
 

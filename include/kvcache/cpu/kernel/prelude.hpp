@@ -1,18 +1,22 @@
 #pragma once
 
-// What kernel.inl needs. It must be included before a target region opens: a shared inline function
+// What the .inl files need. It must be included before a target region opens: a shared inline function
 // first seen inside one would be compiled for that instruction set, and then used by every caller.
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
 
 #include "kvcache/core/float8.hpp"
+#include "kvcache/cpu/kernel/prefetcher.hpp"
+#include "kvcache/cpu/kernel/scalar_write.hpp"
 #include "kvcache/cpu/kernel/schedule.hpp"
 #include "kvcache/cpu/kernel/tensor_heads.hpp"
 #include "kvcache/cpu/kernel/tile_operands.hpp"

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/cpu/kernel/shared_prefixes.hpp"
 #include "kvcache/cpu/kernel/work_unit.hpp"
 #include "kvcache/cpu/page_buffer.hpp"
 
@@ -21,32 +22,57 @@ struct work_task {
 
 /// One thread's working memory.
 struct scratch {
-  float* queries;      ///< [head][query / most_rows][key_stride][query % most_rows]
+  float* queries;      ///< [head][query][key_stride]
   float* logits;       ///< [query][tile_tokens], and then the weights
   float* corrections;  ///< [query][widest_vector]
   float* segment;      ///< [head][query][state_stride]
   float* total;        ///< [head][query][state_stride]
   float* converted;    ///< A tile of one plane, as floats.
-  float* ranges;       ///< [step or centre][strip][key_stride], for staged keys
+  float* ranges;       ///< [strip][step or centre][key_stride], for staged keys
+  float* scales;       ///< [tile_tokens]
+  void* codes;         ///< A tile of keys, transposed.
 };
 
-/// Cuts a batch into tasks of even size for threads to claim, and holds the memory that they need.
-/// That only grows, so a steady step allocates nothing.
+/// Cuts a batch into tasks of even size for threads to claim, and holds the memory that they need. A batch is
+/// run in two rounds: first the prefixes that rows share, and then each row's other keys.
 class schedule {
  public:
+  /// False if there is none.
   template <class Table>
-  void plan(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows, int threads) {
+  bool plan_prefixes(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows, int threads) {
     shape_ = shape;
-    list_units(table, rows, heads_together(table, rows, threads));
-    const std::int64_t partials = place_cells(list_tasks(threads));
-    workers_ = static_cast<int>(std::min(static_cast<std::size_t>(threads), tasks_.size()));
-
-    const auto bytes = static_cast<std::size_t>(workers_ * scratch_floats() + partials) * sizeof(float);
-    if (memory_.size() < bytes) memory_ = page_buffer(2 * bytes);
-    if (counters_.size() <= units_.size()) counters_ = std::vector<std::atomic<int>>(2 * units_.size() + 1);
-    for (std::size_t counter = 0; counter <= units_.size(); ++counter)
-      counters_[counter].store(0, std::memory_order_relaxed);
+    prefixes_.find(shape, table, rows);
+    if (prefixes_.prefixes().empty()) return false;
+    units_.clear();
+    for (const shared_prefixes::prefix& prefix : prefixes_.prefixes()) {
+      work_unit whole{.row = prefix.row, .sharers = prefixes_.queries_of(prefix)};
+      whole.keys[static_cast<std::size_t>(key_part::recent)] = {0, prefix.tokens};
+      add_units(whole, static_cast<std::int64_t>(prefix.queries), heads_together(prefix.tokens / segment_tokens, threads));
+    }
+    share_out(threads);
+    return true;
   }
+
+  template <class Table>
+  void plan_rows(const Table& table, array_ref<const batch_row> rows, int threads) {
+    std::int64_t segments = 0;
+    for (const batch_row& row : rows) {
+      if (row.tokens > 0) segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
+    }
+    units_.clear();
+    for (std::int64_t index = 0; index < rows.size(); ++index) {
+      const batch_row& row = rows[index];
+      const shared_prefixes::share share = prefixes_.share_of(index);
+      const std::size_t first = units_.size();
+      add_units({.row = row, .carried = share.carried}, std::int64_t{row.tokens} * shape_.group_size,
+                heads_together(segments, threads));
+      for (std::size_t added = first; added < units_.size(); ++added) find_keys(table, units_[added], share.tokens);
+    }
+    share_out(threads);
+  }
+
+  /// For `write`, which runs at another time.
+  [[nodiscard]] growing_buffer& memory() noexcept { return memory_; }
 
   [[nodiscard]] const attention_shape& shape() const noexcept { return shape_; }
   [[nodiscard]] int workers() const noexcept { return workers_; }
@@ -63,75 +89,86 @@ class schedule {
   [[nodiscard]] bool finish(const work_task& task) noexcept { return ++counters_[task.unit] == unit_of(task).tasks; }
 
   [[nodiscard]] float* partial(const work_unit& unit, int segment) const noexcept {
-    return floats() + workers_ * scratch_floats() + unit.first_partial +
+    return floats_ + workers_ * scratch_floats() + unit.first_partial +
            std::int64_t{segment} * unit.states() * shape_.state_stride();
   }
 
   /// `observed` counts from the unit's first query that reports mass.
   [[nodiscard]] float* cells(const work_unit& unit, int head_index, int observed) const noexcept {
-    return floats() + workers_ * scratch_floats() + unit.first_cell +
+    return floats_ + workers_ * scratch_floats() + unit.first_cell +
            (std::int64_t{head_index} * unit.observed + observed) * 2 * unit.cells;
   }
 
   [[nodiscard]] scratch scratch_of(int worker) const noexcept {
     scratch memory{};
-    memory.queries = floats() + worker * scratch_floats();
+    memory.queries = floats_ + worker * scratch_floats();
     memory.logits = memory.queries + most_queries_ * shape_.key_stride();
     memory.corrections = memory.logits + most_queries_ * tile_tokens;
     memory.segment = memory.corrections + most_queries_ * widest_vector;
     memory.total = memory.segment + most_queries_ * shape_.state_stride();
     memory.ranges = memory.total + most_queries_ * shape_.state_stride();
-    memory.converted = memory.ranges + std::int64_t{2} * tile_strips * shape_.key_stride();
+    memory.scales = memory.ranges + std::int64_t{2} * tile_strips * shape_.key_stride();
+    memory.converted = memory.scales + tile_tokens;
+    memory.codes = memory.converted + tile_floats();
     return memory;
   }
 
  private:
-  [[nodiscard]] float* floats() const noexcept { return reinterpret_cast<float*>(memory_.data()); }
+  [[nodiscard]] std::int64_t tile_floats() const noexcept {
+    return std::int64_t{tile_tokens} * (std::max(shape_.key_stride(), shape_.value_stride()) + strip_tokens);
+  }
 
   [[nodiscard]] std::int64_t scratch_floats() const noexcept {
+    constexpr int largest_code = 4;  // floats
     return most_queries_ * (shape_.key_stride() + tile_tokens + widest_vector + 2 * shape_.state_stride()) +
-           std::int64_t{tile_tokens + 2 * tile_strips} * std::max(shape_.key_stride(), shape_.value_stride());
+           std::int64_t{2} * tile_strips * shape_.key_stride() + tile_tokens + (1 + largest_code) * tile_floats();
   }
 
   /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
-  template <class Table>
-  [[nodiscard]] int heads_together(const Table& table, array_ref<const batch_row> rows, int threads) const noexcept {
+  [[nodiscard]] int heads_together(std::int64_t segments, int threads) const noexcept {
     constexpr int channels_a_run = 1024;
-    std::int64_t segments = 0;
-    for (const batch_row& row : rows) {
-      if (row.tokens > 0) segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
-    }
     const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
     const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
     return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, std::min(wanted, shape_.kv_heads)));
   }
 
-  template <class Table>
-  void list_units(const Table& table, array_ref<const batch_row> rows, int most_heads_together) {
-    units_.clear();
-    most_queries_ = 0;
-    for (const batch_row& row : rows) {
-      const std::int64_t queries = std::int64_t{row.tokens} * shape_.group_size;
-      if (queries == 0) continue;
-      const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), most_rows);
-      const int heads = queries <= most_direct_queries ? most_heads_together : 1;
-      most_queries_ = std::max(most_queries_, heads * step);
-      for (int head = 0; head < shape_.kv_heads; head += heads) {
-        for (std::int64_t first = 0; first < queries; first += step) {
-          const std::int64_t end = std::min(queries, first + step);
-          work_unit& unit = units_.emplace_back(work_unit{.row = row,
-                                                          .first_head = head,
-                                                          .heads = std::min(heads, shape_.kv_heads - head),
-                                                          .first_query = first,
-                                                          .queries = static_cast<int>(end - first)});
-          for (std::size_t index = 0; index < (shape_.staged_block != 0 ? 4U : 2U); ++index) {
-            const auto part = static_cast<key_part>(index);
-            unit.keys[index] = {shape_.visible(table, row, first, part).begin,
-                                shape_.visible(table, row, end - 1, part).end};
-          }
-        }
+  /// Cuts up all heads and `queries` of `whole`.
+  void add_units(const work_unit& whole, std::int64_t queries, int most_heads) {
+    if (queries == 0) return;
+    constexpr int whole_groups = 12;  // for products of 4 queries and of 6
+    const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), whole_groups);
+    const int heads = queries <= most_direct_queries ? most_heads : 1;
+    for (int head = 0; head < shape_.kv_heads; head += heads) {
+      for (std::int64_t first = 0; first < queries; first += step) {
+        work_unit& unit = units_.emplace_back(whole);
+        unit.first_head = head;
+        unit.heads = std::min(heads, shape_.kv_heads - head);
+        unit.first_query = first;
+        unit.queries = static_cast<int>(std::min(step, queries - first));
+        unit.carried = whole.carried.of_head(head);
       }
     }
+  }
+
+  template <class Table>
+  void find_keys(const Table& table, work_unit& unit, std::int32_t shared_tokens) const noexcept {
+    for (std::size_t index = 0; index < (shape_.staged_block != 0 ? 4U : 2U); ++index) {
+      const auto part = static_cast<key_part>(index);
+      unit.keys[index] = {std::max(shape_.visible(table, unit.row, unit.first_query, part).begin, shared_tokens),
+                          shape_.visible(table, unit.row, unit.first_query + unit.queries - 1, part).end};
+    }
+  }
+
+  /// Makes the units' tasks, and room for their work.
+  void share_out(int threads) {
+    most_queries_ = 0;
+    for (const work_unit& unit : units_) most_queries_ = std::max<std::int64_t>(most_queries_, unit.states());
+    const std::int64_t partials = place_cells(list_tasks(threads));
+    workers_ = static_cast<int>(std::min(static_cast<std::size_t>(threads), tasks_.size()));
+    floats_ = memory_.at_least<float>(workers_ * scratch_floats() + partials);
+    if (counters_.size() <= units_.size()) counters_ = std::vector<std::atomic<int>>(2 * units_.size() + 1);
+    for (std::size_t counter = 0; counter <= units_.size(); ++counter)
+      counters_[counter].store(0, std::memory_order_relaxed);
   }
 
   /// Tasks shrink toward the end of the list, so that the threads finish together. Returns the floats
@@ -166,6 +203,7 @@ class schedule {
   std::int64_t place_cells(std::int64_t floats) noexcept {
     if (!shape_.reports_mass) return floats;
     for (work_unit& unit : units_) {
+      if (unit.sharers != nullptr) continue;
       const std::int64_t unobserved = std::int64_t{unit.row.tokens - unit.row.mass.tokens} * shape_.group_size;
       unit.observed =
           static_cast<int>(std::clamp<std::int64_t>(unit.first_query + unit.queries - unobserved, 0, unit.queries));
@@ -181,7 +219,9 @@ class schedule {
   std::vector<work_unit> units_;
   std::vector<work_task> tasks_;
   std::vector<std::atomic<int>> counters_;  // finished tasks of each unit, and then claimed tasks
-  page_buffer memory_;
+  shared_prefixes prefixes_;
+  growing_buffer memory_;
+  float* floats_ = nullptr;
   std::int64_t most_queries_ = 0;
   int workers_ = 0;
 };

@@ -1,7 +1,5 @@
 // The running softmax, in base 2. Part of kernel.inl.
 
-inline constexpr int tile_vectors = tile_tokens / lanes;
-
 /// Each leaves the result in every lane.
 template <int Distance = lanes / 2>
 inline vec maximum_of_lanes(vec a) noexcept {
@@ -52,39 +50,58 @@ inline void clear_states(float* states, int queries, const attention_shape& shap
   }
 }
 
-/// Masks one query's logits for a tile and raises the maximum in its state to cover them. Returns the
-/// factor by which its earlier sums must shrink.
-inline vec raise_maximum(float* logits, std::uint64_t visible, float* state, const attention_shape& shape) noexcept {
-  const vec old_maximum = load(state + shape.maximum_offset());
-  vec new_maximum = old_maximum;
+/// Raises the maximum in one query's state to cover a tile. Returns the factor by which its earlier sums must
+/// shrink.
+inline vec raise_maximum(const float* logits, float* maximum_state) noexcept {
+  const vec old_maximum = load(maximum_state);
+  vec even = old_maximum;
+  vec odd = old_maximum;
 #pragma GCC unroll 4
-  for (int column = 0; column < tile_tokens; column += lanes) {
-    const vec masked = select(visible >> column, load(logits + column), splat(masked_logit));
-    store(logits + column, masked);
-    new_maximum = maximum(masked, new_maximum);
+  for (int column = 0; column < tile_tokens; column += 2 * lanes) {
+    even = maximum(load(logits + column), even);
+    odd = maximum(load(logits + column + lanes), odd);
   }
-  new_maximum = maximum_of_lanes(new_maximum);
-  store(state + shape.maximum_offset(), new_maximum);
+  const vec new_maximum = maximum_of_lanes(maximum(even, odd));
+  store(maximum_state, new_maximum);
   return exp2(subtract(old_maximum, new_maximum));
 }
 
-/// Turns masked logits into weights, and counts them in the state.
-inline void weigh(float* logits, vec correction, float* state, const attention_shape& shape) noexcept {
-  const vec largest = load(state + shape.maximum_offset());
-  vec sum = multiply(load(state + shape.sum_offset()), correction);
+/// Turns logits into weights, and counts them in `sum_state`.
+inline void weigh(float* logits, vec largest, vec correction, float* sum_state) noexcept {
+  vec sum = multiply(load(sum_state), correction);
 #pragma GCC unroll 4
   for (int column = 0; column < tile_tokens; column += lanes) {
     const vec weight = exp2(subtract(load(logits + column), largest));
     sum = add(sum, weight);
     store(logits + column, weight);
   }
-  store(state + shape.sum_offset(), sum);
+  store(sum_state, sum);
 }
 
-inline void scale_weights(float* weights, const float* value_scales) noexcept {
-#pragma GCC unroll 4
-  for (int column = 0; column < tile_tokens; column += lanes)
-    store(weights + column, multiply(load(weights + column), load(value_scales + column)));
+/// From a tile's logits to its weights, and to the corrections for the states' weighted values.
+[[gnu::noinline]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries, float cap,
+                                             float* states, const attention_shape& shape,
+                                             const scratch& memory) noexcept {
+  float* const logits = memory.logits;
+  float* const corrections = memory.corrections;
+  float* const maxima = states + shape.maximum_offset();
+  float* const sums = states + shape.sum_offset();
+  const std::int64_t stride = shape.state_stride();
+  for (int i = 0; cap != 0 && i < queries * tile_tokens; i += lanes) store(logits + i, soft_cap(load(logits + i), cap));
+  for (std::int64_t query = 0; query < queries; ++query) {
+    const std::uint64_t seen = tile.present & tile.columns(visible[query]);
+    for (int column = 0; ~seen != 0 && column < tile_tokens; column += lanes) {
+      float* const logit = logits + query * tile_tokens + column;
+      store(logit, select(seen >> column, load(logit), splat(masked_logit)));
+    }
+  }
+  // Two loops, because each step is a long chain and the CPU can overlap those of several queries.
+  for (std::int64_t query = 0; query < queries; ++query)
+    store(corrections + query * widest_vector, raise_maximum(logits + query * tile_tokens, maxima + query * stride));
+  for (std::int64_t query = 0; query < queries; ++query) {
+    weigh(logits + query * tile_tokens, load(maxima + query * stride), load(corrections + query * widest_vector),
+          sums + query * stride);
+  }
 }
 
 /// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.

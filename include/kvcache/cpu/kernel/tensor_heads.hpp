@@ -18,12 +18,7 @@ void convert(const From* from, std::int64_t count, To* to) noexcept {
   }
 }
 
-inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head,
-                      array_ref<float> values) noexcept {
-  tensor.visit(token, head, [values](const auto* channels) { convert(channels, values.size(), values.data()); });
-}
-
-inline void write_head(const shaped_tensor<void>& tensor, std::int64_t token, int head,
+[[gnu::noinline]] inline void write_head(const shaped_tensor<void>& tensor, std::int64_t token, int head,
                        array_ref<const float> values) noexcept {
   tensor.visit(token, head, [values](auto* channels) { convert(values.data(), values.size(), channels); });
 }

@@ -10,7 +10,6 @@
 namespace kvcache::detail::cpu {
 
 inline constexpr int widest_vector = 16;  // floats
-inline constexpr int most_rows = 4;       // queries that a product takes at once
 inline constexpr int most_unit_queries = 96;
 /// Up to this many queries read a tile in place, as fast as memory allows. More share one conversion of it.
 inline constexpr int most_direct_queries = 8;
@@ -65,15 +64,42 @@ struct attention_shape {
 
 [[nodiscard]] inline int segments_in(position_range range) noexcept { return runs_in(range, segment_tokens); }
 
+/// The softmaxes of a row's queries over a prefix that it shares: [head][query][state_stride].
+struct carried_states {
+  float* totals = nullptr;  ///< Over its whole segments.
+  float* open = nullptr;    ///< Over the start of the next.
+  std::int64_t head_stride = 0;
+
+  [[nodiscard]] carried_states moved(std::int64_t floats) const noexcept {
+    return totals == nullptr ? *this : carried_states{totals + floats, open + floats, head_stride};
+  }
+  [[nodiscard]] carried_states of_head(int head) const noexcept { return moved(head * head_stride); }
+};
+
+/// A query of one of the rows that share a prefix.
+struct sharing_query {
+  std::int32_t token;  ///< In the batch.
+  int place;           ///< In its group.
+  carried_states carried;
+};
+
+struct query_place {
+  std::int64_t token;
+  int head;
+};
+
 /// Queries of one sequence that read each key together, in each of a few adjacent KV heads. A head's
 /// queries are numbered token × group size + place in the group.
 struct work_unit {
   batch_row row;
-  int first_head;
-  int heads;
-  std::int64_t first_query;
-  int queries;                           ///< In each head.
+  int first_head = 0;
+  int heads = 0;
+  std::int64_t first_query = 0;
+  int queries = 0;                           ///< In each head.
   std::array<position_range, 4> keys{};  ///< [key_part]: all that any of them sees
+
+  const sharing_query* sharers = nullptr;  ///< If the keys are a shared prefix: the queries, which are of several rows.
+  carried_states carried{};                ///< If the keys follow one: where the softmaxes start.
 
   // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
   int tasks = 1;
@@ -91,6 +117,16 @@ struct work_unit {
     int count = 0;
     for (const position_range part : keys) count += segments_in(part);
     return count;
+  }
+  /// A prefix may end inside a segment, which each row then completes.
+  [[nodiscard]] int closed_segments() const noexcept {
+    return sharers == nullptr ? segments() : keys[static_cast<std::size_t>(key_part::recent)].end / segment_tokens;
+  }
+  [[nodiscard]] query_place place_of(int head_index, int query, int group_size) const noexcept {
+    const std::int64_t number = first_query + query;
+    const int first = (first_head + head_index) * group_size;
+    if (sharers != nullptr) return {sharers[number].token, first + sharers[number].place};
+    return {row.first_token + number / group_size, first + static_cast<int>(number % group_size)};
   }
   [[nodiscard]] std::int64_t cost() const noexcept {
     std::int64_t tokens = tile_tokens;

@@ -9,20 +9,29 @@ class worker {
   void run() noexcept {
     while (const work_task* task = work_.claim()) {
       unit_ = work_.unit_of(*task);
-      clear_states(scratch_.total, unit_.states(), shape_);
+      start_states(scratch_.total, unit_.carried.totals);
       int first_segment = 0;
       for (std::size_t part = 0; part < unit_.keys.size(); first_segment += segments_in(unit_.keys[part++]))
         attend_keys(*task, static_cast<key_part>(part), first_segment);
       if (!work_.finish(*task)) continue;
-      for (int segment = 0; unit_.tasks > 1 && segment < unit_.segments(); ++segment) {
-        merge_states(scratch_.total, work_.partial(unit_, segment), unit_.states(), shape_);
-      }
-      write_output();
+      for (int segment = 0; unit_.tasks > 1 && segment < unit_.closed_segments(); ++segment)
+        merge_states(scratch_.total, states_of(segment), unit_.states(), shape_);
+      unit_.sharers != nullptr ? carry_over() : write_output();
     }
   }
 
  private:
-  using value_format = typename std::remove_cvref_t<decltype(std::declval<Layer>().value_plane())>::format;
+  [[nodiscard]] float* states_of(int segment) const noexcept {
+    return unit_.tasks > 1 ? work_.partial(unit_, segment) : scratch_.segment;
+  }
+
+  [[gnu::noinline]] void start_states(float* states, const float* carried) const noexcept {
+    if (carried == nullptr) {
+      clear_states(states, unit_.states(), shape_);
+    } else {
+      std::copy_n(carried, unit_.states() * shape_.state_stride(), states);
+    }
+  }
 
   /// Attends to the task's share of one part of the unit's keys. `first_segment` is the number that the
   /// first of their segments has in the unit.
@@ -42,13 +51,14 @@ class worker {
     key_tile* next = &tiles[1];
     walker.next(*tile);
     for (int segment = first; segment < end; ++segment) {
-      float* states = unit_.tasks > 1 ? work_.partial(unit_, segment) : scratch_.segment;
-      clear_states(states, unit_.states(), shape_);
+      float* states = states_of(segment);
+      start_states(states, segment == 0 ? unit_.carried.open : nullptr);
       for (; !tile->empty() && tile->first_position / segment_tokens == segment + shift; std::swap(tile, next)) {
         walker.next(*next);
         attend_tile(*tile, *next, states, is_staged(part));
       }
-      if (unit_.tasks == 1) merge_states(scratch_.total, states, unit_.states(), shape_);
+      if (unit_.tasks == 1 && segment < unit_.closed_segments())
+        merge_states(scratch_.total, states, unit_.states(), shape_);
     }
   }
 
@@ -56,186 +66,75 @@ class worker {
                    [[maybe_unused]] bool is_staged) noexcept {
     constexpr bool is_latent = Layer::storage::is_latent;
     for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
-      const int head = unit_.first_head + index;
-      const float* queries = packed_query(index, 0);
-      if constexpr (is_latent) {
-        score(layer_.first, head, tile, queries, false);
-        queries += layer_.first.width * most_rows;
+      const bool is_last = index + 1 == unit_.heads;
+      const tile_step step{.tile = tile,
+                           .head = unit_.first_head + index,
+                           .next_tile = is_last ? next : tile,
+                           .next_head = unit_.first_head + (is_last ? 0 : index + 1),
+                           .queries = unit_.queries};
+      const float* queries = query_of(index, 0);
+      if constexpr (is_latent) {  // `accumulate` fetches this plane ahead
+        prefetcher idle;
+        score<true>(layer_.first, step, queries, false, idle, shape_, scratch_);
+        queries += layer_.first.width;
       }
       if (!is_staged) {
-        score(layer_.key_plane(), head, tile, queries, is_latent);
+        const auto& plane = layer_.key_plane();
+        prefetcher ahead(plane, step.next_head, step.next_tile, product_work(step.queries, plane.width));
+        score<true>(plane, step, queries, is_latent, ahead, shape_, scratch_);
       } else if constexpr (staged_storage<typename Layer::storage>) {
         key_tile staged;
         find_staged(layer_, unit_.row.table_row, tile, staged);
-        score_converted(plane_field<f16, 0>{layer_.staging.keys}, head, staged, unit_scales.data(), queries, is_latent);
+        prefetcher ahead(layer_.value_plane(), step.head, tile, product_work(step.queries, layer_.staging.keys.width));
+        score<false>(layer_.staging.keys, {staged, step.head, staged, 0, step.queries}, queries, is_latent, ahead, shape_,
+                     scratch_);
       }
-      update_softmax(head, tile, states);
-      const bool is_last = index + 1 == unit_.heads;
-      accumulate(head, tile, states, is_last ? unit_.first_head : head + 1, is_last ? next : tile);
-    }
-  }
-
-  template <class Format>
-  void score(const plane_view<Format>& plane, int head, const key_tile& tile, const float* queries,
-             bool adds) noexcept {
-    const float* scales = scales_of(plane, head, tile, scales_);
-    if constexpr (element_format<Format>) {
-      if (unit_.queries <= most_direct_queries && has_key_strips(plane, layer_.block_size)) {
-        prefetcher ahead(layer_.value_plane(), head, tile,
-                         turns_of<score_product<float, prefetcher>>(unit_.queries, plane.width));
-        score_in_place(plane_field<Format, 0>{plane}, head, tile, scales, queries, adds, ahead);
-        if constexpr (nibble_format<Format>)
-          score_in_place(plane_field<Format, 1>{plane}, head, tile, scales, queries, true, ahead);
-        return;
+      update_softmax(tile, visible_, unit_.queries, arguments_.soft_cap, states, shape_, scratch_);
+      if (unit_.observed != 0) {
+        float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
+        note_mass(unit_, scratch_.logits, states, shape_, cells);
       }
-    }
-    score_converted(plane_field<Format, 0>{plane}, head, tile, scales, queries, adds);
-    if constexpr (nibble_format<Format>)
-      score_converted(plane_field<Format, 1>{plane}, head, tile, scales, queries, true);
-  }
-
-  template <class Format, int Field>
-  void score_in_place(plane_field<Format, Field> field, int head, const key_tile& tile, const float* scales,
-                      const float* queries, bool adds, prefetcher& ahead) noexcept {
-    score_product<typename plane_field<Format, Field>::code, prefetcher,
-                  std::conditional_t<staged_format<Format>, Format, f32>>
-        product{strips_of(field, head, tile),
-                {},
-                field.width(),
-                scales,
-                queries + field.first_channel() * most_rows,
-                shape_.key_stride(),
-                scratch_.logits,
-                adds,
-                ahead};
-    if constexpr (staged_format<Format>) product.ranges = ranges_of(field, head, tile, scratch_.ranges);
-    run_product(product, unit_.queries);
-    ahead = product.prefetch;
-  }
-
-  template <class Format, int Field>
-  void score_converted(plane_field<Format, Field> field, int head, const key_tile& tile, const float* scales,
-                       const float* queries, bool adds) noexcept {
-    score_product<float, no_prefetch> product{convert_keys(field, head, layer_.block_size, tile, scratch_),
-                                              {},
-                                              field.width(),
-                                              scales,
-                                              queries + field.first_channel() * most_rows,
-                                              shape_.key_stride(),
-                                              scratch_.logits,
-                                              adds,
-                                              {}};
-    run_product(product, unit_.queries);
-  }
-
-  void update_softmax(int head, const key_tile& tile, float* states) noexcept {
-    if (arguments_.soft_cap != 0) {
-      for (int i = 0; i < unit_.queries * tile_tokens; i += lanes)
-        store(scratch_.logits + i, soft_cap(load(scratch_.logits + i), arguments_.soft_cap));
-    }
-    // Two loops, because each step is a long chain and the CPU can overlap those of several queries.
-    for (std::int64_t query = 0; query < unit_.queries; ++query) {
-      store(scratch_.corrections + query * widest_vector,
-            raise_maximum(scratch_.logits + query * tile_tokens, tile.present & tile.columns(visible_[query]),
-                          states + query * shape_.state_stride(), shape_));
-    }
-    for (std::int64_t query = 0; query < unit_.queries; ++query) {
-      weigh(scratch_.logits + query * tile_tokens, load(scratch_.corrections + query * widest_vector),
-            states + query * shape_.state_stride(), shape_);
-    }
-    if (unit_.observed != 0) note_mass(head - unit_.first_head, tile, states);
-    if constexpr (scaled_format<value_format>) {
-      const float* scales = scales_of(layer_.value_plane(), head, tile, scales_);
-      for (std::int64_t query = 0; query < unit_.queries; ++query)
-        scale_weights(scratch_.logits + query * tile_tokens, scales);
+      accumulate(layer_.value_plane(), step, states, shape_, scratch_);
     }
   }
 
-  void note_mass(int index, const key_tile& tile, const float* states) noexcept {
-    const int cell = cell_shift_ + tile.first_position / shape_.cell_size();
-    for (int observed = 0; observed < unit_.observed; ++observed) {
-      const std::int64_t query = unit_.queries - unit_.observed + observed;
-      float* sums = work_.cells(unit_, index, observed) + cell;
-      note_cells(scratch_.logits + query * tile_tokens, states[query * shape_.state_stride() + shape_.maximum_offset()],
-                 shape_.cell_size(), sums, sums + unit_.cells);
-    }
-  }
-
-  void accumulate(int head, const key_tile& tile, float* states, int next_head, const key_tile& next) noexcept {
-    const auto& plane = layer_.value_plane();
-    if constexpr (element_format<value_format>) {
-      if (unit_.queries <= most_direct_queries && plane.strides.channel == 1 &&
-          plane.width % (lanes * fields<value_format>) == 0) {
-        const int turns =
-            fields<value_format> * turns_of<value_product<float, prefetcher>>(unit_.queries, plane.units());
-        prefetcher ahead(layer_.first, next_head, next, turns);
-        accumulate_in_place(plane_field<value_format, 0>{plane}, head, tile, states, ahead);
-        if constexpr (nibble_format<value_format>)
-          accumulate_in_place(plane_field<value_format, 1>{plane}, head, tile, states, ahead);
-        return;
-      }
-    }
-    value_pieces<float> values;
-    convert_values(plane, head, tile, scratch_.converted, values);
-    value_product<float, no_prefetch> product{
-        values, round_up(plane.width, lanes), scratch_.logits, scratch_.corrections, states, shape_.state_stride(), {}};
-    run_product(product, unit_.queries);
-  }
-
-  template <int Field>
-  // NOLINTNEXTLINE(readability-non-const-parameter): the product writes to `states`
-  void accumulate_in_place(plane_field<value_format, Field> field, int head, const key_tile& tile, float* states,
-                           prefetcher& ahead) noexcept {
-    using code = typename plane_field<value_format, Field>::code;
-    value_pieces<code> values;
-    values.pieces = tile.pieces();
-    values.token_stride = field.plane.strides.token;
-    for (int index = 0; index < tile.piece_count; ++index)
-      values.first_row[index] = field.row(tile.pieces()[index].block, head, tile.pieces()[index].offset);
-    value_product<code, prefetcher> product{values,
-                                            field.width(),
-                                            scratch_.logits,
-                                            scratch_.corrections,
-                                            states + field.first_channel(),
-                                            shape_.state_stride(),
-                                            ahead};
-    run_product(product, unit_.queries);
-    ahead = product.prefetch;
-  }
-
-  [[nodiscard]] std::int32_t token_of(int query) const noexcept {
-    return static_cast<std::int32_t>((unit_.first_query + query) / shape_.group_size);
-  }
-  [[nodiscard]] int head_of(int index, int query) const noexcept {
-    return (unit_.first_head + index) * shape_.group_size +
-           static_cast<int>((unit_.first_query + query) % shape_.group_size);
-  }
-
-  [[nodiscard]] float* packed_query(std::int64_t index, int query) const noexcept {
-    const int lane = query % most_rows;
-    return scratch_.queries + (index * round_up(unit_.queries, most_rows) + query - lane) * shape_.key_stride() + lane;
+  [[nodiscard]] float* query_of(std::int64_t index, int query) const noexcept {
+    return scratch_.queries + (index * unit_.queries + query) * shape_.key_stride();
   }
 
   void read_queries(key_part part) noexcept {
     const shaped_tensor<const void>& queries = is_sinks(part) ? arguments_.sink_queries : arguments_.queries;
     for (int query = 0; query < unit_.queries; ++query) {
-      const std::int32_t token = token_of(query);
-      visible_[query] = shape_.visible(layer_.table, unit_.row, unit_.first_query + query, part);
+      visible_[query] = unit_.sharers != nullptr ? unit_.keys[static_cast<std::size_t>(part)]
+                                                 : shape_.visible(layer_.table, unit_.row, unit_.first_query + query, part);
       for (int index = 0; index < unit_.heads; ++index) {
-        read_head(queries, unit_.row.first_token + token, head_of(index, query), {scratch_.converted, shape_.key_size});
-        float* packed = packed_query(index, query);
-        for (std::int64_t i = 0; i < shape_.key_size; ++i)
-          packed[i * most_rows] = scratch_.converted[i] * arguments_.scale;
+        const auto [token, head] = unit_.place_of(index, query, shape_.group_size);
+        read_head(queries, token, head, shape_.key_size, query_of(index, query), arguments_.scale);
       }
     }
   }
 
-  void write_output() noexcept {
+  /// Leaves the softmaxes over a shared prefix where each row's own unit takes them up.
+  [[gnu::noinline]] void carry_over() noexcept {
+    const int stride = shape_.state_stride();
+    const int closed = unit_.closed_segments();
+    if (closed == unit_.segments()) clear_states(scratch_.segment, unit_.states(), shape_);
+    const float* total = scratch_.total;
+    const float* open = closed == unit_.segments() ? scratch_.segment : states_of(closed);
+    for (int index = 0; index < unit_.heads; ++index) {
+      for (int query = 0; query < unit_.queries; ++query, total += stride, open += stride) {
+        const carried_states carried = unit_.sharers[unit_.first_query + query].carried.of_head(unit_.first_head + index);
+        std::copy_n(total, stride, carried.totals);
+        std::copy_n(open, stride, carried.open);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void write_output() noexcept {
     float* state = scratch_.total;
     for (int index = 0; index < unit_.heads; ++index) {
       for (int query = 0; query < unit_.queries; ++query, state += shape_.state_stride()) {
-        const std::int64_t token = unit_.row.first_token + token_of(query);
-        const int head = head_of(index, query);
+        const auto [token, head] = unit_.place_of(index, query, shape_.group_size);
         const float log_sum_exp = normalise(state, arguments_, head, shape_);
         if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
         if (const int observed = query - (unit_.queries - unit_.observed); observed >= 0)
@@ -252,7 +151,6 @@ class worker {
   scratch scratch_;
   work_unit unit_{};
   int cell_shift_ = 0;
-  alignas(64) float scales_[tile_tokens];
   position_range visible_[most_unit_queries];
 };
 

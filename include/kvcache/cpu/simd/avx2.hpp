@@ -17,49 +17,87 @@
 namespace kvcache::detail::cpu::avx2 {
 
 inline constexpr int lanes = 8;
-inline constexpr int accumulators = 8;
+inline constexpr int accumulators = 12;
+inline constexpr int most_rows = 6;
+inline constexpr bool reads_in_place = true;
+inline constexpr int square_bytes = 32;
+inline constexpr int strip_vectors = strip_tokens / lanes;
 
 using vec = __m256;
 
+struct strip {
+  vec part[strip_vectors];
+};
+
+template <class Code>
+inline constexpr float code_unit = 1;
+template <int Field>
+inline constexpr float code_unit<nibble<Field>> = 0x1p-28F;
+template <>
+inline constexpr float code_unit<float8_e4m3> = 256;
+template <>
+inline constexpr float code_unit<short_scale> = short_scale::unit;
+
 inline vec splat(float value) noexcept { return _mm256_set1_ps(value); }
-inline vec load(const float* codes) noexcept { return _mm256_loadu_ps(codes); }
-inline vec load(const half* codes) noexcept {
-  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
+inline vec load(const float* from) noexcept { return _mm256_loadu_ps(from); }
+
+inline __m128i load_8(const void* bytes) noexcept { return _mm_loadl_epi64(static_cast<const __m128i*>(bytes)); }
+inline __m128i load_16(const void* bytes) noexcept { return _mm_loadu_si128(static_cast<const __m128i*>(bytes)); }
+
+/// Eight elements of 16 bytes, from the one at `First`, each at the top of a lane. Unlike widening and
+/// shifting, that takes one instruction.
+template <int Size, int First = 0>
+inline __m256i at_top(const void* bytes) noexcept {
+  constexpr int first = Size == 1 ? First << 24 | 0x80'8080 : 0x0100'8080;
+  constexpr int step = Size == 1 ? 0x0100'0000 : 0x0202'0000;
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(bytes)),
+                             _mm256_setr_epi32(first, first + step, first + 2 * step, first + 3 * step, first + 4 * step,
+                                               first + 5 * step, first + 6 * step, first + 7 * step));
 }
-inline vec load(const bfloat16* codes) noexcept {
-  return _mm256_castsi256_ps(
-      _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))), 16));
+inline strip from_halves(__m128i low, __m128i high) noexcept { return {{_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}}; }
+inline strip from_halves(__m256i all) noexcept {
+  return from_halves(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
 }
-inline __m128i load_bytes(const void* codes) noexcept { return _mm_loadl_epi64(static_cast<const __m128i*>(codes)); }
-inline vec load(const std::int8_t* codes) noexcept {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(codes)));
+inline strip from_integers(__m256i low, __m256i high) noexcept {
+  return {{_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}};
 }
-inline vec load(const nibble<0>* codes) noexcept {
-  return _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_slli_epi32(_mm256_cvtepi8_epi32(load_bytes(codes)), 28), 28));
+
+inline strip load_strip(const float* codes) noexcept { return {{load(codes), load(codes + lanes)}}; }
+inline strip load_strip(const half* codes) noexcept { return from_halves(load_16(codes), load_16(codes + lanes)); }
+inline strip load_strip(const bfloat16* codes) noexcept {
+  return {{_mm256_castsi256_ps(at_top<2>(codes)), _mm256_castsi256_ps(at_top<2>(codes + lanes))}};
 }
-inline vec load(const nibble<1>* codes) noexcept {
-  return _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_cvtepi8_epi32(load_bytes(codes)), 4));
+inline strip load_strip(const std::int8_t* codes) noexcept {
+  return from_integers(_mm256_cvtepi8_epi32(load_8(codes)), _mm256_cvtepi8_epi32(load_8(codes + lanes)));
 }
-inline vec load(const short_half* codes) noexcept {
-  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepu8_epi16(load_bytes(codes)), 7));
+inline strip load_strip(const nibble<0>* codes) noexcept {
+  return from_integers(_mm256_slli_epi32(at_top<1>(codes), 4), _mm256_slli_epi32(at_top<1, lanes>(codes), 4));
 }
-inline vec load(const short_scale* codes) noexcept {
-  return _mm256_mul_ps(load(&codes->units), splat(short_scale::unit));
+inline strip load_strip(const nibble<1>* codes) noexcept {
+  const __m256i mask = _mm256_set1_epi32(-0x1000'0000);
+  return from_integers(_mm256_and_si256(at_top<1>(codes), mask), _mm256_and_si256(at_top<1, lanes>(codes), mask));
 }
-inline vec load(const float8_e5m2* codes) noexcept {
-  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepu8_epi16(load_bytes(codes)), 8));
+inline strip load_strip(const short_half* codes) noexcept {
+  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16(codes)), 7));
+}
+inline strip load_strip(const short_scale* codes) noexcept { return load_strip(&codes->units); }
+inline strip load_strip(const float8_e5m2* codes) noexcept {
+  const __m128i bytes = load_16(codes);
+  return from_halves(_mm_unpacklo_epi8(_mm_setzero_si128(), bytes), _mm_unpackhi_epi8(_mm_setzero_si128(), bytes));
 }
 /// Shifted, these are halves 256 times too small, with the sign's copy in the top bit of the exponent. That
 /// bit must be set for NaN alone, whose seven ones carry into it.
-inline vec load(const float8_e4m3* codes) noexcept {
-  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_bytes(codes)), 7);
-  const __m128i flip = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
-  return _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(shifted, flip)), splat(256));
+inline __m256i e4m3_as_halves(const float8_e4m3* codes) noexcept {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7);
+  const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+  return _mm256_xor_si256(shifted, flip);
 }
+inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(e4m3_as_halves(codes)); }
 template <class Code>
-inline vec load(const Code* codes) noexcept {
-  return load(decode<lanes>(codes).data());
+inline strip load_strip(const Code* codes) noexcept {
+  return load_strip(decode(codes).data());
 }
+
 inline void store(float* to, vec a) noexcept { _mm256_storeu_ps(to, a); }
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
 
@@ -89,27 +127,83 @@ inline vec swap_lanes(vec a) noexcept {
   return _mm256_permute_ps(a, Distance == 2 ? 0x4E : 0xB1);
 }
 
-inline void transpose(vec (&rows)[lanes]) noexcept {
-  vec quads[lanes];
-#pragma GCC unroll 2
-  for (int i = 0; i < lanes; i += 4) {
-    const vec low_front = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-    const vec high_front = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    const vec low_back = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]);
-    const vec high_back = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
-    quads[i] = _mm256_shuffle_ps(low_front, low_back, 0x44);
-    quads[i + 1] = _mm256_shuffle_ps(low_front, low_back, 0xEE);
-    quads[i + 2] = _mm256_shuffle_ps(high_front, high_back, 0x44);
-    quads[i + 3] = _mm256_shuffle_ps(high_front, high_back, 0xEE);
-  }
+inline vec add_pairs(vec a, vec b) noexcept {
+  const vec sums = add(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD));
+  return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(sums), 0xD8));
+}
+
+template <std::size_t Size>
+inline __m256i interleave(__m256i a, __m256i b, bool is_high) noexcept {
+  if constexpr (Size == 1) return is_high ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b);
+  if constexpr (Size == 2) return is_high ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b);
+  return is_high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
+}
+
+/// to[unit × stride + token] = rows[token][first_unit + unit], by perfect shuffles of two squares side by side.
+template <class Code>
+[[gnu::always_inline]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
+                                                    std::int64_t stride) noexcept {
+  constexpr int side = 16 / sizeof(Code);
+  __m256i square[std::size_t{side}];
+#pragma GCC unroll 16
+  for (int i = 0; i < side; ++i) square[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[i] + first_unit));
 #pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  for (int round = 1; round < side; round *= 2) {
+    __m256i mixed[std::size_t{side}];
+#pragma GCC unroll 16
+    for (int i = 0; i < side; ++i) mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
+#pragma GCC unroll 16
+    for (int i = 0; i < side; ++i) square[i] = mixed[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < side; ++i) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i * stride), _mm256_castsi256_si128(square[i]));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + (i + side) * stride), _mm256_extracti128_si256(square[i], 1));
   }
 }
 
+// For write.inl. Each rounds a vector of finite values to its code, as the code's own constructor does.
+
+inline __m128i narrowed(__m256i words) noexcept {
+  return _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+inline void store_bytes(void* to, __m256i words) noexcept {
+  const __m128i shorts = narrowed(words);
+  _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
+}
+/// Drops the low `Shift` bits, rounding to nearest with ties to even.
+template <int Shift>
+inline __m256i round_off(__m256i words) noexcept {
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(words, Shift), _mm256_set1_epi32(1));
+  return _mm256_srai_epi32(_mm256_add_epi32(_mm256_add_epi32(words, _mm256_set1_epi32((1 << (Shift - 1)) - 1)), odd), Shift);
+}
+
+inline void store_codes(float* to, vec a) noexcept { store(to, a); }
+inline void store_codes(half* to, vec a) noexcept {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+inline void store_codes(bfloat16* to, vec a) noexcept {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), narrowed(round_off<16>(_mm256_castps_si256(a))));
+}
+inline void store_codes(std::int8_t* to, vec a) noexcept { store_bytes(to, _mm256_cvtps_epi32(a)); }
+template <unsigned MantissaBits>
+inline void store_codes(float8<MantissaBits>* to, vec a) noexcept {
+  using code = float8<MantissaBits>;
+  const vec magnitude = minimum(_mm256_andnot_ps(splat(-0.0F), a), splat(code::largest));
+  const __m256i subnormal = _mm256_cvtps_epi32(multiply(magnitude, splat((1U << MantissaBits) / code::smallest_normal)));
+  const __m256i normal = round_off<23 - MantissaBits>(
+      _mm256_sub_epi32(_mm256_castps_si256(magnitude), _mm256_set1_epi32(code::exponent_gap)));
+  const __m256i is_small = _mm256_castps_si256(_mm256_cmp_ps(magnitude, splat(code::smallest_normal), _CMP_LT_OQ));
+  const __m256i sign = _mm256_slli_epi32(_mm256_srai_epi32(_mm256_castps_si256(a), 31), 7);
+  store_bytes(to, _mm256_or_si256(_mm256_blendv_epi8(normal, subnormal, is_small), sign));
+}
+inline void store_nibbles(std::int8_t* to, vec low, vec high) noexcept {
+  store_bytes(to, _mm256_or_si256(_mm256_and_si256(_mm256_cvtps_epi32(low), _mm256_set1_epi32(0xF)),
+                                  _mm256_slli_epi32(_mm256_cvtps_epi32(high), 4)));
+}
+
 #include "kvcache/cpu/kernel/kernel.inl"
+#include "kvcache/cpu/kernel/write.inl"
 
 }  // namespace kvcache::detail::cpu::avx2
 

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "kvcache/cpu/kernel/prelude.hpp"
+#include "kvcache/cpu/simd/avx2.hpp"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx2,fma,f16c"))), apply_to = function)
@@ -17,52 +17,65 @@
 namespace kvcache::detail::cpu::avx512 {
 
 inline constexpr int lanes = 16;
-inline constexpr int accumulators = 16;
+inline constexpr int accumulators = 24;
+inline constexpr int most_rows = 6;
+inline constexpr bool reads_in_place = true;
+inline constexpr int strip_vectors = 1;
+
+// Shuffles of bytes and halves are not in the foundation set.
+using avx2::square_bytes;
+using avx2::transpose_square;
 
 using vec = __m512;
+
+struct strip {
+  vec part[strip_vectors];
+};
+
+template <class Code>
+inline constexpr float code_unit = 1;
+template <>
+inline constexpr float code_unit<float8_e4m3> = 256;
+template <>
+inline constexpr float code_unit<short_scale> = short_scale::unit;
 
 // The masked intrinsics compile to the same instructions as the plain ones, whose definitions make
 // g++ 12 warn of uninitialised values.
 inline constexpr __mmask16 all = 0xFFFF;
 
 inline vec splat(float value) noexcept { return _mm512_set1_ps(value); }
-inline vec load(const float* codes) noexcept { return _mm512_loadu_ps(codes); }
-inline vec load(const half* codes) noexcept {
-  return _mm512_maskz_cvtph_ps(all, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
+inline vec load(const float* from) noexcept { return _mm512_loadu_ps(from); }
+
+inline __m256i load_32(const void* bytes) noexcept { return _mm256_loadu_si256(static_cast<const __m256i*>(bytes)); }
+inline __m512i widened(const void* codes) noexcept { return _mm512_maskz_cvtepi8_epi32(all, avx2::load_16(codes)); }
+inline strip from_halves(__m256i halves) noexcept { return {{_mm512_maskz_cvtph_ps(all, halves)}}; }
+
+inline strip load_strip(const float* codes) noexcept { return {{load(codes)}}; }
+inline strip load_strip(const half* codes) noexcept { return from_halves(load_32(codes)); }
+inline strip load_strip(const bfloat16* codes) noexcept {
+  return {{_mm512_castsi512_ps(_mm512_maskz_slli_epi32(all, _mm512_maskz_cvtepu16_epi32(all, load_32(codes)), 16))}};
 }
-inline vec load(const bfloat16* codes) noexcept {
-  const __m512i words = _mm512_maskz_cvtepu16_epi32(all, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
-  return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(all, words, 16));
+inline strip load_strip(const std::int8_t* codes) noexcept { return {{_mm512_maskz_cvtepi32_ps(all, widened(codes))}}; }
+inline strip load_strip(const nibble<0>* codes) noexcept {
+  const vec values = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+  return {{_mm512_maskz_permutexvar_ps(all, widened(codes), values)}};
 }
-inline __m128i load_bytes(const void* codes) noexcept { return _mm_loadu_si128(static_cast<const __m128i*>(codes)); }
-inline __m512i widened(const void* codes) noexcept { return _mm512_maskz_cvtepi8_epi32(all, load_bytes(codes)); }
-inline vec load(const std::int8_t* codes) noexcept { return _mm512_maskz_cvtepi32_ps(all, widened(codes)); }
-inline vec load(const nibble<0>* codes) noexcept {
-  return _mm512_maskz_permutexvar_ps(all, widened(codes),
-                                     _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1));
+inline strip load_strip(const nibble<1>* codes) noexcept {
+  return {{_mm512_maskz_cvtepi32_ps(all, _mm512_maskz_srai_epi32(all, widened(codes), 4))}};
 }
-inline vec load(const nibble<1>* codes) noexcept {
-  return _mm512_maskz_cvtepi32_ps(all, _mm512_maskz_srai_epi32(all, widened(codes), 4));
+inline strip load_strip(const short_half* codes) noexcept {
+  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(avx2::load_16(codes)), 7));
 }
-inline vec load(const short_half* codes) noexcept {
-  return _mm512_maskz_cvtph_ps(all, _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_bytes(codes)), 7));
+inline strip load_strip(const short_scale* codes) noexcept { return load_strip(&codes->units); }
+inline strip load_strip(const float8_e5m2* codes) noexcept {
+  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(avx2::load_16(codes)), 8));
 }
-inline vec load(const short_scale* codes) noexcept {
-  return _mm512_mul_ps(load(&codes->units), splat(short_scale::unit));
-}
-inline vec load(const float8_e5m2* codes) noexcept {
-  return _mm512_maskz_cvtph_ps(all, _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_bytes(codes)), 8));
-}
-/// As in avx2.hpp.
-inline vec load(const float8_e4m3* codes) noexcept {
-  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_bytes(codes)), 7);
-  const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
-  return _mm512_mul_ps(_mm512_maskz_cvtph_ps(all, _mm256_xor_si256(shifted, flip)), splat(256));
-}
+inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(avx2::e4m3_as_halves(codes)); }
 template <class Code>
-inline vec load(const Code* codes) noexcept {
-  return load(decode<lanes>(codes).data());
+inline strip load_strip(const Code* codes) noexcept {
+  return load_strip(decode(codes).data());
 }
+
 inline void store(float* to, vec a) noexcept { _mm512_storeu_ps(to, a); }
 inline float first_lane(vec a) noexcept { return _mm512_cvtss_f32(a); }
 
@@ -89,19 +102,9 @@ inline vec swap_lanes(vec a) noexcept {
   return _mm512_maskz_permutexvar_ps(all, _mm512_xor_si512(lane, _mm512_set1_epi32(Distance)), a);
 }
 
-/// Four perfect shuffles.
-inline void transpose(vec (&rows)[lanes]) noexcept {
-  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-#pragma GCC unroll 4
-  for (int round = 0; round < 4; ++round) {
-    vec mixed[lanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i)
-      mixed[i] = _mm512_permutex2var_ps(rows[i / 2], i % 2 == 0 ? low : high, rows[i / 2 + 8]);
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];
-  }
+inline vec add_pairs(vec a, vec b) noexcept {
+  const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  return add(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, _mm512_xor_si512(even, _mm512_set1_epi32(1)), b));
 }
 
 #include "kvcache/cpu/kernel/kernel.inl"

@@ -5,7 +5,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 
 #include "kvcache/cpu/kernel/prelude.hpp"
 
@@ -16,10 +15,27 @@ namespace kvcache::detail::cpu::portable {
 inline constexpr int lanes = 4;
 /// How many vectors a matrix product can keep summing in registers.
 inline constexpr int accumulators = 8;
+/// The queries that a product takes at once from a converted tile.
+inline constexpr int most_rows = 2;
+/// Whether converting a strip is cheap enough to repeat for each group of queries.
+inline constexpr bool reads_in_place = false;
+/// The bytes that `transpose_square` takes from each of 16 ÷ code size rows, or 0 if there is none.
+inline constexpr int square_bytes = 0;
 
 struct vec {
   std::array<float, lanes> lane;
 };
+
+inline constexpr int strip_vectors = strip_tokens / lanes;
+
+/// 16 adjacent codes, as floats.
+struct strip {
+  vec part[strip_vectors];
+};
+
+/// What `load_strip` gives, times this power of two, is a code's value. The products fold it into their scales.
+template <class Code>
+inline constexpr float code_unit = 1;
 
 template <class Function>
 inline vec each(Function function) noexcept {
@@ -27,9 +43,13 @@ inline vec each(Function function) noexcept {
 }
 
 inline vec splat(float value) noexcept { return {{value, value, value, value}}; }
+inline vec load(const float* from) noexcept { return {{from[0], from[1], from[2], from[3]}}; }
+inline strip load_strip(const float* codes) noexcept {
+  return {{load(codes), load(codes + 4), load(codes + 8), load(codes + 12)}};
+}
 template <class Code>
-inline vec load(const Code* codes) noexcept {
-  return each([&](std::size_t i) { return static_cast<float>(codes[i]); });
+inline strip load_strip(const Code* codes) noexcept {
+  return load_strip(decode(codes).data());
 }
 inline void store(float* to, vec a) noexcept { std::copy_n(a.lane.data(), lanes, to); }
 inline float first_lane(vec a) noexcept { return a.lane[0]; }
@@ -82,10 +102,9 @@ inline vec swap_lanes(vec a) noexcept {
   return each([&](std::size_t i) { return a.lane[i ^ std::size_t{Distance}]; });
 }
 
-inline void transpose(vec (&rows)[lanes]) noexcept {
-  for (std::size_t i = 0; i < lanes; ++i) {
-    for (std::size_t j = 0; j < i; ++j) std::swap(rows[i].lane[j], rows[j].lane[i]);
-  }
+/// The sums of adjacent lanes: those of `a`, and then those of `b`.
+inline vec add_pairs(vec a, vec b) noexcept {
+  return {{a.lane[0] + a.lane[1], a.lane[2] + a.lane[3], b.lane[0] + b.lane[1], b.lane[2] + b.lane[3]}};
 }
 
 #include "kvcache/cpu/kernel/kernel.inl"

@@ -1,0 +1,13 @@
+#pragma once
+
+#ifdef __NVCC__  // It warns of `#pragma GCC unroll`, which it passes on to the host compiler.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
+#include "kvcache/cpu/simd/avx2.hpp"
+#include "kvcache/cpu/simd/avx512.hpp"
+#include "kvcache/cpu/simd/neon.hpp"
+#include "kvcache/cpu/simd/portable.hpp"
+#ifdef __NVCC__
+#pragma nv_diagnostic pop
+#endif
