@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <kvcache/cpu/kernel/shared_prefixes.hpp>
+#include <kvcache/table/foreign_tables.hpp>
 
 #include "support/session.hpp"
 
@@ -32,6 +34,52 @@ TEST_CASE("a query's result has the same bits whatever the batch, chunks, layout
   CHECK(last_output(2, 16, native, 40, false) == alone);
   // Staged keys are quantized a block at a time.
   CHECK(last_output(3, is_staged(base.storage.keys()) ? 16 : 4, token_major, 2, true) == alone);
+}
+
+TEST_CASE("rows that share prefixes get the bits that they would get alone") {
+  const variant way = GENERATE(from_range(variants()));
+  const int prefix = GENERATE(512, 1100);
+  const cache_spec spec{.model = {.layers = 1, .query_heads = 4, .kv_heads = 2, .head_size = 32},
+                        .storage = all_storage[GENERATE(1U, 5U)],
+                        .blocks = 200,
+                        .threads = GENERATE(1, 7)};
+  // Five share the prefix, and the last two only its start.
+  const auto outputs = [&](bool is_together) {
+    session run(spec, way);
+    const auto root = run.admit(run_of(prefix)).id;
+    run.fill();
+    std::vector<kvcache::sequence_id> ids;
+    for (int branch = 0; branch < 7; ++branch) {
+      ids.push_back(run.fork(root));
+      if (branch >= 5) run.truncate(ids.back(), 192);
+      run.append(ids.back(), run_of(branch * 23, 1000 * branch));
+      run.fill();
+    }
+    std::vector<float> all;
+    for (const auto id : ids) {
+      run.append(id, run_of(1 + id.index % 2, id.index));
+      if (is_together && id != ids.back()) continue;
+      const std::vector<float> output = run.step();
+      all.insert(all.end(), output.begin(), output.end());
+    }
+    return all;
+  };
+  CHECK(outputs(true) == outputs(false));
+}
+
+TEST_CASE("a long prefix of some rows is preferred to a short one of all") {
+  std::vector<std::int32_t> blocks;
+  std::vector<kvcache::batch_row> rows;
+  for (int row = 0; row < 5; ++row) {
+    const int own = row == 0 ? 2 : 40;  // its first block that is not shared
+    for (int index = 0; index < 50; ++index)
+      blocks.push_back(index < 2 ? index : index + 100 * (index < own ? row % 2 : 2 + row));
+    rows.push_back({.table_row = row, .first_token = row, .tokens = 1, .length = 3200});
+  }
+  kvcache::detail::cpu::shared_prefixes found;
+  found.find({1, 1, 16, 16, 0, 64, 0, false}, kvcache::dense_table_view{blocks, 50, 64}, rows);
+  CHECK(found.prefixes().size() == 2);
+  for (int row = 0; row < 5; ++row) CHECK(found.share_of(row).tokens == (row == 0 ? 0 : 2560));
 }
 
 TEST_CASE("attention mass has the same bits whatever the threads") {

@@ -10,6 +10,8 @@
 #include <numeric>
 #include <vector>
 
+#include "support/reference.hpp"
+
 namespace test {
 
 using Catch::Matchers::ContainsSubstring;
@@ -25,13 +27,6 @@ inline tokens run_of(int count, int first = 0) {
 inline tokens joined(tokens front, const tokens& back) {
   front.insert(front.end(), back.begin(), back.end());
   return front;
-}
-
-/// Folds a number into a well-scrambled hash.
-inline std::uint64_t mix(std::uint64_t hash, std::int64_t number) {
-  hash = (hash ^ static_cast<std::uint64_t>(number)) * 0xBF58'476D'1CE4'E5B9U + 1;
-  hash = (hash ^ (hash >> 29U)) * 0x94D0'49BB'1331'11EBU;
-  return hash ^ (hash >> 32U);
 }
 
 }  // namespace test

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <map>
 
-#include "support/checks.hpp"
-
 namespace test {
 namespace {
 

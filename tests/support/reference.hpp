@@ -51,6 +51,13 @@ class reference_softmax {
 /// Relative L2 error; infinite if a value is NaN.
 double error_of(std::span<const float> found, std::span<const double> expected);
 
+/// Folds a number into a well-scrambled hash.
+inline std::uint64_t mix(std::uint64_t hash, std::int64_t number) {
+  hash = (hash ^ static_cast<std::uint64_t>(number)) * 0xBF58'476D'1CE4'E5B9U + 1;
+  hash = (hash ^ (hash >> 29U)) * 0x94D0'49BB'1331'11EBU;
+  return hash ^ (hash >> 32U);
+}
+
 /// Unit noise that depends only on the seed.
 std::vector<float> noise(std::size_t count, std::uint64_t seed);
 

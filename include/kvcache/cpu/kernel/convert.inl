@@ -48,11 +48,12 @@ template <class Format>
 /// The plane's own memory, or else its codes transposed into `buffer`.
 template <class Format>
 [[nodiscard]] auto strips_of(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile,
-                             void* buffer) noexcept {
+                             void* buffer, fetch_list ahead = {}) noexcept {
   using code = typename Format::code;
   if (has_key_strips(plane, block_size)) return own_strips(plane, head, tile);
   const code* rows[tile_tokens];  // a column with no token repeats another
-  if (~tile.present != 0) std::fill_n(rows, tile_tokens, plane.row(tile.pieces()[0].block, head, tile.pieces()[0].offset));
+  if (~tile.present != 0)
+    std::fill_n(rows, tile_tokens, plane.row(tile.pieces()[0].block, head, tile.pieces()[0].offset));
   for (const tile_piece& piece : tile.pieces()) {
     const code* const first = plane.row(piece.block, head, piece.offset);
     for (int token = 0; token < piece.tokens; ++token) rows[piece.column + token] = first + token * plane.strides.token;
@@ -62,7 +63,12 @@ template <class Format>
     code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();
     keys.first[index] = to;
     if (static_cast<std::uint16_t>(tile.present >> (index * strip_tokens)) == 0) continue;
-    transpose_codes(rows + index * strip_tokens, plane.strides.channel, strip_tokens, plane.units(), to, strip_tokens);
+    constexpr int part = std::max(1, 16 / int{sizeof(code)});
+    for (int token = 0; token < strip_tokens; token += part) {
+      ahead.fetch_some(plane.width * part / (2 * tile_tokens));  // the first half, so that memory is not idle
+      transpose_codes(rows + index * strip_tokens + token, plane.strides.channel, part, plane.units(), to + token,
+                      strip_tokens);
+    }
   }
   return keys;
 }
@@ -95,8 +101,9 @@ void apply_ranges(const plane_view<Format>& plane, int head, const key_tile& til
       const strip values = in_range(codes, buffer[channel], buffer[width + channel]);
 #pragma GCC unroll 4
       for (std::int64_t v = 0; v < strip_vectors; ++v) {
-        store(keys + v * lanes,
-              piece.tokens == strip_tokens ? values.part[v] : select(columns >> (v * lanes), values.part[v], codes.part[v]));
+        store(keys + v * lanes, piece.tokens == strip_tokens
+                                    ? values.part[v]
+                                    : select(columns >> (v * lanes), values.part[v], codes.part[v]));
       }
     }
   }
@@ -119,7 +126,8 @@ template <class Format>
   if constexpr (grouped_format<Format>) {
     for (const tile_piece& piece : tile.pieces()) {
       float* const first = floats + piece.column / strip_tokens * size + piece.column % strip_tokens;
-      for (int token = 0; token < piece.tokens; ++token) decode_row(plane, piece, head, token, first + token, strip_tokens);
+      for (int token = 0; token < piece.tokens; ++token)
+        decode_row(plane, piece, head, token, first + token, strip_tokens);
     }
   } else {
     const auto keys = strips_of(plane, head, block_size, tile, memory.codes);

@@ -31,6 +31,7 @@ struct tile_piece {
 struct key_tile {
   std::int32_t first_position = 0;
   std::uint64_t present = 0;  ///< A bit for each column that a piece covers.
+  bool is_in_fours = true;    ///< Every piece has a multiple of 4 tokens.
   int piece_count = 0;
   std::array<tile_piece, tile_tokens> piece_list;
 
@@ -70,6 +71,7 @@ class tile_walker {
   void next(key_tile& tile) noexcept {
     tile.piece_count = 0;
     tile.present = 0;
+    tile.is_in_fours = true;
     while (index_ < size_) {
       const table_entry entry = table_.entry(row_, index_);
       const std::int32_t block_begin = has_holes_ ? index_ * block_size_ : entry.first_position;
@@ -86,6 +88,7 @@ class tile_walker {
           .tokens = end - begin,
           .position = entry.first_position + begin - block_begin};
       tile.present |= tile.columns({begin, end});
+      tile.is_in_fours = tile.is_in_fours && (end - begin) % 4 == 0;
       rest_.begin = end;
       if (end == block_end) ++index_;
     }

@@ -7,97 +7,123 @@
 #include "kvcache/cpu/kernel/key_tile.hpp"
 #include "kvcache/view/plane_view.hpp"
 
+// A product fetches the next product's operand from memory, a little in each turn of its loop. Blocks are scattered and
+// small, so the hardware cannot guess them. Addresses are integers, because they may lie outside any object.
+
 namespace kvcache::detail::cpu {
 
-/// Fetches a plane's next operand from memory, a little at a time, while a product reads this one. Blocks are
-/// scattered and small, so the hardware cannot guess them. Each piece of the tile is a stream of its own. It
-/// fills the outer caches, which keep more reads in flight than the first.
+inline constexpr int line_bytes = 64;
+
+/// It fills the outer caches, which keep more reads in flight than the first. Always inlined, or g++ would drop
+/// the call as having no effect.
+[[gnu::always_inline]] inline void fetch([[maybe_unused]] std::uintptr_t address,
+                                         [[maybe_unused]] int lines = 1) noexcept {
+#if defined(__GNUC__)
+#pragma GCC unroll 4
+  for (int line = 0; line < lines; ++line)  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const char*>(address) + std::ptrdiff_t{line} * line_bytes, 0, 1);
+#endif
+}
+
+/// Where one turn fetches: so many bytes into one piece of the tile.
+struct fetch_turn {
+  std::uint32_t piece;
+  std::uint32_t offset;
+};
+
+/// A busy memory system drops prefetches, so a product with time to spare repeats each this many turns later.
+inline constexpr int retry_lag = 8;
+
+/// Some turns over one tile.
+struct fetch_list {
+  const std::uintptr_t* starts = nullptr;
+  const fetch_turn* next = nullptr;
+  const fetch_turn* end = nullptr;
+  int lines = 0;  ///< That cover a turn's share.
+
+  [[gnu::always_inline]] void fetch_at(const fetch_turn& turn, int count) const noexcept {
+    fetch(starts[turn.piece] + turn.offset, count);
+  }
+  template <int Rows>
+  [[gnu::always_inline]] void take(const fetch_turn* turn, int count) const noexcept {
+    if constexpr (Rows == 1) fetch_at(turn[-retry_lag], count);
+    fetch_at(*turn, count);
+  }
+  [[gnu::always_inline]] void fetch_some(int count) noexcept {
+    for (; count > 0 && next < end; --count) fetch_at(*next++, lines);
+  }
+};
+
+template <class Format>
+[[gnu::always_inline]] inline void fetch_scales([[maybe_unused]] const plane_view<Format>& plane,
+                                                [[maybe_unused]] const tile_piece& piece,
+                                                [[maybe_unused]] int head) noexcept {
+  if constexpr (scaled_format<Format> || staged_format<Format>) {
+    if (staged_format<Format> && piece.offset != 0) return;
+    const std::int64_t first = plane.scale_strides.at(piece.block, head, piece.offset);
+    const int last = (staged_format<Format> ? plane.width : piece.tokens) - 1;
+    constexpr int step = line_bytes / sizeof(*plane.scales);
+    for (int i = 0; i < last + step; i += step) {
+      fetch(reinterpret_cast<std::uintptr_t>(plane.scales + first + std::min(i, last)));
+      if constexpr (staged_format<Format>)
+        fetch(reinterpret_cast<std::uintptr_t>(plane.centres + first + std::min(i, last)));
+    }
+  }
+}
+
+/// Spreads a tile of one plane over the turns of a product, which has one for each channel of its own plane. Working
+/// that out beforehand leaves the product's loop with no branch for it, whatever the layout.
+template <class Format>
 class prefetcher {
  public:
-  /// Fetches nothing.
-  prefetcher() noexcept : start_{} {}
-
-  /// Spreads one head of `tile` over `work`, in the units of `advance`.
-  template <class Format>
-  prefetcher(const plane_view<Format>& plane, int head, const key_tile& tile, std::int64_t work) noexcept
-      : line_cost_(work * line_bytes) {
-    constexpr std::int64_t code_bytes = sizeof(*plane.codes);
-    const plane_strides& strides = plane.strides;
-    const std::int64_t row_size = std::int64_t{plane.units()} * packing<Format>::unit_size;
-    // The pieces of a block of transposed keys are interleaved, so each takes its share of the block.
-    const bool is_dense = strides.channel == 1 ? strides.token == row_size : strides.token == 1;
-    if (tile.empty() || strides.channel > (is_dense ? tile_tokens : 1)) return;
-
-    int tokens = 0;
-    std::uintptr_t misalignment = 0;
-    streams_ = round_up(tile.piece_count, together);
-    for (int index = 0; index < streams_; ++index) {
-      const tile_piece& piece = tile.pieces()[std::min(index, tile.piece_count - 1)];
-      if (scaled_format<Format> || piece.offset == 0) fetch_scales(plane, piece, head);
-      start_[index] = reinterpret_cast<std::uintptr_t>(plane.row(piece.block, head, 0) +
-                                                       piece.offset * (is_dense ? row_size : strides.token));
-      misalignment |= start_[index] % line_bytes;
-      tokens = std::max(tokens, piece.tokens);
+  /// `buffer` has room for the turns and the `retry_lag`.
+  prefetcher(const plane_view<Format>& plane, int block_size, int turns, fetch_turn* buffer) noexcept
+      : plane_(plane),
+        row_size_(std::int64_t{plane.units()} * packing<Format>::unit_size),
+        // The pieces of a block of transposed keys are interleaved, so each takes its share of the block.
+        is_dense_(plane.strides.channel == 1 ? plane.strides.token == row_size_ : plane.strides.token == 1),
+        pieces_(tile_tokens / std::min(block_size & -block_size, strip_tokens)),
+        list_{starts_, buffer + retry_lag, buffer + retry_lag + turns, 0} {
+    buffer = std::fill_n(buffer, retry_lag, fetch_turn{});
+    const std::int64_t row_bytes = row_size_ * code_bytes;
+    const std::int64_t gap = is_dense_ ? 0 : plane.strides.token * code_bytes - row_bytes;
+    const std::int64_t step = ceil_div(tile_tokens * row_bytes, turns);
+    list_.lines = static_cast<int>(ceil_div(step, line_bytes));
+    std::int64_t offset = 0;
+    std::int64_t row_end = row_bytes;
+    for (int turn = 0; turn < turns; offset += step) {
+      for (; offset >= row_end; row_end += gap + row_bytes) offset += gap;
+      for (std::uint32_t piece = 0; piece < static_cast<std::uint32_t>(pieces_) && turn < turns; ++piece)
+        buffer[turn++] = {piece, static_cast<std::uint32_t>(offset)};
     }
-    run_bytes_ = round_up((is_dense ? tokens : 1) * row_size * code_bytes + (misalignment != 0 ? line_bytes : 0), line_bytes);
-    run_stride_ = is_dense ? 0 : strides.token * code_bytes;
-    stream_bytes_ = run_bytes_ * (is_dense ? 1 : tokens);
   }
+  prefetcher(const prefetcher&) = delete;
+  prefetcher& operator=(const prefetcher&) = delete;
+  ~prefetcher() = default;
 
-  /// Fetches the share of `work`.
-  [[gnu::always_inline]] void advance(std::int64_t work) noexcept {
-    for (owed_ += work * stream_bytes_; owed_ > 0; owed_ -= line_cost_) {
-      const auto offset = static_cast<std::uintptr_t>(run_start_ + in_run_);
-      for (int first = 0; first < streams_; first += together) {
-#pragma GCC unroll 4
-        for (int index = 0; index < together; ++index) fetch(start_[first + index] + offset);
-      }
-      in_run_ += line_bytes;
-      if (in_run_ < run_bytes_) continue;
-      in_run_ = 0;
-      run_start_ += run_stride_;
+  /// Valid until the next call.
+  [[nodiscard]] fetch_list aim(int head, const key_tile& tile) noexcept {
+    for (int index = 0; index < pieces_; ++index) {
+      const tile_piece& piece = tile.pieces()[std::min(index, tile.piece_count - 1)];
+      const auto* first =
+          plane_.row(piece.block, head, 0) + piece.offset * (is_dense_ ? row_size_ : plane_.strides.token);
+      starts_[index] = reinterpret_cast<std::uintptr_t>(first);
+      fetch_scales(plane_, piece, head);
+      if (starts_[index] % line_bytes != 0)
+        fetch(starts_[index] + static_cast<std::size_t>(piece.tokens * row_size_ * code_bytes) - 1);
     }
+    return list_;
   }
 
  private:
-  static constexpr std::int64_t line_bytes = 64;
-  static constexpr int together = 4;
+  static constexpr std::int64_t code_bytes = sizeof(typename packing<Format>::stored);
 
-  /// Always inlined, or g++ would drop the call as having no effect.
-  template <class Format>
-  [[gnu::always_inline]] static void fetch_scales([[maybe_unused]] const plane_view<Format>& plane,
-                                                  [[maybe_unused]] const tile_piece& piece,
-                                                  [[maybe_unused]] int head) noexcept {
-    if constexpr (scaled_format<Format> || staged_format<Format>) {
-      const std::int64_t first = plane.scale_strides.at(piece.block, head, piece.offset);
-      const int last = (staged_format<Format> ? plane.width : piece.tokens) - 1;
-      constexpr int step = line_bytes / sizeof(*plane.scales);
-      for (int i = 0; i < last + step; i += step) {
-        fetch(reinterpret_cast<std::uintptr_t>(plane.scales + first + std::min(i, last)));
-        if constexpr (staged_format<Format>)
-          fetch(reinterpret_cast<std::uintptr_t>(plane.centres + first + std::min(i, last)));
-      }
-    }
-  }
-
-  /// An integer, because the address may lie outside any object.
-  [[gnu::always_inline]] static void fetch([[maybe_unused]] std::uintptr_t address) noexcept {
-#if defined(__GNUC__)
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 1);  // NOLINT(performance-no-int-to-ptr)
-#endif
-  }
-
-  // A stream is one run of memory, or one for each token.
-  std::uintptr_t start_[tile_tokens];
-  int streams_ = 0;
-  std::int64_t stream_bytes_ = 0;
-  std::int64_t run_bytes_ = 0;
-  std::int64_t run_stride_ = 0;
-
-  std::int64_t line_cost_ = 0;
-  std::int64_t owed_ = 0;
-  std::int64_t run_start_ = 0;
-  std::int64_t in_run_ = 0;
+  const plane_view<Format>& plane_;
+  std::int64_t row_size_;
+  bool is_dense_;
+  int pieces_;  // of a full tile
+  fetch_list list_;
+  std::uintptr_t starts_[tile_tokens]{};
 };
 
 }  // namespace kvcache::detail::cpu

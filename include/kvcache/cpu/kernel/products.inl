@@ -8,16 +8,9 @@ constexpr int strips_for(int rows) noexcept {
   return most >= 2 ? 2 : 1;
 }
 
-/// A product that reads the pool prefetches after this many steps, in which it reads about four cache lines.
-template <class Code>
-constexpr int steps_a_fetch(int strips) noexcept {
-  return std::max(1, strip_tokens / (strips * int{sizeof(Code)}));
-}
-
-/// The work of a whole product, for its prefetcher: a step of one query over one strip counts 1.
-constexpr std::int64_t product_work(int queries, int width) noexcept {
-  return std::int64_t{queries} * width * tile_strips;
-}
+/// In place, a turn of a product's loop reads this many strips, and takes one turn of its `fetch_list`. Few other
+/// instructions then come between the multiplications, which counts most when a core is shared.
+inline constexpr int turn_strips = tile_tokens / strip_tokens;
 
 template <int Rows, int Strips>
 struct strip_sums {
@@ -30,7 +23,7 @@ struct strip_sums {
       const vec factor = splat(factors[r * stride]);
 #pragma GCC unroll 4
       for (int v = 0; v < strip_vectors; ++v)
-        sums[r][index][v] = multiply_add(factor, codes.part[v], sums[r][index][v]);
+        sums[r][index][v] = settled(multiply_add(factor, codes.part[v], sums[r][index][v]));
     }
   }
 };
@@ -48,46 +41,55 @@ struct score_product {
   std::int64_t query_stride;
   float* logits;
   bool adds;
-  prefetcher& ahead;
+  fetch_list ahead;
+  int all_queries;
 
   template <int Rows>
   void run(int first_query, int end_query) noexcept {
-    for (int first = 0; first < tile_strips; first += strips_for(Rows)) {
-      for (int query = first_query; query < end_query; query += Rows) sum<Rows, strips_for(Rows)>(query, first);
+    constexpr int strips = strips_for(Rows);
+    const int share = ceil_div(width * Rows * strips, all_queries * tile_strips);
+    for (int first = 0; first < tile_strips; first += strips) {
+      for (int query = first_query; query < end_query; query += Rows) {
+        if constexpr (!IsInPlace) ahead.fetch_some(share);
+        sum<Rows, strips>(query, first);
+      }
     }
   }
 
   template <int Rows, int Strips>
-  [[gnu::always_inline]] void sum(std::int64_t first_query, int first) noexcept {
-    constexpr int steps = steps_a_fetch<Code>(Strips);
-    if constexpr (!IsInPlace) ahead.advance(std::int64_t{Rows} * Strips * width);
+  [[gnu::always_inline]] void sum(std::int64_t first_query, int first) const noexcept {
+    constexpr int steps = IsInPlace ? turn_strips / Strips : 1;
     strip_sums<Rows, Strips> tile;
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Strips * strip_vectors; ++i)
       tile.sums[i / (Strips * strip_vectors)][i / strip_vectors % Strips][i % strip_vectors] = splat(0);
 
     const float* const query = queries + first_query * query_stride;
-    const std::int64_t row_stride = query_stride;
-    const std::int64_t channel_stride = keys.channel_stride;
-    for (std::int64_t channel = 0, offset = 0, end = width; channel < end; ++channel, offset += channel_stride) {
-      if (IsInPlace && channel % steps == 0) [[unlikely]]
-        ahead.advance(Rows * Strips * steps);
+    const fetch_turn* turn = IsInPlace ? ahead.next + first * (width / tile_strips) : nullptr;
+    const std::int64_t stride = IsInPlace ? keys.channel_stride : strip_tokens;
+    for (std::int64_t channel = 0, offset = 0; channel < width; channel += steps) {
+      if constexpr (IsInPlace) ahead.take<Rows>(turn++, sizeof(Code));
 #pragma GCC unroll 4
-      for (int s = 0; s < Strips; ++s) {
-        strip key = load_strip(keys.first[first + s] + offset);
-        if constexpr (HasRanges) key = in_range(key, ranges.steps[first + s][channel], ranges.centres[first + s][channel]);
-        tile.add(s, key, query + channel, row_stride);
+      for (int i = 0; i < steps * Strips; ++i) {
+        const int s = first + i % Strips;
+        const std::int64_t at = channel + i / Strips;
+        strip key = load_strip(keys.first[s] + offset);
+        if (i % Strips == Strips - 1) offset += stride;
+        if constexpr (HasRanges) key = in_range(key, ranges.steps[s][at], ranges.centres[s][at]);
+        tile.add(i % Strips, key, query + at, query_stride);
       }
     }
 
+    float* const logit = logits + first_query * tile_tokens + first * strip_tokens;
+    const float* const scale = scales + first * strip_tokens;
+    const float* const earlier = adds ? logit : no_logits.data();
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 16
       for (int v = 0; v < Strips * strip_vectors; ++v) {
-        const int column = first * strip_tokens + v * lanes;
-        float* logit = logits + (first_query + r) * tile_tokens + column;
-        store(logit, multiply_add(tile.sums[r][v / strip_vectors][v % strip_vectors], load(scales + column),
-                                  adds ? load(logit) : splat(0)));
+        const int at = r * tile_tokens + v * lanes;
+        store(logit + at, multiply_add(tile.sums[r][v / strip_vectors][v % strip_vectors], load(scale + v * lanes),
+                                       load(earlier + at)));
       }
     }
   }
@@ -105,30 +107,39 @@ struct value_product {
   const float* corrections;
   float* states;
   std::int64_t state_stride;
-  prefetcher& ahead;
+  fetch_list ahead;
+  int all_queries;
 
   template <int Rows>
   void run(int first_query, int end_query) noexcept {
     constexpr int strips = strips_for(Rows);
     constexpr int step = strips / fields<Format> * strip_tokens;
+    const int share = ceil_div(strip_tokens * Rows * strips, all_queries);
     int unit = 0;
     for (; strips > 1 && unit + step <= units; unit += step) {
-      for (int query = first_query; query < end_query; query += Rows) sum<Rows, strips, 0>(query, unit);
+      for (int query = first_query; query < end_query; query += Rows) sum<Rows, strips, 0>(query, unit, share);
     }
     for (; unit < units; unit += strip_tokens) {
       for (int query = first_query; query < end_query; query += Rows) {
-        sum<Rows, 1, 0>(query, unit);
-        if constexpr (nibble_format<Format>) sum<Rows, 1, 1>(query, unit);
+        sum<Rows, 1, 0>(query, unit, share);
+        if constexpr (nibble_format<Format>) sum<Rows, 1, 1>(query, unit, share);
       }
     }
   }
 
   /// The strips take the fields in turn, from `FirstField`, so that both halves of a byte share a load.
   template <int Rows, int Strips, int FirstField>
-  [[gnu::always_inline]] void sum(std::int64_t first_query, int unit) noexcept {
-    constexpr int steps = steps_a_fetch<code>(ceil_div(Strips, fields<Format>));
-    if constexpr (!IsInPlace) ahead.advance(Rows * Strips * tile_tokens);
-    float* const state = states + first_query * state_stride + unit;
+  [[gnu::always_inline]] void sum(std::int64_t first_query, int unit, [[maybe_unused]] int share) noexcept {
+    // The few channels that are left over from wider passes are not worth unrolling.
+    constexpr bool fetches = IsInPlace && Strips == strips_for(Rows);
+    constexpr int steps = fetches ? turn_strips / Strips : 1;
+    if constexpr (!IsInPlace) ahead.fetch_some(share);
+    const fetch_turn* turn = IsInPlace ? ahead.next + unit * fields<Format> + FirstField * strip_tokens : nullptr;
+    if constexpr (IsInPlace && !fetches)
+      fetch_list{ahead.starts, turn, ahead.end, ahead.lines}.fetch_some(strip_tokens);
+    float* const state = states + first_query * state_stride + unit + FirstField * units;
+    const std::int64_t stride = state_stride;
+    const int field_stride = units;
     strip_sums<Rows, Strips> tile;
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
@@ -136,25 +147,27 @@ struct value_product {
 #pragma GCC unroll 16
       for (int v = 0; v < Strips * strip_vectors; ++v) {
         tile.sums[r][v / strip_vectors][v % strip_vectors] =
-            multiply(load(state + r * state_stride + channel_of(FirstField * strip_vectors + v)), correction);
+            multiply(load(state + r * stride + channel_of(v, field_stride)), correction);
       }
     }
 
-    const float* const weight = weights + first_query * tile_tokens;
     const std::int64_t token_stride = values.token_stride;
     for (int index = 0; index < values.count; ++index) {
-      const auto [first_row, first_column, end_column] = values.runs[index];
-      for (std::int64_t column = first_column, offset = unit; column < end_column; ++column, offset += token_stride) {
-        if (IsInPlace && column % steps == 0) [[unlikely]]
-          ahead.advance(Rows * Strips * steps);
+      const float* weight = weights + first_query * tile_tokens + values.runs[index].first_column;
+      const float* const end = weights + first_query * tile_tokens + values.runs[index].end_column;
+      const code* const first_row = values.runs[index].first_row + unit;
+      for (std::int64_t offset = 0; weight != end; weight += steps) {
+        if constexpr (fetches) ahead.take<Rows>(turn++, sizeof(code));
 #pragma GCC unroll 4
-        for (int s = 0; s < Strips; ++s) {
+        for (int i = 0; i < steps * Strips; ++i) {
+          const int s = i % Strips;
           const code* codes = first_row + offset + s / fields<Format> * strip_tokens;
+          if (s == Strips - 1) offset += token_stride;
           tile.add(s,
                    (FirstField + s) % fields<Format> == 0
                        ? load_strip(reinterpret_cast<const field_code<Format, 0>*>(codes))
                        : load_strip(reinterpret_cast<const field_code<Format, 1>*>(codes)),
-                   weight + column, tile_tokens);
+                   weight + i / Strips, tile_tokens);
         }
       }
     }
@@ -162,16 +175,15 @@ struct value_product {
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 16
-      for (int v = 0; v < Strips * strip_vectors; ++v) {
-        store(state + r * state_stride + channel_of(FirstField * strip_vectors + v),
-              tile.sums[r][v / strip_vectors][v % strip_vectors]);
-      }
+      for (int v = 0; v < Strips * strip_vectors; ++v)
+        store(state + r * stride + channel_of(v, field_stride), tile.sums[r][v / strip_vectors][v % strip_vectors]);
     }
   }
 
-  [[nodiscard, gnu::always_inline]] int channel_of(int vector) const noexcept {
+  [[nodiscard, gnu::always_inline]] static int channel_of(int vector, int field_stride) noexcept {
     const int index = vector / strip_vectors;
-    return index % fields<Format> * units + index / fields<Format> * strip_tokens + vector % strip_vectors * lanes;
+    return index % fields<Format> * field_stride + index / fields<Format> * strip_tokens +
+           vector % strip_vectors * lanes;
   }
 };
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/cpu/kernel/prefetcher.hpp"
 #include "kvcache/cpu/kernel/shared_prefixes.hpp"
 #include "kvcache/cpu/kernel/work_unit.hpp"
 #include "kvcache/cpu/page_buffer.hpp"
@@ -30,6 +31,7 @@ struct scratch {
   float* converted;    ///< A tile of one plane, as floats.
   float* ranges;       ///< [strip][step or centre][key_stride], for staged keys
   float* scales;       ///< [tile_tokens]
+  fetch_turn* turns;   ///< [value or key][channel]
   void* codes;         ///< A tile of keys, transposed.
 };
 
@@ -47,7 +49,8 @@ class schedule {
     for (const shared_prefixes::prefix& prefix : prefixes_.prefixes()) {
       work_unit whole{.row = prefix.row, .sharers = prefixes_.queries_of(prefix)};
       whole.keys[static_cast<std::size_t>(key_part::recent)] = {0, prefix.tokens};
-      add_units(whole, static_cast<std::int64_t>(prefix.queries), heads_together(prefix.tokens / segment_tokens, threads));
+      add_units(whole, static_cast<std::int64_t>(prefix.queries),
+                heads_together(prefix.tokens / segment_tokens, threads));
     }
     share_out(threads);
     return true;
@@ -110,23 +113,25 @@ class schedule {
     memory.scales = memory.ranges + std::int64_t{2} * tile_strips * shape_.key_stride();
     memory.converted = memory.scales + tile_tokens;
     memory.codes = memory.converted + tile_floats();
+    memory.turns = reinterpret_cast<fetch_turn*>(memory.converted + (1 + largest_code) * tile_floats());
     return memory;
   }
 
  private:
+  static constexpr int largest_code = 4;  // floats
+
   [[nodiscard]] std::int64_t tile_floats() const noexcept {
     return std::int64_t{tile_tokens} * (std::max(shape_.key_stride(), shape_.value_stride()) + strip_tokens);
   }
 
   [[nodiscard]] std::int64_t scratch_floats() const noexcept {
-    constexpr int largest_code = 4;  // floats
     return most_queries_ * (shape_.key_stride() + tile_tokens + widest_vector + 2 * shape_.state_stride()) +
-           std::int64_t{2} * tile_strips * shape_.key_stride() + tile_tokens + (1 + largest_code) * tile_floats();
+           std::int64_t{2} * tile_strips * shape_.key_stride() + tile_tokens + (2 + largest_code) * tile_floats();
   }
 
   /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
   [[nodiscard]] int heads_together(std::int64_t segments, int threads) const noexcept {
-    constexpr int channels_a_run = 1024;
+    constexpr int channels_a_run = 2048;
     const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
     const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
     return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, std::min(wanted, shape_.kv_heads)));
@@ -162,7 +167,9 @@ class schedule {
   /// Makes the units' tasks, and room for their work.
   void share_out(int threads) {
     most_queries_ = 0;
-    for (const work_unit& unit : units_) most_queries_ = std::max<std::int64_t>(most_queries_, unit.states());
+    for (const work_unit& unit : units_) {
+      most_queries_ = std::max<std::int64_t>(most_queries_, unit.states());
+    }
     const std::int64_t partials = place_cells(list_tasks(threads));
     workers_ = static_cast<int>(std::min(static_cast<std::size_t>(threads), tasks_.size()));
     floats_ = memory_.at_least<float>(workers_ * scratch_floats() + partials);

@@ -1,43 +1,44 @@
 // The products of one plane and one tile, by the fastest route that its format and strides allow. Up to
 // `most_direct_queries` read the pool in place. Part of kernel.inl.
 
-/// One KV head of a tile, its queries, and where the same plane will be read next.
+/// One KV head of a tile, and how many queries read it.
 struct tile_step {
   const key_tile& tile;
   int head;
-  const key_tile& next_tile;
-  int next_head;
   int queries;
 };
 
 /// The fields are summed apart, so that the bits are the same whether or not the keys were converted.
 template <class Product>
-[[gnu::always_inline]] inline void score_field(const decltype(Product::keys)& keys, strip_ranges ranges, int first_channel,
-                                               int width, const float* scales, const float* queries, bool adds,
-                                               int count, const attention_shape& shape, const scratch& memory,
-                                               prefetcher& ahead) noexcept {
+[[gnu::always_inline]] inline void score_field(const decltype(Product::keys)& keys, strip_ranges ranges,
+                                               int first_channel, int width, const float* scales, const float* queries,
+                                               bool adds, int count, const attention_shape& shape,
+                                               const scratch& memory, fetch_list ahead) noexcept {
+  if (first_channel != 0) ahead.next += first_channel;
   for (int index = 0; ranges.steps[0] != nullptr && index < tile_strips; ++index) {
     ranges.steps[index] += first_channel;
     ranges.centres[index] += first_channel;
   }
-  Product product{keys, ranges, width, scales, queries + first_channel, shape.key_stride(), memory.logits, adds, ahead};
+  Product product{keys,          ranges, width, scales, queries + first_channel, shape.key_stride(),
+                  memory.logits, adds,   ahead, count};
   run_product(product, count);
 }
 
 /// logits (+)= queries · keys
 template <bool MayReadInPlace, class Format>
-void score(const plane_view<Format>& plane, const tile_step& step, const float* queries, bool adds, prefetcher& ahead,
+void score(const plane_view<Format>& plane, const tile_step& step, const float* queries, bool adds, fetch_list ahead,
            const attention_shape& shape, const scratch& memory) noexcept {
   if constexpr (MayReadInPlace && reads_in_place && element_format<Format>) {
     constexpr bool has_ranges = staged_format<Format>;
-    if (step.queries <= most_direct_queries && (!has_ranges || shape.block_size % strip_tokens == 0)) {
+    if (step.queries <= most_direct_queries && plane.width % (turn_strips * fields<Format>) == 0 &&
+        (!has_ranges || shape.block_size % strip_tokens == 0)) {
       using code = field_code<Format, 0>;
-      const auto keys = strips_of(plane, step.head, shape.block_size, step.tile, memory.codes);
+      const auto keys = strips_of(plane, step.head, shape.block_size, step.tile, memory.codes, ahead);
       const float* scales = scales_of(plane, step.head, step.tile, has_ranges ? 1 : code_unit<code>, memory.scales);
       strip_ranges ranges{};
       if constexpr (has_ranges) ranges = ranges_of(plane, step.head, step.tile, code_unit<code>, memory.ranges);
-      score_field<score_product<code, true, has_ranges>>(keys.template as<code>(), ranges, 0, field_width<0>(plane), scales,
-                                                         queries, adds, step.queries, shape, memory, ahead);
+      score_field<score_product<code, true, has_ranges>>(keys.template as<code>(), ranges, 0, field_width<0>(plane),
+                                                         scales, queries, adds, step.queries, shape, memory, ahead);
       if constexpr (nibble_format<Format>) {
         score_field<score_product<nibble<1>, true, has_ranges>>(keys.template as<nibble<1>>(), ranges, plane.units(),
                                                                 field_width<1>(plane), scales, queries, true,
@@ -59,7 +60,8 @@ void score(const plane_view<Format>& plane, const tile_step& step, const float* 
 
 /// Folds the values' scales, times `factor`, into the weights.
 template <class Format>
-void scale_weights(const plane_view<Format>& plane, const tile_step& step, float factor, const scratch& memory) noexcept {
+void scale_weights(const plane_view<Format>& plane, const tile_step& step, float factor,
+                   const scratch& memory) noexcept {
   if (!scaled_format<Format> && factor == 1) return;
   const float* scales = scales_of(plane, step.head, step.tile, factor, memory.scales);
   float* weights = memory.logits;
@@ -73,17 +75,17 @@ void scale_weights(const plane_view<Format>& plane, const tile_step& step, float
 /// states = corrections × states + weights · values
 template <class Format>
 // NOLINTNEXTLINE(readability-non-const-parameter): the product writes to `states`
-void accumulate(const plane_view<Format>& plane, const tile_step& step, float* states, const attention_shape& shape,
-                const scratch& memory) noexcept {
-  prefetcher ahead(plane, step.next_head, step.next_tile, product_work(step.queries, plane.width));
+void accumulate(const plane_view<Format>& plane, const tile_step& step, float* states, fetch_list ahead,
+                const attention_shape& shape, const scratch& memory) noexcept {
   if constexpr (reads_in_place && element_format<Format>) {
     if (step.queries <= most_direct_queries && plane.strides.channel == 1 &&
-        plane.width % (strip_tokens * fields<Format>) == 0) {
+        plane.width % (strip_tokens * fields<Format>) == 0 && step.tile.is_in_fours) {
       scale_weights(plane, step, code_unit<field_code<Format, 0>>, memory);
       value_runs<typename Format::code> values(plane.strides.token);
-      for (const tile_piece& piece : step.tile.pieces()) values.add(piece, plane.row(piece.block, step.head, piece.offset));
+      for (const tile_piece& piece : step.tile.pieces())
+        values.add(piece, plane.row(piece.block, step.head, piece.offset));
       value_product<Format, true> product{values, plane.units(),        memory.logits, memory.corrections,
-                                          states, shape.state_stride(), ahead};
+                                          states, shape.state_stride(), ahead,         step.queries};
       run_product(product, step.queries);
       return;
     }
@@ -92,6 +94,6 @@ void accumulate(const plane_view<Format>& plane, const tile_step& step, float* s
   value_runs<float> values(shape.value_stride() | strip_tokens);  // odd in cache lines, so that columns use all sets
   convert_values(plane, step.head, step.tile, memory.converted, values);
   value_product<f32, false> product{values, shape.value_stride(), memory.logits, memory.corrections,
-                                    states, shape.state_stride(), ahead};
+                                    states, shape.state_stride(), ahead,         step.queries};
   run_product(product, step.queries);
 }

@@ -97,6 +97,9 @@ alignas(64) inline constexpr std::array<float, tile_tokens> unit_scales = [] {
   return ones;
 }();
 
+/// What a product adds to, if to nothing.
+alignas(64) inline constexpr std::array<float, std::size_t{8} * tile_tokens> no_logits{};
+
 /// The steps and centres of staged keys, as floats: [strip][channel].
 struct strip_ranges {
   const float* steps[tile_strips];

@@ -4,7 +4,14 @@ template <class Layer>
 class worker {
  public:
   worker(const Layer& layer, const attend_arguments& arguments, schedule& work, int index) noexcept
-      : layer_(layer), arguments_(arguments), work_(work), shape_(work.shape()), scratch_(work.scratch_of(index)) {}
+      : layer_(layer),
+        arguments_(arguments),
+        work_(work),
+        shape_(work.shape()),
+        scratch_(work.scratch_of(index)),
+        first_ahead_(layer_.first, layer.block_size, shape_.value_size, scratch_.turns),
+        second_ahead_(layer_.second, layer.block_size, std::max(layer.first.width, layer.key_plane().width),
+                      scratch_.turns + retry_lag + shape_.value_size) {}
 
   void run() noexcept {
     while (const work_task* task = work_.claim()) {
@@ -55,7 +62,7 @@ class worker {
       start_states(states, segment == 0 ? unit_.carried.open : nullptr);
       for (; !tile->empty() && tile->first_position / segment_tokens == segment + shift; std::swap(tile, next)) {
         walker.next(*next);
-        attend_tile(*tile, *next, states, is_staged(part));
+        attend_tile(*tile, next->empty() ? *tile : *next, states, is_staged(part));
       }
       if (unit_.tasks == 1 && segment < unit_.closed_segments())
         merge_states(scratch_.total, states, unit_.states(), shape_);
@@ -67,26 +74,19 @@ class worker {
     constexpr bool is_latent = Layer::storage::is_latent;
     for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
       const bool is_last = index + 1 == unit_.heads;
-      const tile_step step{.tile = tile,
-                           .head = unit_.first_head + index,
-                           .next_tile = is_last ? next : tile,
-                           .next_head = unit_.first_head + (is_last ? 0 : index + 1),
-                           .queries = unit_.queries};
+      const tile_step step{.tile = tile, .head = unit_.first_head + index, .queries = unit_.queries};
       const float* queries = query_of(index, 0);
-      if constexpr (is_latent) {  // `accumulate` fetches this plane ahead
-        prefetcher idle;
-        score<true>(layer_.first, step, queries, false, idle, shape_, scratch_);
+      const fetch_list second = second_ahead_.aim(step.head, tile);
+      if constexpr (is_latent) {
+        score<true>(layer_.first, step, queries, false, second, shape_, scratch_);
         queries += layer_.first.width;
       }
       if (!is_staged) {
-        const auto& plane = layer_.key_plane();
-        prefetcher ahead(plane, step.next_head, step.next_tile, product_work(step.queries, plane.width));
-        score<true>(plane, step, queries, is_latent, ahead, shape_, scratch_);
+        score<true>(layer_.key_plane(), step, queries, is_latent, second, shape_, scratch_);
       } else if constexpr (staged_storage<typename Layer::storage>) {
         key_tile staged;
         find_staged(layer_, unit_.row.table_row, tile, staged);
-        prefetcher ahead(layer_.value_plane(), step.head, tile, product_work(step.queries, layer_.staging.keys.width));
-        score<false>(layer_.staging.keys, {staged, step.head, staged, 0, step.queries}, queries, is_latent, ahead, shape_,
+        score<false>(layer_.staging.keys, {staged, step.head, step.queries}, queries, is_latent, second, shape_,
                      scratch_);
       }
       update_softmax(tile, visible_, unit_.queries, arguments_.soft_cap, states, shape_, scratch_);
@@ -94,7 +94,9 @@ class worker {
         float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
         note_mass(unit_, scratch_.logits, states, shape_, cells);
       }
-      accumulate(layer_.value_plane(), step, states, shape_, scratch_);
+      const fetch_list ahead =
+          is_last ? first_ahead_.aim(unit_.first_head, next) : first_ahead_.aim(step.head + 1, tile);
+      accumulate(layer_.value_plane(), step, states, ahead, shape_, scratch_);
     }
   }
 
@@ -105,8 +107,9 @@ class worker {
   void read_queries(key_part part) noexcept {
     const shaped_tensor<const void>& queries = is_sinks(part) ? arguments_.sink_queries : arguments_.queries;
     for (int query = 0; query < unit_.queries; ++query) {
-      visible_[query] = unit_.sharers != nullptr ? unit_.keys[static_cast<std::size_t>(part)]
-                                                 : shape_.visible(layer_.table, unit_.row, unit_.first_query + query, part);
+      visible_[query] = unit_.sharers != nullptr
+                            ? unit_.keys[static_cast<std::size_t>(part)]
+                            : shape_.visible(layer_.table, unit_.row, unit_.first_query + query, part);
       for (int index = 0; index < unit_.heads; ++index) {
         const auto [token, head] = unit_.place_of(index, query, shape_.group_size);
         read_head(queries, token, head, shape_.key_size, query_of(index, query), arguments_.scale);
@@ -123,7 +126,8 @@ class worker {
     const float* open = closed == unit_.segments() ? scratch_.segment : states_of(closed);
     for (int index = 0; index < unit_.heads; ++index) {
       for (int query = 0; query < unit_.queries; ++query, total += stride, open += stride) {
-        const carried_states carried = unit_.sharers[unit_.first_query + query].carried.of_head(unit_.first_head + index);
+        const carried_states carried =
+            unit_.sharers[unit_.first_query + query].carried.of_head(unit_.first_head + index);
         std::copy_n(total, stride, carried.totals);
         std::copy_n(open, stride, carried.open);
       }
@@ -149,6 +153,8 @@ class worker {
   schedule& work_;
   attention_shape shape_;
   scratch scratch_;
+  prefetcher<typename Layer::storage::first_format> first_ahead_;    // while the values are summed
+  prefetcher<typename Layer::storage::second_format> second_ahead_;  // while the keys are scored
   work_unit unit_{};
   int cell_shift_ = 0;
   position_range visible_[most_unit_queries];

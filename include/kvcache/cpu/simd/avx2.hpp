@@ -51,12 +51,16 @@ inline __m256i at_top(const void* bytes) noexcept {
   constexpr int first = Size == 1 ? First << 24 | 0x80'8080 : 0x0100'8080;
   constexpr int step = Size == 1 ? 0x0100'0000 : 0x0202'0000;
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(bytes)),
-                             _mm256_setr_epi32(first, first + step, first + 2 * step, first + 3 * step, first + 4 * step,
-                                               first + 5 * step, first + 6 * step, first + 7 * step));
+                             _mm256_setr_epi32(first, first + step, first + 2 * step, first + 3 * step,
+                                               first + 4 * step, first + 5 * step, first + 6 * step, first + 7 * step));
 }
 inline strip from_halves(__m128i low, __m128i high) noexcept { return {{_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}}; }
+/// By way of memory, from which halves convert twice as fast as from a register.
 inline strip from_halves(__m256i all) noexcept {
-  return from_halves(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  alignas(32) __m128i parts[2];
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(parts), all);
+  asm("" : "+m"(parts));
+  return from_halves(parts[0], parts[1]);
 }
 inline strip from_integers(__m256i low, __m256i high) noexcept {
   return {{_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}};
@@ -82,8 +86,7 @@ inline strip load_strip(const short_half* codes) noexcept {
 }
 inline strip load_strip(const short_scale* codes) noexcept { return load_strip(&codes->units); }
 inline strip load_strip(const float8_e5m2* codes) noexcept {
-  const __m128i bytes = load_16(codes);
-  return from_halves(_mm_unpacklo_epi8(_mm_setzero_si128(), bytes), _mm_unpackhi_epi8(_mm_setzero_si128(), bytes));
+  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16(codes)), 8));
 }
 /// Shifted, these are halves 256 times too small, with the sign's copy in the top bit of the exponent. That
 /// bit must be set for NaN alone, whose seven ones carry into it.
@@ -100,6 +103,11 @@ inline strip load_strip(const Code* codes) noexcept {
 
 inline void store(float* to, vec a) noexcept { _mm256_storeu_ps(to, a); }
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
+
+inline vec settled(vec a) noexcept {
+  asm("" : "+x"(a));
+  return a;
+}
 
 inline vec add(vec a, vec b) noexcept { return _mm256_add_ps(a, b); }
 inline vec subtract(vec a, vec b) noexcept { return _mm256_sub_ps(a, b); }
@@ -151,7 +159,8 @@ template <class Code>
   for (int round = 1; round < side; round *= 2) {
     __m256i mixed[std::size_t{side}];
 #pragma GCC unroll 16
-    for (int i = 0; i < side; ++i) mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
+    for (int i = 0; i < side; ++i)
+      mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
 #pragma GCC unroll 16
     for (int i = 0; i < side; ++i) square[i] = mixed[i];
   }
@@ -175,7 +184,8 @@ inline void store_bytes(void* to, __m256i words) noexcept {
 template <int Shift>
 inline __m256i round_off(__m256i words) noexcept {
   const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(words, Shift), _mm256_set1_epi32(1));
-  return _mm256_srai_epi32(_mm256_add_epi32(_mm256_add_epi32(words, _mm256_set1_epi32((1 << (Shift - 1)) - 1)), odd), Shift);
+  return _mm256_srai_epi32(_mm256_add_epi32(_mm256_add_epi32(words, _mm256_set1_epi32((1 << (Shift - 1)) - 1)), odd),
+                           Shift);
 }
 
 inline void store_codes(float* to, vec a) noexcept { store(to, a); }
@@ -190,7 +200,8 @@ template <unsigned MantissaBits>
 inline void store_codes(float8<MantissaBits>* to, vec a) noexcept {
   using code = float8<MantissaBits>;
   const vec magnitude = minimum(_mm256_andnot_ps(splat(-0.0F), a), splat(code::largest));
-  const __m256i subnormal = _mm256_cvtps_epi32(multiply(magnitude, splat((1U << MantissaBits) / code::smallest_normal)));
+  const __m256i subnormal =
+      _mm256_cvtps_epi32(multiply(magnitude, splat((1U << MantissaBits) / code::smallest_normal)));
   const __m256i normal = round_off<23 - MantissaBits>(
       _mm256_sub_epi32(_mm256_castps_si256(magnitude), _mm256_set1_epi32(code::exponent_gap)));
   const __m256i is_small = _mm256_castps_si256(_mm256_cmp_ps(magnitude, splat(code::smallest_normal), _CMP_LT_OQ));

@@ -79,6 +79,11 @@ inline strip load_strip(const Code* codes) noexcept {
 inline void store(float* to, vec a) noexcept { _mm512_storeu_ps(to, a); }
 inline float first_lane(vec a) noexcept { return _mm512_cvtss_f32(a); }
 
+inline vec settled(vec a) noexcept {
+  asm("" : "+v"(a));
+  return a;
+}
+
 inline vec add(vec a, vec b) noexcept { return _mm512_add_ps(a, b); }
 inline vec subtract(vec a, vec b) noexcept { return _mm512_sub_ps(a, b); }
 inline vec multiply(vec a, vec b) noexcept { return _mm512_mul_ps(a, b); }
@@ -104,7 +109,8 @@ inline vec swap_lanes(vec a) noexcept {
 
 inline vec add_pairs(vec a, vec b) noexcept {
   const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-  return add(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, _mm512_xor_si512(even, _mm512_set1_epi32(1)), b));
+  return add(_mm512_permutex2var_ps(a, even, b),
+             _mm512_permutex2var_ps(a, _mm512_xor_si512(even, _mm512_set1_epi32(1)), b));
 }
 
 #include "kvcache/cpu/kernel/kernel.inl"

@@ -91,6 +91,11 @@ inline strip load_strip(const Code* codes) noexcept {
 inline void store(float* to, vec a) noexcept { vst1q_f32(to, a); }
 inline float first_lane(vec a) noexcept { return vgetq_lane_f32(a, 0); }
 
+inline vec settled(vec a) noexcept {
+  asm("" : "+w"(a));
+  return a;
+}
+
 inline vec add(vec a, vec b) noexcept { return vaddq_f32(a, b); }
 inline vec subtract(vec a, vec b) noexcept { return vsubq_f32(a, b); }
 inline vec multiply(vec a, vec b) noexcept { return vmulq_f32(a, b); }
@@ -136,7 +141,8 @@ template <class Code>
   for (int round = 1; round < side; round *= 2) {
     uint8x16_t mixed[std::size_t{side}];
 #pragma GCC unroll 16
-    for (int i = 0; i < side; ++i) mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
+    for (int i = 0; i < side; ++i)
+      mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
 #pragma GCC unroll 16
     for (int i = 0; i < side; ++i) square[i] = mixed[i];
   }

@@ -54,6 +54,9 @@ inline strip load_strip(const Code* codes) noexcept {
 inline void store(float* to, vec a) noexcept { std::copy_n(a.lane.data(), lanes, to); }
 inline float first_lane(vec a) noexcept { return a.lane[0]; }
 
+/// `a`, computed here. Left alone, g++ reorders an unrolled product until its sums no longer stay in their registers.
+inline vec settled(vec a) noexcept { return a; }
+
 inline vec add(vec a, vec b) noexcept {
   return each([&](std::size_t i) { return a.lane[i] + b.lane[i]; });
 }

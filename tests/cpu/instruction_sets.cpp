@@ -1,0 +1,134 @@
+// Checks every instruction set that the CPU has, and prints their names. It needs no test framework, so that
+// test_instruction_sets.py can build it for other CPUs.
+
+#include <cmath>
+#include <cstdlib>
+#include <iostream>
+#include <kvcache/kvcache.hpp>
+#include <numeric>
+
+#include "support/reference.hpp"
+
+namespace {
+
+using namespace kvcache;
+
+struct trial {
+  instruction_set set;
+  block_layout layout;
+  int group;  // query heads for each of two KV heads
+  int width;
+  int block_size;
+
+  void expect(bool holds, const char* what) const {
+    if (holds) return;
+    std::cerr << name_of(set) << ", layout " << static_cast<int>(layout) << ", group " << group << ", width " << width
+              << ", block " << block_size << ": " << what << '\n';
+    std::exit(1);
+  }
+};
+
+constexpr int tokens = 150;
+
+std::size_t size_of(int count) { return static_cast<std::size_t>(count); }
+
+/// A cache with one prompt written, whose last token is the batch.
+template <class Storage>
+struct filled {
+  std::vector<float> memory = std::vector<float>(1 << 18);
+  cpu_context cpu;
+  cache<Storage> held;
+  batch_view batch;
+
+  filled(const trial& chosen, instruction_set set, std::span<const float> values)
+      : cpu(1, set),
+        held({.model = {.layers = 1, .query_heads = 2 * chosen.group, .kv_heads = 2, .head_size = chosen.width},
+              .memory = std::as_writable_bytes(std::span(memory)),
+              .block_size = chosen.block_size,
+              .layout = chosen.layout,
+              .limits = {.sequences = 1}}) {
+    const sequence_id id = held.admit({}).value().id;
+    for (const int count : {3, tokens - 4, 1}) {
+      chosen.expect(held.reserve(id, size_of(count)), "no room");
+      batch = held.prepare();
+      const auto first = values.subspan(held.length(id) * size_of(2 * chosen.width));
+      write(cpu, held.view().layer(0), batch, first, first.subspan(1));
+      if (count != 1) held.commit(id, std::vector<token_id>(size_of(count)));
+    }
+  }
+};
+
+/// Tokens of every magnitude, with ties, zeros and numbers that are not finite among them.
+template <class Storage>
+void check_bytes(const trial& chosen) {
+  const std::size_t row = size_of(2 * chosen.width);
+  std::vector<float> values = test::noise(row * (tokens + 1), 1);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const auto token = static_cast<int>(i / row);
+    values[i] =
+        std::ldexp(token % 2 == 0 ? values[i] : std::round(values[i] * 64), token < 64 ? -4 : token % 50 * 3 - 130);
+    if (token == 7 || (token < 64 && i % row == 3)) values[i] = i % 3 == 0 ? -0.0F : 0.0F;
+  }
+  values[140 * row + 5] = INFINITY;
+  values[143 * row + 9] = NAN;
+  const filled<Storage> found(chosen, chosen.set, values);
+  const filled<Storage> expected(chosen, instruction_set::portable, values);
+  chosen.expect(std::memcmp(found.memory.data(), expected.memory.data(), found.memory.size() * sizeof(float)) == 0,
+                "write stores other bytes than its scalar form");
+}
+
+template <class Storage>
+void check_attention(const trial& chosen) {
+  const std::size_t width = size_of(chosen.width);
+  filled<Storage> subject(chosen, chosen.set, test::noise(2 * width * (tokens + 1), 2));
+  const auto layer = subject.held.view().layer(0);
+  std::vector<float> keys(2 * width * tokens);
+  std::vector<float> values(keys.size());
+  gather(subject.cpu, layer, 0, {0, tokens}, keys, values);
+
+  batch_row row = subject.batch.rows[0];
+  row.mass = {.tokens = 1, .entries = layer.table.size(0)};
+  std::vector<float> mass(size_of(row.mass.entries));
+  const std::vector<float> queries = test::noise(width * size_of(layer.query_heads), 3);
+  std::vector<float> output(queries.size());
+  attend(subject.cpu, layer, {.rows = {&row, 1}, .block_mass = mass}, queries, output);
+
+  std::vector<double> expected;
+  std::vector<double> expected_mass(mass.size());
+  for (int head = 0; head < layer.query_heads; ++head) {
+    test::reference_softmax softmax;
+    for (int token = 0; token < tokens; ++token) {
+      const std::size_t first = size_of(2 * token + head / chosen.group) * width;
+      softmax.add({&queries[size_of(head) * width], width}, {&keys[first], width}, {&values[first], width});
+    }
+    const double log_sum_exp = softmax.finish(expected);
+    for (int token = 0; token < tokens; ++token)
+      expected_mass[size_of(token / layer.block_size)] +=
+          softmax.share(size_of(token), log_sum_exp) / layer.query_heads;
+  }
+  chosen.expect(test::error_of(output, expected) < 1e-5, "attention differs from the reference");
+  chosen.expect(test::error_of(mass, expected_mass) < 1e-5, "attention mass differs from the reference");
+}
+
+template <class... Storage>
+void check(instruction_set set) {
+  using enum block_layout;
+  for (const trial& chosen :
+       {trial{set, native, 1, 128, 0}, trial{set, native, 2, 64, 0}, trial{set, token_major, 3, 96, 0},
+        trial{set, native, 4, 32, 16}, trial{set, head_major, 4, 80, 4}, trial{set, native, 13, 64, 0},
+        trial{set, transposed_keys, 11, 21, 8}}) {
+    (check_bytes<Storage>(chosen), ...);
+    (check_attention<Storage>(chosen), ...);
+  }
+}
+
+}  // namespace
+
+int main() {
+  using enum instruction_set;
+  for (const instruction_set set : {portable, avx2, avx512, neon}) {
+    if (!is_supported(set)) continue;
+    check<kv<f16, bf16>, kv<int8, int4>, kv<int4, int8>, kv<fp8_e4m3, fp8_e5m2>>(set);
+    std::cout << name_of(set) << '\n';
+  }
+}

@@ -1,0 +1,106 @@
+#pragma once
+
+// The intrinsics of avx512.hpp, a lane at a time, for a machine without them. Each `_mm512_name` is `soft::name`.
+
+#include <immintrin.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <kvcache/core/float16.hpp>
+
+namespace soft {
+
+using floats = __m512;
+using words = __m512i;
+using ints [[gnu::vector_size(64)]] = std::int32_t;
+using mask = std::uint16_t;
+
+template <class Lane, class Source>
+std::array<Lane, sizeof(Source) / sizeof(Lane)> lanes_of(const Source& source) {
+  return std::bit_cast<std::array<Lane, sizeof(Source) / sizeof(Lane)>>(source);
+}
+
+template <class Vector, class Function>
+Vector each(mask kept, Function lane) {
+  Vector result{};
+  for (std::size_t i = 0; i < 16; ++i) result[i] = (kept >> i & 1U) != 0 ? lane(i) : 0;
+  return result;
+}
+
+inline ints as_ints(words a) { return reinterpret_cast<ints>(a); }
+inline words as_words(ints a) { return reinterpret_cast<words>(a); }
+inline floats castsi512_ps(words a) { return reinterpret_cast<floats>(a); }
+
+inline floats set1_ps(float a) {
+  return each<floats>(0xFFFF, [&](std::size_t) { return a; });
+}
+inline words set1_epi32(int a) { return as_words(ints{} + a); }
+floats setr_ps(auto... values) { return floats{static_cast<float>(values)...}; }
+words setr_epi32(auto... values) { return as_words(ints{values...}); }
+inline floats loadu_ps(const float* from) {
+  return each<floats>(0xFFFF, [&](std::size_t i) { return from[i]; });
+}
+inline void storeu_ps(float* to, floats a) { std::memcpy(to, &a, sizeof a); }
+inline float cvtss_f32(floats a) { return a[0]; }
+
+inline floats add_ps(floats a, floats b) { return a + b; }
+inline floats sub_ps(floats a, floats b) { return a - b; }
+inline floats mul_ps(floats a, floats b) { return a * b; }
+inline floats div_ps(floats a, floats b) { return a / b; }
+inline words xor_si512(words a, words b) { return a ^ b; }
+inline floats fmadd_ps(floats a, floats b, floats c) {
+  return each<floats>(0xFFFF, [&](std::size_t i) { return std::fma(a[i], b[i], c[i]); });
+}
+inline floats maskz_max_ps(mask k, floats a, floats b) {
+  return each<floats>(k, [&](std::size_t i) { return a[i] > b[i] ? a[i] : b[i]; });
+}
+inline floats maskz_min_ps(mask k, floats a, floats b) {
+  return each<floats>(k, [&](std::size_t i) { return a[i] < b[i] ? a[i] : b[i]; });
+}
+inline floats maskz_scalef_ps(mask k, floats a, floats n) {
+  return each<floats>(k, [&](std::size_t i) { return a[i] * std::exp2(std::floor(n[i])); });
+}
+inline words maskz_slli_epi32(mask k, words a, int by) {
+  return as_words(each<ints>(k, [&](std::size_t i) { return as_ints(a)[i] << by; }));
+}
+inline words maskz_srai_epi32(mask k, words a, int by) {
+  return as_words(each<ints>(k, [&](std::size_t i) { return as_ints(a)[i] >> by; }));
+}
+
+inline floats maskz_cvtph_ps(mask k, __m256i a) {
+  return each<floats>(k, [&](std::size_t i) { return static_cast<float>(lanes_of<kvcache::half>(a)[i]); });
+}
+inline floats maskz_cvtepi32_ps(mask k, words a) {
+  return each<floats>(k, [&](std::size_t i) { return static_cast<float>(as_ints(a)[i]); });
+}
+inline words maskz_cvtps_epi32(mask k, floats a) {
+  return as_words(each<ints>(k, [&](std::size_t i) { return static_cast<int>(std::lrint(a[i])); }));
+}
+inline words maskz_cvtepi8_epi32(mask k, __m128i a) {
+  return as_words(each<ints>(k, [&](std::size_t i) { return lanes_of<std::int8_t>(a)[i]; }));
+}
+inline words maskz_cvtepu16_epi32(mask k, __m256i a) {
+  return as_words(each<ints>(k, [&](std::size_t i) { return lanes_of<std::uint16_t>(a)[i]; }));
+}
+
+/// Only "not less or equal" is used.
+inline mask cmp_ps_mask(floats a, floats b, int /*predicate*/) {
+  unsigned bits = 0;
+  for (unsigned i = 0; i < 16; ++i) bits |= (a[i] <= b[i] ? 0U : 1U) << i;
+  return static_cast<mask>(bits);
+}
+inline floats mask_mov_ps(floats b, mask k, floats a) {
+  return each<floats>(0xFFFF, [&](std::size_t i) { return (k >> i & 1U) != 0 ? a[i] : b[i]; });
+}
+inline floats maskz_permutexvar_ps(mask k, words index, floats a) {
+  return each<floats>(k, [&](std::size_t i) { return a[as_ints(index)[i] & 15]; });
+}
+inline floats permutex2var_ps(floats a, words index, floats b) {
+  return each<floats>(0xFFFF,
+                      [&](std::size_t i) { return ((as_ints(index)[i] & 16) != 0 ? b : a)[as_ints(index)[i] & 15]; });
+}
+
+}  // namespace soft

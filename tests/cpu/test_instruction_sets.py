@@ -1,0 +1,72 @@
+"""Builds instruction_sets.cpp for each CPU, unoptimised and optimised, and runs it there or under qemu."""
+
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parents[1]
+INCLUDE = TESTS.parent / "include"
+SOURCES = [TESTS / "cpu/instruction_sets.cpp", TESTS / "support/reference.cpp"]
+NEEDED = ("g++", "aarch64-linux-gnu-g++", "qemu-x86_64", "qemu-aarch64")
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def build(self, compiler, *flags):
+        warnings = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
+        command = [compiler, "-std=c++20", *warnings, *flags, f"-I{INCLUDE}", f"-I{TESTS}", *SOURCES]
+        subprocess.run([*command, "-o", self.folder / "program"], check=True)
+
+    def checked(self, *emulator):
+        result = subprocess.run([*emulator, self.folder / "program"], capture_output=True, text=True, check=False)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout.split()
+
+
+class X86(Case):
+    def test_each_cpu_runs_its_own_paths(self):
+        for level in ("-O0", "-O2"):
+            self.build("g++", level)
+            self.assertIn("portable", self.checked())
+            self.assertEqual(self.checked("qemu-x86_64", "-cpu", "Haswell"), ["portable", "avx2"])
+            self.assertEqual(self.checked("qemu-x86_64", "-cpu", "Nehalem"), ["portable"])
+
+
+class Avx512(Case):
+    def test_its_source_is_right_on_any_cpu_with_avx2(self):
+        """qemu has no AVX-512, so the two headers that name it are rewritten."""
+        changes = {
+            "simd/avx512.hpp": {"avx512f,": "", "_mm512_": "soft::", '"+v"': '"+m"'},
+            "instruction_set.hpp": {'__builtin_cpu_supports("avx512f")': "true"},
+        }
+        for name, replacements in changes.items():
+            text = (INCLUDE / "kvcache/cpu" / name).read_text(encoding="utf-8")
+            for old, new in replacements.items():
+                self.assertIn(old, text)
+                text = text.replace(old, new)
+            (self.folder / "kvcache/cpu/simd").mkdir(parents=True, exist_ok=True)
+            (self.folder / "kvcache/cpu" / name).write_text(text, encoding="utf-8")
+        self.build("g++", "-O0", "-mavx2", "-mfma", "-mf16c", "-w", "-Wno-psabi", f"-I{self.folder}", "-include", TESTS / "cpu/soft_avx512.hpp")
+        self.assertIn("avx512", self.checked())
+
+
+class Arm(Case):
+    def test_neon(self):
+        for level in ("-O0", "-O2"):
+            self.build("aarch64-linux-gnu-g++", level, "-static")
+            self.assertEqual(self.checked("qemu-aarch64"), ["portable", "neon"])
+
+
+if __name__ == "__main__":
+    if platform.machine() != "x86_64" or not all(map(shutil.which, NEEDED)):
+        print(f"skipped: this takes an x86-64 machine with {', '.join(NEEDED)}")
+        sys.exit(77)
+    unittest.main()
