@@ -101,9 +101,8 @@ inline vec subtract(vec a, vec b) noexcept { return vsubq_f32(a, b); }
 inline vec multiply(vec a, vec b) noexcept { return vmulq_f32(a, b); }
 inline vec divide(vec a, vec b) noexcept { return vdivq_f32(a, b); }
 inline vec multiply_add(vec a, vec b, vec c) noexcept { return vfmaq_f32(c, a, b); }
-// These give NaN if either is, which reaches a query's output as surely as on the other instruction sets.
-inline vec maximum(vec a, vec b) noexcept { return vmaxq_f32(a, b); }
-inline vec minimum(vec a, vec b) noexcept { return vminq_f32(a, b); }
+inline vec maximum(vec a, vec b) noexcept { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+inline vec minimum(vec a, vec b) noexcept { return vbslq_f32(vcltq_f32(a, b), a, b); }
 inline vec nearest(vec a) noexcept { return vrndnq_f32(a); }
 
 inline vec times_power_of_two(vec a, vec n) noexcept {
