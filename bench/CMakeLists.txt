@@ -5,6 +5,9 @@ target_link_libraries(workloads PUBLIC kvcache::kvcache)
 add_executable(bench_attention attention.cpp)
 target_link_libraries(bench_attention PRIVATE workloads benchmark::benchmark)
 
+add_executable(bench_manager manager.cpp)
+target_link_libraries(bench_manager PRIVATE kvcache::kvcache benchmark::benchmark)
+
 # What peers/compare.py loads.
 add_library(contender_kvcache MODULE peers/kvcache.cpp)
 target_include_directories(contender_kvcache PRIVATE .)

@@ -73,34 +73,31 @@ struct suite {
     });
   }
 
-  /// `time_ratio` is the case's time over the baseline's.
-  void against(const workload_spec& baseline, cpu_context& baseline_cpu, const workload_spec& spec, const std::string& suffix) {
-    add_case(phase_of(spec) + name_of(spec, suffix), [=, this, &baseline_cpu](benchmark::State& state) {
-      const auto base = make_workload(baseline, cpu);
+  /// `time_ratio` is the case's time over its baseline's. `time(work, is_baseline)` gives either.
+  void against_itself(const std::string& name, const workload_spec& spec, const auto& time) {
+    add_case(name, [=, this](benchmark::State& state) {
       const auto work = make_workload(spec, cpu);
-      medians figures;
-      for ([[maybe_unused]] const auto round : state) {
-        const double base_seconds = base->time_attend(baseline_cpu);
-        const double seconds = work->time_attend(cpu);
-        state.SetIterationTime(seconds);
-        figures.add("time_ratio", seconds / base_seconds);
-      }
-      figures.report(state);
+      compare(state, [&](bool is_baseline) { return time(*work, is_baseline); });
     });
   }
 
-  void write_against_scalar(const workload_spec& spec) {
-    add_case("write/" + name_of(spec, "512-tokens-vs-scalar"), [this, spec](benchmark::State& state) {
+  void against(const workload_spec& baseline, const workload_spec& spec, const std::string& suffix) {
+    add_case(phase_of(spec) + name_of(spec, suffix), [=, this](benchmark::State& state) {
+      const auto base = make_workload(baseline, cpu);
       const auto work = make_workload(spec, cpu);
-      medians figures;
-      for ([[maybe_unused]] const auto round : state) {
-        const double base_seconds = work->time_write(scalar);
-        const double seconds = work->time_write(cpu);
-        state.SetIterationTime(seconds);
-        figures.add("time_ratio", seconds / base_seconds);
-      }
-      figures.report(state);
+      compare(state, [&](bool is_baseline) { return (is_baseline ? base : work)->time_attend(cpu); });
     });
+  }
+
+  static void compare(benchmark::State& state, const auto& time) {
+    medians figures;
+    for ([[maybe_unused]] const auto round : state) {
+      const double baseline = time(true);
+      const double seconds = time(false);
+      state.SetIterationTime(seconds);
+      figures.add("time_ratio", seconds / baseline);
+    }
+    figures.report(state);
   }
 
   void add_formats() {
@@ -113,7 +110,12 @@ struct suite {
     }
     for (const int heads : {16, 128})
       against_roofline({.query_heads = heads, .kv_heads = 1, .head_size = 576, .latent_size = 512}, "latent-4096");
-    for (const std::string& format : bench::formats) write_against_scalar({.new_tokens = 512, .format = format});
+    for (const std::string& format : bench::formats) {
+      const workload_spec spec{.new_tokens = 512, .format = format};
+      against_itself(
+          "write/" + name_of(spec, "512-tokens-vs-scalar"), spec,
+          [this](bench::workload& work, bool is_baseline) { return work.time_write(is_baseline ? scalar : cpu); });
+    }
   }
 
   void add_batches() {
@@ -122,32 +124,36 @@ struct suite {
     for (int index = 0; index < 64; ++index)
       total += ragged.lengths.emplace_back(static_cast<int>(std::lround(16 * std::pow(512, index / 63.0))));
     std::shuffle(ragged.lengths.begin(), ragged.lengths.end(), std::mt19937(1));
-    against({.lengths = {total}}, cpu, ragged, "ragged-vs-one-sequence");
-    against(ragged, one_thread, ragged, "ragged-vs-one-thread");
-    against({}, one_thread, {}, "4096-vs-one-thread");
+    against({.lengths = {total}}, ragged, "ragged-vs-one-sequence");
+    const auto on_threads = [this](bench::workload& work, bool is_baseline) {
+      return work.time_attend(is_baseline ? one_thread : cpu);
+    };
+    against_itself("decode/" + name_of(ragged, "ragged-vs-one-thread"), ragged, on_threads);
+    against_itself("decode/" + name_of({}, "4096-vs-one-thread"), {}, on_threads);
 
     const std::vector<int> forks(16, 4096 + 16);
-    against({.kv_heads = 32, .lengths = forks}, cpu, {.kv_heads = 32, .lengths = forks, .shared_tokens = 4096},
+    against({.kv_heads = 32, .lengths = forks}, {.kv_heads = 32, .lengths = forks, .shared_tokens = 4096},
             "16-shared-vs-unshared");
 
     for (const int kv_heads : {8, 32}) {
       using enum bench::layout;
       for (const auto& [tensors, name] : {std::pair(flashinfer_nhd, "flashinfer-nhd"),
                                           std::pair(flashinfer_hnd, "flashinfer-hnd"), std::pair(vllm, "vllm")}) {
-        against({.kv_heads = kv_heads}, cpu, {.kv_heads = kv_heads, .tensors = tensors}, name + std::string("-vs-own"));
+        against({.kv_heads = kv_heads}, {.kv_heads = kv_heads, .tensors = tensors}, name + std::string("-vs-own"));
       }
     }
   }
 
   void add_mass() {
-    for (const workload_spec& off :
-         {workload_spec{.block_size = 16}, workload_spec{.block_size = 4},
-          workload_spec{.query_heads = 9, .kv_heads = 3, .head_size = 64, .block_size = 16},
-          workload_spec{.query_heads = 9, .kv_heads = 3, .head_size = 64, .block_size = 4},
-          workload_spec{.new_tokens = 512, .block_size = 16}}) {
-      workload_spec on = off;
-      on.reports_mass = true;
-      against(off, cpu, on, "block-" + std::to_string(off.block_size) + "-mass-vs-none");
+    for (const workload_spec& spec : {workload_spec{.block_size = 16}, workload_spec{.block_size = 4},
+                                      workload_spec{.query_heads = 9, .kv_heads = 3, .head_size = 64, .block_size = 16},
+                                      workload_spec{.query_heads = 9, .kv_heads = 3, .head_size = 64, .block_size = 4},
+                                      workload_spec{.new_tokens = 512, .block_size = 16}}) {
+      against_itself(phase_of(spec) + name_of(spec, "block-" + std::to_string(spec.block_size) + "-mass-vs-none"), spec,
+                     [this](bench::workload& work, bool is_baseline) {
+                       work.report_mass(!is_baseline);
+                       return work.time_attend(cpu);
+                     });
     }
   }
 };

@@ -45,6 +45,19 @@ class layered_workload : public workload {
     return seconds_of([&] { write_all(cpu, 0); }) / static_cast<double>(layers.size());
   }
 
+  void report_mass(bool is_on) override {
+    rows_ = std::vector(batch.rows.begin(), batch.rows.end());
+    mass_.clear();
+    for (kvcache::batch_row& row : rows_) {
+      row.mass = {.first = static_cast<int>(mass_.size()),
+                  .tokens = is_on ? std::min(row.tokens, 16) : 0,
+                  .entries = layers[0].table.size(row.table_row)};
+      mass_.resize(mass_.size() + size_of(std::int64_t{row.mass.tokens} * row.mass.entries));
+    }
+    batch.rows = rows_;
+    batch.block_mass = mass_;
+  }
+
   [[nodiscard]] double layer_bytes() const override { return static_cast<double>(bytes); }
   [[nodiscard]] std::span<const float> output() const override { return output_; }
 
@@ -53,7 +66,8 @@ class layered_workload : public workload {
       : spec(shape),
         first_(given_or_noise(data.keys, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 1)),
         second_(given_or_noise(data.values, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 2)),
-        queries_(given_or_noise(data.queries, std::ssize(spec.lengths) * spec.new_tokens * spec.query_heads * spec.head_size, 3)),
+        queries_(given_or_noise(data.queries,
+                                std::ssize(spec.lengths) * spec.new_tokens * spec.query_heads * spec.head_size, 3)),
         output_(queries_.size()) {}
 
   /// Writes the batch, whose tokens start at `position`.
@@ -73,6 +87,8 @@ class layered_workload : public workload {
   std::vector<float> second_;
   std::vector<float> queries_;
   std::vector<float> output_;
+  std::vector<kvcache::batch_row> rows_;
+  std::vector<float> mass_;
   std::size_t next_ = 0;
 };
 
@@ -88,13 +104,13 @@ class cached_workload final : public layered_workload<typename shuffled_cache<St
     const kvcache::sequence_id prefix = cache_.admit({}).value().id;
     fill(cpu, prefix, shape.shared_tokens);
     std::vector<kvcache::sequence_id> ids;
-    for (const int length : shape.lengths) fill(cpu, ids.emplace_back(cache_.fork(prefix).value()), length - shape.new_tokens);
+    for (const int length : shape.lengths)
+      fill(cpu, ids.emplace_back(cache_.fork(prefix).value()), length - shape.new_tokens);
     for (const kvcache::sequence_id id : ids) {
       if (!cache_.reserve(id, size_of(shape.new_tokens))) throw std::logic_error("the pool is too small");
     }
     this->batch = cache_.prepare();
     this->write_all(cpu, ids.size() == 1 ? shape.lengths[0] - shape.new_tokens : 0);
-    if (shape.reports_mass) ask_for_mass();
   }
 
  private:
@@ -129,22 +145,7 @@ class cached_workload final : public layered_workload<typename shuffled_cache<St
     }
   }
 
-  /// As a budget would.
-  void ask_for_mass() {
-    rows_ = cache_.plan().rows;
-    for (kvcache::batch_row& row : rows_) {
-      row.mass = {.first = static_cast<int>(mass_.size()),
-                  .tokens = std::min(row.tokens, 16),
-                  .entries = cache_.table(0).size(row.table_row)};
-      mass_.resize(mass_.size() + size_of(std::int64_t{row.mass.tokens} * row.mass.entries));
-    }
-    this->batch.rows = rows_;
-    this->batch.block_mass = mass_;
-  }
-
   shuffled_cache<Storage> cache_;
-  std::vector<kvcache::batch_row> rows_;
-  std::vector<float> mass_;
 };
 
 /// Its table is FlashInfer's `indices`, or vLLM's one row.
@@ -161,7 +162,8 @@ class foreign_workload final
     const std::int64_t size = shape.head_size;
     const std::int64_t plane = size * shape.kv_heads * block_size;
     kvcache::plane_strides strides{.block = 2 * plane, .head = size, .token = size * shape.kv_heads};
-    if (shape.tensors == layout::flashinfer_hnd) strides = {.block = 2 * plane, .head = size * block_size, .token = size};
+    if (shape.tensors == layout::flashinfer_hnd)
+      strides = {.block = 2 * plane, .head = size * block_size, .token = size};
     if (shape.tensors == layout::vllm) strides = {.block = 2 * plane, .head = 2 * size * block_size, .token = 2 * size};
 
     bytes = size_of(strides.block * blocks) * sizeof(kvcache::half);
@@ -203,7 +205,8 @@ double workload_spec::flops() const {
   return 2.0 * (head_size + value_size()) * query_heads * visible_pairs;
 }
 
-std::unique_ptr<workload> make_workload(const workload_spec& spec, kvcache::cpu_context& cpu, const workload_data& data) {
+std::unique_ptr<workload> make_workload(const workload_spec& spec, kvcache::cpu_context& cpu,
+                                        const workload_data& data) {
   using kvcache::kv;
   const auto make = [&]<class Storage>(Storage) -> std::unique_ptr<workload> {
     return std::make_unique<cached_workload<Storage>>(spec, cpu, data);

@@ -22,7 +22,6 @@ struct workload_spec {
   int latent_size = 0;    ///< If not 0, attention is latent, in f16.
   int shared_tokens = 0;  ///< All sequences are forks of a prefix of this length.
   int block_size = 0;
-  bool reports_mass = false;
   layout tensors = layout::own;  ///< The others are views over an engine's f16 tensors, of one sequence.
 
   [[nodiscard]] int value_size() const { return latent_size != 0 ? latent_size : head_size; }
@@ -44,6 +43,9 @@ class workload {
   /// Seconds a layer.
   [[nodiscard]] virtual double time_attend(kvcache::cpu_context& cpu) = 0;
   [[nodiscard]] virtual double time_write(kvcache::cpu_context& cpu) = 0;
+
+  /// From now on `attend` reports mass, as for a budget, or does not.
+  virtual void report_mass(bool is_on) = 0;
 
   /// What `attend` must read in each layer.
   [[nodiscard]] virtual double layer_bytes() const = 0;

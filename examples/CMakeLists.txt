@@ -1,6 +1,9 @@
 add_executable(kvcache-quickstart quickstart.cpp)
 target_link_libraries(kvcache-quickstart PRIVATE kvcache::kvcache)
 
+add_library(files STATIC files/text_file.cpp)
+target_include_directories(files PUBLIC .)
+
 # The language model: everything that an engine has besides its cache.
 add_library(llm STATIC
   llm/byte_pairs.cpp llm/chat_template.cpp llm/hub.cpp llm/llama.cpp llm/llama_config.cpp llm/matrix.cpp
@@ -16,8 +19,12 @@ add_library(policies STATIC policies/cpu_attention.cpp policies/flags.cpp)
 target_link_libraries(policies PUBLIC llm CLI11::CLI11)
 
 add_executable(kvcache-quality quality/divergence.cpp quality/main.cpp quality/panel.cpp quality/reader.cpp
-  quality/retrieval.cpp quality/score.cpp quality/streaming.cpp quality/study.cpp quality/text_file.cpp)
-target_link_libraries(kvcache-quality PRIVATE policies Eigen3::Eigen)
+  quality/retrieval.cpp quality/score.cpp quality/streaming.cpp quality/study.cpp)
+target_link_libraries(kvcache-quality PRIVATE files policies Eigen3::Eigen)
+
+add_executable(kvcache-replay replay/in_turn.cpp replay/main.cpp replay/output.cpp replay/timed.cpp replay/trace.cpp
+  replay/workloads.cpp)
+target_link_libraries(kvcache-replay PRIVATE files kvcache::kvcache CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 # All of kvcache-decode but its CUDA back end.
 add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp)

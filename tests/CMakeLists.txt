@@ -26,7 +26,8 @@ target_link_libraries(kernel_cases PUBLIC test_settings)
 
 add_executable(test_manager
   conformance/policies.cpp core/numbers.cpp core/shapes.cpp eviction/orders.cpp
-  manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/random_operations.cpp storage/formats.cpp)
+  manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/prompt_caching.cpp
+  manager/random_operations.cpp storage/formats.cpp)
 target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
@@ -42,7 +43,8 @@ add_executable(test_docs docs/samples.cpp)
 target_link_libraries(test_docs PRIVATE test_settings)
 
 add_custom_target(tests)
-add_dependencies(tests test_manager test_cpu test_endurance test_docs kvcache-decode kvcache-quality kvcache-quickstart)
+add_dependencies(tests test_manager test_cpu test_endurance test_docs kvcache-decode kvcache-quality kvcache-quickstart
+  kvcache-replay)
 
 # Registers each test case of a Catch2 program with CTest.
 include(Catch)
@@ -70,6 +72,7 @@ kvcache_add_script(project "CMake consumers" project/test_consumers.py Cmake)
 kvcache_add_script(slow "Conan consumers" project/test_consumers.py Conan)
 kvcache_add_script(slow "vcpkg consumers" project/test_consumers.py Vcpkg)
 kvcache_add_script(project "layering and code samples" project/test_structure.py)
+kvcache_add_script(tools "kvcache-replay" tools/test_replay.py $<TARGET_FILE:kvcache-replay>)
 kvcache_add_script(decode "small random models" decode/test_tiny_models.py)
 kvcache_add_script(decode "kvcache-quality" decode/test_quality.py $<TARGET_FILE:kvcache-quality>)
 kvcache_add_script(decode "fetching by name" decode/test_hub.py)

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "policies/flags.hpp"
+#include "policies/named_order.hpp"
 
 namespace policies {
 
@@ -54,9 +55,7 @@ inline kvcache::budget<named_ranking> budget_of(const eviction_choice& chosen, s
 }
 
 void with_eviction(const eviction_choice& chosen, std::size_t context, const auto& use) {
-  if (chosen.name == "lru") use(kvcache::lru());
-  if (chosen.name == "lfu") use(kvcache::lfu());
-  if (chosen.name == "fifo") use(kvcache::fifo());
+  if (!chosen.streams()) use(named_order(chosen.name));
   if (chosen.is_window()) use(kvcache::sink_window<>(chosen.retention()));
   if (chosen.is_budget()) use(budget_of(chosen, context));
 }

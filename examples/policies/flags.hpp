@@ -14,7 +14,7 @@ class Option;    // NOLINT(readability-identifier-naming)
 namespace policies {
 
 inline const std::vector<std::string> eviction_names{
-    "lru",         "lfu",        "fifo",       "window",           "sink-window",
+    "lru",         "lfu",        "fifo",       "adaptive",         "window",         "sink-window",
     "budget-fifo", "budget-lru", "budget-lfu", "budget-attention", "budget-position"};
 
 struct eviction_choice {

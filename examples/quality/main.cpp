@@ -4,8 +4,8 @@
 #include <iomanip>
 #include <iostream>
 
+#include "files/text_file.hpp"
 #include "quality/study.hpp"
-#include "quality/text_file.hpp"
 
 namespace quality {
 namespace {
@@ -58,7 +58,7 @@ void check_length(const options& chosen, std::size_t longest_context) {
 std::vector<kvcache::token_id> read_tokens(const options& chosen, const llm::tokenizer& tokenizer) {
   constexpr std::size_t longest_token = 256;
   const std::size_t wanted = chosen.tokens * (chosen.mode == "retrieval" ? chosen.samples : 1);
-  std::vector<kvcache::token_id> tokens = tokenizer.encode(read_text(chosen.text, wanted * longest_token), true);
+  std::vector<kvcache::token_id> tokens = tokenizer.encode(files::read_text(chosen.text, wanted * longest_token), true);
   if (tokens.size() < chosen.tokens) {
     throw std::runtime_error(chosen.text + " has " + std::to_string(tokens.size()) + " tokens, fewer than --tokens (" +
                              std::to_string(chosen.tokens) + ")");

@@ -39,16 +39,20 @@ class cache : private manager<Eviction, Allocator, Table> {
   [[nodiscard]] std::size_t block_bytes() const noexcept { return block_bytes_; }
 
   using base::admit;
+  using base::explain;
   using base::fits;
   using base::fork;
   using base::groups;
+  using base::invalidate;
   using base::length;
   using base::probe;
   using base::release;
   using base::reserve;
   using base::statistics;
   using base::table;
+  using base::take_events;
   using base::truncate;
+  using base::usage;
 
   /// Makes a batch of all tokens reserved since the last one, copies the blocks that are about to be
   /// written while shared, and updates the view's tables. The batch is valid until the next call.
@@ -102,13 +106,18 @@ class cache : private manager<Eviction, Allocator, Table> {
 
   [[nodiscard]] view_type view() const noexcept { return view_; }
 
+  // For the tiers.
+  friend base& manager_of(cache& whole) noexcept { return whole.as_manager(); }
+  friend Backend& backend_of(cache& whole) noexcept { return whole.backend_; }
+
  private:
   cache(const cache_config& config, const layout_type& layout, int layers_apart, Eviction&& eviction)
       : base({.model = config.model,
               .blocks = blocks_for(config, layout, layers_apart),
               .block_size = layout.block_size(),
               .limits = config.limits,
-              .staging_parts = layout.staging_parts()},
+              .staging_parts = layout.staging_parts(),
+              .prompts = config.prompts},
              std::move(eviction)),
         block_bytes_(layout.block_bytes()),
         backend_(backend_shape{
@@ -132,6 +141,8 @@ class cache : private manager<Eviction, Allocator, Table> {
                .staging = layout.staging(backend_.pool(), groups().size() / (1 + layout.staging_parts()))},
               layout.layer_bytes(), groups().places(), backend_.places()) {}
 
+  [[nodiscard]] base& as_manager() noexcept { return *this; }
+
   /// If not, the latest batch may not have run yet.
   [[nodiscard]] bool reaches_latest_batch(sequence_id id, std::size_t end) const noexcept {
     return std::any_of(plan().rows.begin(), plan().rows.end(), [&](const batch_row& row) {
@@ -149,7 +160,8 @@ class cache : private manager<Eviction, Allocator, Table> {
 
   static layout_type layout_for(const cache_config& config, const Eviction& eviction) {
     // Transposed, the keys of a small block would not fill a vector.
-    const block_layout native = 0 < config.block_size && config.block_size < 16 ? block_layout::head_major : Backend::native_layout;
+    const block_layout native =
+        0 < config.block_size && config.block_size < 16 ? block_layout::head_major : Backend::native_layout;
     return {config.model, layer_groups(config.model, 0, detail::layers_apart(eviction)).layers_per_group(),
             config.block_size, config.layout == block_layout::native ? native : config.layout};
   }

@@ -13,6 +13,7 @@
 #include "kvcache/cpu/gather.hpp"
 #include "kvcache/cpu/thread_team.hpp"
 #include "kvcache/cpu/write.hpp"
+#include "kvcache/eviction/adaptive.hpp"
 #include "kvcache/eviction/budget.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/eviction/sink_window.hpp"

@@ -1,5 +1,6 @@
 #include <catch2/catch_get_random_seed.hpp>
 #include <kvcache/alloc/lowest_first.hpp>
+#include <kvcache/eviction/adaptive.hpp>
 #include <kvcache/eviction/sink_window.hpp>
 #include <kvcache/table/paged_table.hpp>
 
@@ -17,7 +18,7 @@ struct policies {
 };
 
 TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<lru, free_list, flat_table>),
-                   (policies<lfu, lowest_first, flat_table>), (policies<fifo, free_list, paged_table>),
+                   (policies<lfu, lowest_first, flat_table>), (policies<adaptive, free_list, paged_table>),
                    (policies<sink_window<lfu>, lowest_first, paged_table>)) {
   const std::vector<int> windows = GENERATE(values<std::vector<int>>({{}, {6}, {5, 5, 0}, {1, 9, 0}}));
   const int block_size = GENERATE(1, 4, 8);

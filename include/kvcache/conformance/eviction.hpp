@@ -31,7 +31,17 @@ void check_eviction(Policy policy = {}) {
 
   for (int step = 0; step < 20'000; ++step) {
     const int action = dice.below(8);
-    if (action == 0 && !free.empty()) policy.record(move(free, held), block_event::stored);
+    if constexpr (learning_policy<Policy>) {
+      if (action == 1 && !held.empty()) policy.finish(held.back(), dice.below(1000));
+    }
+    if (action == 0 && !free.empty()) {
+      [[maybe_unused]] const block_id parent = held.empty() ? detail::no_block : held.back();
+      move(free, held);
+      if constexpr (learning_policy<Policy>)
+        policy.introduce(held.back(),
+                         {static_cast<std::uint64_t>(dice.below(100)) * 0x9E37'79B9'7F4A'7C15U, parent, 16});
+      policy.record(held.back(), block_event::stored);
+    }
     if (action == 1 && !held.empty()) policy.record(move(held, idle), block_event::released);
     if (action == 2 && !idle.empty()) policy.record(move(idle, held), block_event::reused);
     if ((action == 3 || action == 4) && !idle.empty()) policy.offer(move(idle, offered));

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "kvcache/core/model_shape.hpp"
@@ -20,6 +22,15 @@ struct sequence_limits {
   int rewind = 16;
 };
 
+struct prompt_cache_config {
+  /// A shorter prompt is not cached, and a shorter prefix is not reused.
+  std::size_t least_tokens = 0;
+  /// How many events can wait for `take_events`. 0 records none.
+  std::size_t events = 0;
+  /// The time, for times to live. It must not go back. Empty means `std::chrono::steady_clock`.
+  std::function<std::chrono::nanoseconds()> clock{};
+};
+
 struct manager_config {
   model_shape model{};  ///< Only `layers` and `windows` are read.
   std::size_t blocks = 0;
@@ -28,6 +39,7 @@ struct manager_config {
   /// For a format that stages its keys: the further blocks that each of a sequence's newest takes. A
   /// cache sets it. Hits and deep truncations then round down to a block.
   int staging_parts = 0;
+  prompt_cache_config prompts{};
 };
 
 /// The order of one layer's values inside a block.
@@ -46,6 +58,7 @@ struct cache_config {
   int block_size = 0;             ///< Tokens in a block: a power of two. 0 means 16, or more with staged keys.
   block_layout layout = block_layout::native;
   sequence_limits limits{};
+  prompt_cache_config prompts{};
 };
 
 namespace detail {
@@ -60,6 +73,7 @@ inline constexpr std::size_t most_blocks = std::size_t{1} << 26U;
   require_between("limits.sequences", config.limits.sequences, 1, 1 << 16);
   require_between("limits.tokens", config.limits.tokens, 0, longest_sequence);
   require_between("limits.rewind", config.limits.rewind, 0, longest_sequence);
+  require_between("prompts.events", config.prompts.events, 0, most_blocks);
   return config;
 }
 

@@ -32,6 +32,23 @@ concept eviction_policy =
       { policy.take() } noexcept -> std::same_as<block_id>;
     };
 
+/// Where a block comes from.
+struct block_origin {
+  std::uint64_t hash;   ///< Of its whole prefix, so the same whenever that is stored again.
+  block_id parent;      ///< The block before it, or −1.
+  std::int32_t tokens;  ///< In it.
+};
+
+/// An eviction policy that is told more.
+template <class Policy>
+concept learning_policy =
+    eviction_policy<Policy> && requires(Policy policy, block_id block, block_origin origin, std::int32_t tokens) {
+      // Just before the block is `stored`. The manager may have ended its last life without `take`.
+      { policy.introduce(block, origin) } noexcept;
+      // A sequence whose last cached block this is will now be released, after an answer of so many tokens.
+      { policy.finish(block, tokens) } noexcept;
+    };
+
 namespace detail {
 
 template <eviction_policy Policy>

@@ -28,6 +28,7 @@ class block_pool {
   [[nodiscard]] std::int64_t free_blocks() const noexcept { return static_cast<std::int64_t>(allocator_.available()); }
   [[nodiscard]] std::int64_t available_blocks() const noexcept { return free_blocks() + prefixes_.idle_blocks(); }
   [[nodiscard]] std::uint64_t reclaimed_blocks() const noexcept { return reclaimed_; }
+  [[nodiscard]] std::uint64_t expired_blocks() const noexcept { return expired_; }
 
   /// The next block of a bundle, or `no_block`.
   [[nodiscard]] block_id next(block_id block) const noexcept { return blocks_[block].next; }
@@ -79,16 +80,36 @@ class block_pool {
     while (prefixes_.tree().room() == 0 && prefixes_.idle_blocks() > 0) reclaim_one();
   }
 
-  /// The child of `parent` on which to publish a block of `tokens`. None if a longer child serves
-  /// them already, or if the tree is full.
-  [[nodiscard]] node_id node_to_publish(node_id parent, std::span<const token_id> tokens) noexcept {
+  /// The child of `parent` on which to publish a block of `key`. None if a longer child serves
+  /// it already, or if the tree is full.
+  [[nodiscard]] node_id node_to_publish(node_id parent, const block_key& key, const media_owner& media) noexcept {
     prefix_tree& tree = prefixes_.tree();
-    if (const prefix_tree::match child = tree.closest_child(parent, tokens); child.tokens == std::ssize(tokens)) {
-      if (tree.tokens(child.node).size() == tokens.size()) return child.node;
+    if (const prefix_tree::match child = tree.closest_child(parent, key); child.tokens == key.size()) {
+      if (tree.tokens(child.node).size() == key.tokens.size()) return child.node;
       if (prefixes_.is_complete(child.node)) return no_node;
     }
     make_room_for_node();
-    return tree.room() > 0 ? tree.add_child(parent, tokens) : no_node;
+    return tree.room() > 0 ? tree.add_child(parent, key, media) : no_node;
+  }
+
+  /// Frees one bundle that has outlived its time to live, if there is one.
+  bool expire_one() noexcept {
+    const block_id bundle = prefixes_.queue().first_expired();
+    if (bundle == no_block) return false;
+    prefixes_.unpublish(bundle, miss_reason::expired);
+    expired_ += free(bundle);
+    return true;
+  }
+
+  /// The bundles that are in use stay with their holders.
+  void unpublish_all() noexcept {
+    for (std::int32_t index = 0; index < blocks_.size(); ++index) {
+      const block_id bundle{index};
+      if (!prefixes_.is_published(bundle)) continue;
+      const bool was_idle = prefixes_.is_idle(bundle);
+      prefixes_.unpublish(bundle, miss_reason::invalidated);
+      if (was_idle) free(bundle);
+    }
   }
 
   /// Replaces `copies` with those that are due, and lets go of their sources.
@@ -133,15 +154,16 @@ class block_pool {
     retire_if_unused(source, false);
   }
 
-  void free(block_id bundle) noexcept {
+  /// Returns its number of blocks.
+  std::uint64_t free(block_id bundle) noexcept {
     end_copy(bundle);
-    for (block_id block = bundle; block != no_block; block = next(block)) allocator_.give_back(block);
+    std::uint64_t count = 0;
+    for (block_id block = bundle; block != no_block; block = next(block), ++count) allocator_.give_back(block);
+    return count;
   }
 
   void reclaim_one() noexcept {
-    const block_id bundle = prefixes_.evict();
-    for (block_id block = bundle; block != no_block; block = next(block)) ++reclaimed_;
-    free(bundle);
+    if (!expire_one()) reclaimed_ += free(prefixes_.evict());
   }
 
   Allocator allocator_;
@@ -149,6 +171,7 @@ class block_pool {
   fixed_array<block_state> blocks_;
   fixed_stack<block_id> copy_targets_;
   std::uint64_t reclaimed_ = 0;
+  std::uint64_t expired_ = 0;
 };
 
 }  // namespace kvcache::detail

@@ -33,7 +33,8 @@ class holdings {
         tables_(groups.size(), config.limits.sequences, row_entries(config), static_cast<std::int32_t>(config.blocks)) {
   }
 
-  [[nodiscard]] const Eviction& eviction() const noexcept { return prefixes().eviction(); }
+  [[nodiscard]] const Eviction& eviction() const noexcept { return prefixes().queue().eviction(); }
+  [[nodiscard]] std::span<const layer_family> families() const noexcept { return families_; }
   [[nodiscard]] auto& pool() noexcept { return pool_; }
   [[nodiscard]] const auto& pool() const noexcept { return pool_; }
   [[nodiscard]] auto& tables() noexcept { return tables_; }
@@ -72,7 +73,7 @@ class holdings {
   }
 
   /// Starts an empty sequence on the cached blocks that its next query sees.
-  void adopt(int sequence, prefix_hit hit) noexcept {
+  void adopt(int sequence, prefix_hit hit, caching_terms terms) noexcept {
     for (const layer_family& family : families_) {
       const std::int32_t entries = shared_entries(hit, family);
       resize(sequence, family, entries);
@@ -81,7 +82,7 @@ class holdings {
       for (std::int32_t index = entries - 1; index >= 0; --index, node = prefixes().tree().parent(node)) {
         const block_id bundle = prefixes().bundle_at(node, family);
         pool_.share(bundle);
-        pool_.prefixes().record_hit(bundle);
+        pool_.prefixes().record_hit(bundle, terms);
         position -= block_size_;
         set(sequence, family, index, {bundle, position});
       }
@@ -197,19 +198,38 @@ class holdings {
 
   /// Hangs the sequence's blocks at `position` on `node`. Where an equal request got there first, the
   /// sequence takes the published block and frees its own.
-  void publish(int sequence, std::int32_t position, node_id node) noexcept {
+  void publish(int sequence, std::int32_t position, node_id node, caching_terms terms) noexcept {
     for (const layer_family& family : families_) {
       if (family.is_staging) continue;
       const std::int32_t index = find(sequence, family, position);
       const block_id own = entry(sequence, family, index).block;
       if (const block_id published = prefixes().bundle_at(node, family); published == no_block) {
-        pool_.prefixes().publish(own, node, family);
+        pool_.prefixes().publish(own, node, family, terms);
       } else {
         pool_.share(published);
+        pool_.prefixes().queue().raise(published, terms);
         set(sequence, family, index, {published, position});
         pool_.release(own);
       }
     }
+  }
+
+  /// Tells a policy that learns how the sequence ended.
+  void finish([[maybe_unused]] int sequence, [[maybe_unused]] std::int32_t answer_tokens) noexcept {
+    if constexpr (learning_policy<Eviction>) {
+      for (const layer_family& family : families_) {
+        std::int32_t end = size(sequence, family);
+        while (end > 0 && !prefixes().is_published(entry(sequence, family, end - 1).block)) --end;
+        if (end > 0) pool_.prefixes().queue().eviction().finish(entry(sequence, family, end - 1).block, answer_tokens);
+      }
+    }
+  }
+
+  /// Gives the sequence a bundle that it now holds, after all its others.
+  void append(int sequence, const layer_family& family, table_entry added) noexcept {
+    const std::int32_t entries = size(sequence, family);
+    resize(sequence, family, entries + 1);
+    set(sequence, family, entries, added);
   }
 
  private:

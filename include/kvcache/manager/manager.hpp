@@ -1,23 +1,29 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "kvcache/alloc/free_list.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/manager/batch_builder.hpp"
 #include "kvcache/manager/budget_keeper.hpp"
 #include "kvcache/manager/holdings.hpp"
-#include "kvcache/manager/requests.hpp"
+#include "kvcache/manager/request_record.hpp"
 #include "kvcache/manager/sequence_slots.hpp"
 #include "kvcache/manager/token_trails.hpp"
 #include "kvcache/table/flat_table.hpp"
 
 namespace kvcache {
+namespace detail {
+template <class Manager>
+class transfer_port;
+}  // namespace detail
 
 /// Decides which block holds which tokens, and never sees their bytes. A token is *reserved*, then
 /// *prepared* into a batch, and *committed* once every layer has written it.
@@ -36,13 +42,23 @@ class manager {
         budgets_(eviction, config, families_of(groups_), rules_.usual()),
         held_(config, groups_, std::move(eviction)),
         sequences_(config.limits.sequences),
-        trails_(config.limits.sequences, config.block_size) {
+        trails_(config.limits.sequences, config.block_size),
+        requests_(static_cast<std::size_t>(config.limits.sequences)) {
     plan_.mass_groups = budgets_.mass_groups();
   }
 
   /// How many tokens of the prompt are cached. Never all: the last is needed for its logits.
   [[nodiscard]] std::size_t probe(std::span<const token_id> prompt, const request_options& options = {}) const {
     return static_cast<std::size_t>(lookup(prompt, options).tokens);
+  }
+
+  /// Why no more of the prompt is cached. Ask before `admit`. Like a hit, it depends only on requests with the same
+  /// salt and adapter.
+  [[nodiscard]] cache_miss explain(std::span<const token_id> prompt, const request_options& options = {}) const {
+    const std::int64_t time = now();
+    const detail::prefix_hit hit = longest_hit(prompt, options, time);
+    if (prompt.size() < config_.prompts.least_tokens) return {miss_reason::too_short, 0};
+    return prefixes().explain(detail::prompt_of(prompt, options), hit.tokens, time);
   }
 
   /// Starts a sequence on the longest cached prefix of `prompt`, and reserves the rest or a chunk of
@@ -64,11 +80,14 @@ class manager {
 
     const std::int32_t end = end_of(hit);
     budgets_.make_room(sequences_.next_index(), detail::ceil_div(end, config_.block_size));
-    const sequence_id id = start(hit, options);
+    detail::request_record request = record_of(prompt.size(), hit, options);
+    const sequence_id id = start(hit, options, request.terms);
+    requests_[static_cast<std::size_t>(id.index)] = std::move(request);
     held_.rule(id.index) = rules_.rule_for(options.budget);
     held_.grow(id.index, {hit.tokens, end});
     follow(id);
     sequences_.update(id, {.committed = hit.tokens, .prepared = hit.tokens, .reserved = end});
+    ++totals_.requests;
     totals_.prompt_tokens += prompt.size();
     totals_.cached_tokens += static_cast<std::size_t>(hit.tokens);
     return admission{id, static_cast<std::size_t>(hit.tokens), static_cast<std::size_t>(end - hit.tokens)};
@@ -82,6 +101,7 @@ class manager {
     const detail::demand wanted = held_.to_grow(id.index, added);
     if (!grant(wanted)) return false;
     budgets_.make_room(id.index, wanted.longest_row);
+    if (wanted.blocks > 0) read_clock();
     held_.grow(id.index, added);
     if (wanted.blocks > 0) follow(id);
     progress.reserved = added.end;
@@ -89,8 +109,12 @@ class manager {
     return true;
   }
 
-  /// Makes a batch of all tokens reserved since the last one. The plan is valid until the next call.
+  /// Makes a batch of all tokens reserved since the last one, and frees the blocks that have expired. The plan is
+  /// valid until the next call.
   const step_plan& prepare() {
+    read_clock();
+    while (held_.pool().expire_one()) {
+    }
     detail::list_tokens(plan_, sequences_, held_.rules());
     budgets_.ask(held_, plan_);
     detail::list_slots(plan_, held_.tables().view(0), groups_.size(), config_.block_size);
@@ -129,6 +153,7 @@ class manager {
     detail::require(std::ssize(tokens) <= progress.prepared - progress.committed, "cannot commit ", tokens.size(),
                     " tokens: sequence ", id.index, " has ", progress.prepared - progress.committed,
                     " prepared and not yet committed");
+    read_clock();
     std::int32_t position = progress.committed - progress.committed % config_.block_size;
     progress.committed += static_cast<std::int32_t>(tokens.size());
     for (; trails_.is_open(id.index); position += config_.block_size) {
@@ -157,6 +182,7 @@ class manager {
     const sequence_id child = sequences_.open(progress.committed);
     held_.fork(parent.index, child.index);
     budgets_.fork(parent.index, child.index);
+    request_of(child.index) = request_of(parent.index);
     trails_.move_to(tree(), child.index, trails_.tip(parent.index), trails_.tail(parent.index));
     return child;
   }
@@ -172,7 +198,9 @@ class manager {
                     " to ", length,
                     " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
                     config_.limits.rewind, ")");
+    read_clock();
     held_.cut(id.index, end);
+    request_of(id.index).note_cut(end);
     follow(id);
     if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
     sequences_.update(id, {std::min(progress.committed, end), std::min(progress.prepared, end), end});
@@ -180,15 +208,43 @@ class manager {
   }
 
   /// Ends the sequence. Its committed tokens stay cached until their blocks are needed.
-  void release(sequence_id id) {
+  prompt_usage release(sequence_id id) {
     const std::int32_t committed = sequences_.at(id).committed;
+    read_clock();
     const std::int32_t position = committed - committed % config_.block_size;
     if (config_.staging_parts == 0 && !trails_.tail(id.index).empty() && held_.owns(id.index, position))
       publish_tail(id.index, position);
+    const detail::request_record request = std::exchange(request_of(id.index), {});
+    const std::size_t prompt_tokens = std::min(request.prompt_tokens, static_cast<std::size_t>(committed));
+    held_.finish(id.index, committed - static_cast<std::int32_t>(prompt_tokens));
     held_.cut(id.index, 0);
     follow(id);
     trails_.close(tree(), id.index);
     sequences_.close(id);
+    return request.usage();
+  }
+
+  /// Forgets every cached token, for when the weights have changed. Live sequences go on, but cache nothing more.
+  void invalidate() noexcept {
+    for (int sequence = 0; sequence < config_.limits.sequences; ++sequence) trails_.close(tree(), sequence);
+    held_.pool().unpublish_all();
+    ++invalidations_;
+  }
+
+  /// The sequence's usage so far. A last block that is not full is cached only by `release`.
+  [[nodiscard]] prompt_usage usage(sequence_id id) const {
+    static_cast<void>(sequences_.at(id));
+    return requests_[static_cast<std::size_t>(id.index)].usage();
+  }
+
+  /// Replaces `events` with those since the last call. If more came than `prompts.events`, it returns false, and
+  /// `events` instead has one for each block that is cached now, in no order: a router should start again from those.
+  [[nodiscard]] bool take_events(std::vector<cache_event>& events) {
+    detail::require(prefixes().events().is_on(), "take_events needs prompts.events, which is 0");
+    if (held_.pool().prefixes().events().take(events)) return true;
+    events.clear();
+    prefixes().list_stored(events);
+    return false;
   }
 
   /// The sequence's committed tokens, dropped ones included.
@@ -207,19 +263,21 @@ class manager {
   }
 
   [[nodiscard]] cache_statistics statistics() const noexcept {
-    cache_statistics now = totals_;
-    now.blocks = config_.blocks;
-    now.free_blocks = static_cast<std::size_t>(held_.pool().free_blocks());
-    now.idle_blocks = static_cast<std::size_t>(held_.pool().prefixes().idle_blocks());
-    now.used_blocks = now.blocks - now.free_blocks - now.idle_blocks;
-    now.sequences = static_cast<std::size_t>(sequences_.live());
-    now.reclaimed_blocks = held_.pool().reclaimed_blocks();
-    return now;
+    cache_statistics all = totals_;
+    all.blocks = config_.blocks;
+    all.free_blocks = static_cast<std::size_t>(held_.pool().free_blocks());
+    all.idle_blocks = static_cast<std::size_t>(held_.pool().prefixes().idle_blocks());
+    all.used_blocks = all.blocks - all.free_blocks - all.idle_blocks;
+    all.sequences = static_cast<std::size_t>(sequences_.live());
+    all.reclaimed_blocks = held_.pool().reclaimed_blocks();
+    all.expired_blocks = held_.pool().expired_blocks();
+    all.lost_events = prefixes().events().lost();
+    return all;
   }
 
   [[nodiscard]] const layer_groups& groups() const noexcept { return groups_; }
 
-  /// A group's block table as it is now. A sequence's row is its `index`.
+  /// A group's block table as it is all. A sequence's row is its `index`.
   [[nodiscard]] table_type table(int group = 0) const {
     detail::require_between("group", group, 0, groups_.size() - 1);
     return held_.tables().view(group);
@@ -231,15 +289,57 @@ class manager {
   [[nodiscard]] table_type table_in(const std::int32_t* words) const noexcept { return held_.tables().view(0, words); }
 
  private:
+  friend class detail::transfer_port<manager>;
+
+  [[nodiscard]] const detail::prefix_cache<Eviction>& prefixes() const noexcept { return held_.pool().prefixes(); }
+  [[nodiscard]] detail::request_record& request_of(int sequence) noexcept {
+    return requests_[static_cast<std::size_t>(sequence)];
+  }
   [[nodiscard]] detail::prefix_tree& tree() noexcept { return held_.pool().prefixes().tree(); }
 
   void follow(sequence_id id) noexcept { budgets_.follow(held_, id.index); }
 
-  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const {
+  /// The clock is not read until a request has asked for a time to live.
+  [[nodiscard]] std::int64_t now() const {
+    if (!prefixes().queue().needs_time()) return 0;
+    const auto& clock = config_.prompts.clock;
+    return std::chrono::nanoseconds(clock ? clock() : std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+  void read_clock() { held_.pool().prefixes().queue().set_time(now()); }
+
+  [[nodiscard]] detail::prefix_hit longest_hit(std::span<const token_id> prompt, const request_options& options,
+                                               std::int64_t time) const {
     const std::int32_t longest = rules_.rule_for(options.budget).longest_hit(config_.block_size);
-    if (prompt.empty()) return {};
-    const std::size_t reusable = std::min(prompt.size() - 1, static_cast<std::size_t>(longest));
-    return held_.pool().prefixes().longest_hit({options.salt, options.adapter}, prompt.first(reusable));
+    const std::size_t reusable =
+        std::min(std::max<std::size_t>(prompt.size(), 1) - 1, static_cast<std::size_t>(longest));
+    return prefixes().longest_hit(detail::prompt_of(prompt.first(reusable), options), time);
+  }
+
+  /// The prompt's last token counts toward the least length, since it may well be cached.
+  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const {
+    const detail::prefix_hit hit = longest_hit(prompt, options, now());
+    const auto tokens = static_cast<std::size_t>(hit.tokens);
+    return tokens + (tokens + 1 == prompt.size() ? 1 : 0) >= config_.prompts.least_tokens ? hit : detail::prefix_hit{};
+  }
+
+  /// Does all that can throw in taking on a request's terms and media.
+  [[nodiscard]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
+                                                 const request_options& options) {
+    auto& queue = held_.pool().prefixes().queue();
+    detail::caching_terms terms{options.time_to_live.count(), options.priority};
+    const block_id last = hit.tokens > 0 ? prefixes().bundle_at(hit.last, held_.families().front()) : detail::no_block;
+    if (terms.time_to_live == 0 && last != detail::no_block) terms.time_to_live = queue.terms_of(last).time_to_live;
+    queue.expect(terms);
+    read_clock();
+    if (!options.media.empty()) tree().allow_media();
+    const bool is_cached = !options.do_not_cache && prompt_tokens >= config_.prompts.least_tokens;
+    return {.prompt_tokens = prompt_tokens,
+            .read_tokens = static_cast<std::size_t>(hit.tokens),
+            .cached_end = static_cast<std::size_t>(hit.tokens),
+            .cache_up_to = is_cached ? options.cache_up_to : 0,
+            .do_not_cache = options.do_not_cache,
+            .terms = terms,
+            .media = detail::own(options.media)};
   }
 
   [[nodiscard]] static std::int32_t extended(std::int32_t length, std::size_t tokens) {
@@ -259,13 +359,14 @@ class manager {
     return held_.can_meet(wanted);
   }
 
-  sequence_id start(detail::prefix_hit hit, const request_options& options) {
+  sequence_id start(detail::prefix_hit hit, const request_options& options, detail::caching_terms terms) {
     if (hit.tokens > 0) {
       const sequence_id id = sequences_.open(hit.tokens);
-      held_.adopt(id.index, hit);
+      held_.adopt(id.index, hit, terms);
       trails_.move_into(tree(), id.index, hit.last, (hit.tokens - 1) % config_.block_size + 1);
       return id;
     }
+    if (options.do_not_cache) return sequences_.open(0);
     held_.pool().make_room_for_node();
     const detail::node_id root = tree().root({options.salt, options.adapter});
     const sequence_id id = sequences_.open(0);
@@ -276,9 +377,15 @@ class manager {
   /// Publishes the block that starts at `position`, and moves the sequence's trail past it.
   void publish_tail(int sequence, std::int32_t position) noexcept {
     const auto tail = trails_.tail(sequence);
-    const bool is_exact = position + std::ssize(tail) <= held_.rule(sequence).exact_length();
-    const detail::node_id node = is_exact ? held_.pool().node_to_publish(trails_.tip(sequence), tail) : detail::no_node;
-    if (node != detail::no_node) held_.publish(sequence, position, node);
+    detail::request_record& request = request_of(sequence);
+    const std::size_t end = static_cast<std::size_t>(position) + tail.size();
+    detail::node_id node = detail::no_node;
+    if (end <= request.cache_up_to && std::cmp_less_equal(end, held_.rule(sequence).exact_length()))
+      node = held_.pool().node_to_publish(trails_.tip(sequence), request.key_at(position, tail), request.media);
+    if (node != detail::no_node) {
+      held_.publish(sequence, position, node, request.terms);
+      totals_.written_tokens += request.note_cached(end);
+    }
     trails_.move_to(tree(), sequence, node);
   }
 
@@ -289,6 +396,8 @@ class manager {
   detail::holdings<Eviction, Allocator, Table> held_;
   detail::sequence_slots sequences_;
   detail::token_trails trails_;
+  std::vector<detail::request_record> requests_;  // [sequence]
+  std::uint64_t invalidations_ = 0;
   step_plan plan_;
   cache_statistics totals_;
 };

@@ -10,7 +10,9 @@
 #include "kvcache/core/fixed_array.hpp"
 #include "kvcache/core/layer_groups.hpp"
 #include "kvcache/core/visibility.hpp"
-#include "kvcache/eviction/eviction_policy.hpp"
+#include "kvcache/manager/events.hpp"
+#include "kvcache/manager/reclaim_queue.hpp"
+#include "kvcache/manager/removal_log.hpp"
 #include "kvcache/prefix/prefix_tree.hpp"
 
 namespace kvcache::detail {
@@ -31,13 +33,16 @@ class prefix_cache {
         tree_(node_capacity(config, families), config.block_size),
         shelves_(std::int64_t{node_capacity(config, families)} * std::ssize(families)),
         listings_(static_cast<std::int64_t>(config.blocks)),
-        eviction_(std::move(eviction)) {
-    eviction_.resize(config.blocks);
-  }
+        queue_(config.blocks, std::move(eviction)),
+        removals_(config.blocks),
+        events_(config.prompts.events) {}
 
   [[nodiscard]] prefix_tree& tree() noexcept { return tree_; }
   [[nodiscard]] const prefix_tree& tree() const noexcept { return tree_; }
-  [[nodiscard]] const Eviction& eviction() const noexcept { return eviction_; }
+  [[nodiscard]] reclaim_queue<Eviction>& queue() noexcept { return queue_; }
+  [[nodiscard]] const reclaim_queue<Eviction>& queue() const noexcept { return queue_; }
+  [[nodiscard]] event_queue& events() noexcept { return events_; }
+  [[nodiscard]] const event_queue& events() const noexcept { return events_; }
   [[nodiscard]] std::int64_t idle_blocks() const noexcept { return idle_blocks_; }
   [[nodiscard]] bool is_published(block_id bundle) const noexcept { return listings_[bundle].node != no_node; }
   [[nodiscard]] bool is_idle(block_id bundle) const noexcept { return listings_[bundle].idle; }
@@ -54,56 +59,114 @@ class prefix_cache {
 
   /// The longest prefix for which every family still has all that the next query sees. A window
   /// family can serve a long prefix and not a shorter one, so each length is tried in turn.
-  [[nodiscard]] prefix_hit longest_hit(scope_ref scope, std::span<const token_id> tokens) const noexcept {
+  [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, std::int64_t now) const noexcept {
     prefix_hit best;
     std::int64_t shortest_valid = 0;  // the first length whose query sees none of the gaps so far
     std::int32_t length = 0;
-    for (node_id node = tree_.find_root(scope); node != no_node && !tokens.empty();) {
-      const auto key = tokens.first(std::min(tokens.size(), static_cast<std::size_t>(block_size_)));
-      const prefix_tree::match child = tree_.closest_child(node, key);
+    for (node_id node = tree_.find_root(prompt.scope); node != no_node && length < std::ssize(prompt.tokens);) {
+      const prefix_tree::match child = tree_.closest_child(node, prompt.block_at(length, block_size_));
       if (child.tokens < (families_.back().is_staging ? block_size_ : 1)) break;  // staged keys are not cached
       for (const layer_family& family : families_) {
-        if (family.is_staging || bundle_at(child.node, family) != no_block) continue;
+        if (loss_at(child.node, family, now) == miss_reason::none) continue;
         if (family.window == 0) return best;
         shortest_valid = std::max(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
       }
       length += child.tokens;
       if (length >= shortest_valid) best = {length, child.node};
       node = child.tokens == block_size_ ? child.node : no_node;
-      tokens = tokens.subspan(key.size());
     }
     return best;
   }
 
+  /// Why `longest_hit`, which leaves out the prompt's last token, is only `hit` tokens.
+  [[nodiscard]] cache_miss explain(const prompt_ref& prompt, std::int32_t hit, std::int64_t now) const noexcept {
+    const auto at = [](miss_reason reason, std::int32_t position) {
+      return cache_miss{reason, static_cast<std::size_t>(position)};
+    };
+    std::uint64_t hash = hash_of(prompt.scope);
+    node_id node = tree_.find_root(prompt.scope);
+    miss_reason loss = miss_reason::none;
+    for (std::int32_t length = 0; hit + 1 < std::ssize(prompt.tokens); length += block_size_) {
+      const block_key key = prompt.block_at(length, block_size_);
+      const prefix_tree::match child = node == no_node ? prefix_tree::match{} : tree_.closest_child(node, key);
+      for (const layer_family& family : families_) {
+        if (child.tokens == 0 || loss_at(child.node, family, now) == miss_reason::none) continue;
+        const miss_reason noted = removals_.find(prompt, length, block_size_, hash, 0);
+        loss = bundle_at(child.node, family) == no_block && noted != miss_reason::none
+                   ? noted
+                   : loss_at(child.node, family, now);
+      }
+      if (loss != miss_reason::none && length + child.tokens > hit) return at(loss, hit);
+      if (child.tokens < block_size_) {
+        const std::int32_t end = length + child.tokens;
+        if (end + 1 >= std::ssize(prompt.tokens)) break;
+        if (const miss_reason noted = removals_.find(prompt, length, block_size_, hash, child.tokens);
+            noted != miss_reason::none)
+          return at(noted, end);
+        const bool goes_on = child.tokens > 0 ? std::ssize(tree_.tokens(child.node)) > child.tokens
+                                              : node != no_node && tree_.has_children(node);
+        return at(goes_on ? miss_reason::diverged : miss_reason::unseen, end);
+      }
+      node = child.node;
+      hash = tree_.hash(node);
+    }
+    return at(miss_reason::none, hit);
+  }
+
+  /// Appends a `stored` event for each block that events have told of.
+  void list_stored(std::vector<cache_event>& events) const {
+    for (std::int64_t bundle = 0; bundle < listings_.size(); ++bundle) {
+      if (has_events(listings_[bundle])) events.push_back(event_for(cache_event::stored, listings_[bundle].node));
+    }
+  }
+
   /// The node has no bundle of this family yet.
-  void publish(block_id bundle, node_id node, const layer_family& family) noexcept {
+  void publish(block_id bundle, node_id node, const layer_family& family, caching_terms terms) noexcept {
     shelves_[shelf_index(node, family.index)].bundle_plus_one = index_of(bundle) + 1;
     listings_[bundle] = {.node = node, .family = static_cast<std::int16_t>(family.index)};
     tree_.hold(node);
-    eviction_.record(bundle, block_event::stored);
+    if constexpr (learning_policy<Eviction>) {
+      queue_.eviction().introduce(bundle, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(family.index)),
+                                           .parent = bundle_at(tree_.parent(node), family),
+                                           .tokens = static_cast<std::int32_t>(tree_.tokens(node).size())});
+    }
+    queue_.store(bundle, terms);
+    if (events_.is_on() && has_events(listings_[bundle])) events_.push(event_for(cache_event::stored, node));
   }
 
-  void record_hit(block_id bundle) noexcept { eviction_.record(bundle, block_event::reused); }
+  void record_hit(block_id bundle, caching_terms terms) noexcept {
+    queue_.raise(bundle, terms);
+    queue_.eviction().record(bundle, block_event::reused);
+  }
 
   /// No sequence holds the bundle any more. One that `slid` out of a window may go before its
   /// successors, since a conversation continues from its tail; any other goes after them.
   void park(block_id bundle, bool slid) noexcept {
-    eviction_.record(bundle, block_event::released);
+    queue_.start_idling(bundle);
     listings_[bundle].slid = slid;
     set_idle(bundle, true);
   }
 
-  void unpark(block_id bundle) noexcept { set_idle(bundle, false); }
+  void unpark(block_id bundle) noexcept {
+    queue_.stop_idling(bundle);
+    set_idle(bundle, false);
+  }
 
   /// Unpublishes and returns an idle bundle, of which there is at least one.
   [[nodiscard]] block_id evict() noexcept {
-    const block_id bundle = eviction_.take();
+    const block_id bundle = queue_.take();
+    listings_[bundle].offered = false;
+    unpublish(bundle, miss_reason::evicted);
+    return bundle;
+  }
+
+  void unpublish(block_id bundle, miss_reason reason) noexcept {
     listing& listed = listings_[bundle];
-    listed.offered = false;
-    set_idle(bundle, false);
+    if (listed.idle) unpark(bundle);
+    removals_.note(tree_.hash(tree_.root_of(listed.node)), tree_.hash(listed.node), reason);
+    if (events_.is_on() && has_events(listed)) events_.push(event_for(cache_event::removed, listed.node));
     shelves_[shelf_index(listed.node, listed.family)].bundle_plus_one = 0;
     tree_.let_go(std::exchange(listed.node, no_node));
-    return bundle;
   }
 
  private:
@@ -134,6 +197,24 @@ class prefix_cache {
     return node * std::ssize(families_) + family;
   }
 
+  /// Why the node cannot serve the family, if it cannot.
+  [[nodiscard]] miss_reason loss_at(node_id node, const layer_family& family, std::int64_t now) const noexcept {
+    if (family.is_staging) return miss_reason::none;
+    const block_id bundle = bundle_at(node, family);
+    if (bundle == no_block) return miss_reason::evicted;
+    return queue_.has_expired(bundle, now) && is_idle(bundle) ? miss_reason::expired : miss_reason::none;
+  }
+
+  /// Events follow the full blocks of the family with the widest window.
+  [[nodiscard]] bool has_events(const listing& listed) const noexcept {
+    return listed.node != no_node && listed.family == 0 && std::ssize(tree_.tokens(listed.node)) == block_size_;
+  }
+
+  [[nodiscard]] cache_event event_for(cache_event::kind_type kind, node_id node) const noexcept {
+    const node_id parent = tree_.parent(node);
+    return {kind, tree_.hash(node), parent == tree_.root_of(node) ? 0 : tree_.hash(parent)};
+  }
+
   void set_idle(block_id bundle, bool idle) noexcept {
     listing& listed = listings_[bundle];
     const int change = idle ? 1 : -1;
@@ -152,9 +233,9 @@ class prefix_cache {
         listed.idle && (listed.slid || shelves_[shelf_index(listed.node, listed.family)].idle_children == 0);
     if (offered == std::exchange(listed.offered, offered)) return;
     if (offered) {
-      eviction_.offer(bundle);
+      queue_.offer(bundle);
     } else {
-      eviction_.withdraw(bundle);
+      queue_.withdraw(bundle);
     }
   }
 
@@ -163,7 +244,9 @@ class prefix_cache {
   prefix_tree tree_;
   fixed_array<shelf> shelves_;     // [node][family]
   fixed_array<listing> listings_;  // [bundle]
-  Eviction eviction_;
+  reclaim_queue<Eviction> queue_;
+  removal_log removals_;
+  event_queue events_;
   std::int64_t idle_blocks_ = 0;
 };
 

@@ -1,18 +1,37 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
+#include "kvcache/core/error.hpp"
 #include "kvcache/core/ids.hpp"
+#include "kvcache/prefix/block_key.hpp"
 
 namespace kvcache {
+
+/// Idle blocks of a lower priority are all reclaimed first. None is kept from a request that needs the room.
+enum class cache_priority : std::int8_t { low = -1, normal = 0, high = 1 };
 
 struct request_options {
   /// Requests share cached tokens only if both of these are equal. Use the salt for a tenant, and
   /// the adapter for whatever changes the keys and values of the same tokens, such as a LoRA.
   std::string_view salt{};
   std::string_view adapter{};
+  /// In order and without overlap. Requests share the tokens from a range on only if they have the same range.
+  std::span<const media_range> media{};
+
+  /// How long its blocks stay cached once they are unused, so every hit starts it again. A block keeps the longest
+  /// that was asked of it. 0 asks for none, and then a hit's own passes to the blocks that follow it.
+  std::chrono::nanoseconds time_to_live{};
+  /// A block keeps the highest that was asked of it.
+  cache_priority priority = cache_priority::normal;
+  /// It may reuse cached tokens, but none of its own is cached or leaves the pool.
+  bool do_not_cache = false;
+  /// Only the blocks that end by this position are cached.
+  std::size_t cache_up_to = SIZE_MAX;
 
   /// Reserve at most this many of the tokens that are not cached.
   std::size_t chunk = SIZE_MAX;
@@ -27,21 +46,73 @@ struct admission {
   std::size_t reserved_tokens = 0;  ///< The tokens after them, which the next batch computes.
 };
 
+/// What became of a prompt's tokens. The three add up to all of them.
+struct prompt_usage {
+  std::size_t read_tokens = 0;     ///< From the cache.
+  std::size_t written_tokens = 0;  ///< Computed, and then cached.
+  std::size_t uncached_tokens = 0;
+
+  friend bool operator==(const prompt_usage&, const prompt_usage&) = default;
+};
+
+enum class miss_reason : std::uint8_t {
+  none,         ///< All of the prompt that can be reused is cached.
+  unseen,       ///< Nothing that goes further is cached or remembered.
+  diverged,     ///< A cached prompt has another token, or other media, at this position.
+  expired,      ///< What followed outlived its time to live.
+  evicted,      ///< What followed was reclaimed.
+  invalidated,  ///< What followed was dropped by `invalidate`.
+  too_short,    ///< The prompt has fewer than `prompts.least_tokens`.
+};
+
+[[nodiscard]] constexpr std::string_view name_of(miss_reason reason) noexcept {
+  constexpr std::string_view names[] = {"none", "unseen", "diverged", "expired", "evicted", "invalidated", "too_short"};
+  return names[static_cast<std::size_t>(reason)];
+}
+
+struct cache_miss {
+  miss_reason reason = miss_reason::none;
+  std::size_t position = 0;  ///< Of the prompt's first token that is not cached.
+
+  friend bool operator==(const cache_miss&, const cache_miss&) = default;
+};
+
 struct cache_statistics {
   std::size_t blocks = 0;       ///< The sum of the next three.
-  std::size_t used_blocks = 0;  ///< Held by live sequences.
+  std::size_t used_blocks = 0;  ///< Held by live sequences, or by transfers.
   std::size_t idle_blocks = 0;  ///< Cached for reuse, and reclaimed on demand.
   std::size_t free_blocks = 0;
   std::size_t sequences = 0;
 
   // Totals since construction.
-  std::uint64_t prompt_tokens = 0;  ///< Of admitted requests.
-  std::uint64_t cached_tokens = 0;  ///< Those of them that were reused.
+  std::uint64_t requests = 0;        ///< That were admitted.
+  std::uint64_t prompt_tokens = 0;   ///< Of those requests.
+  std::uint64_t cached_tokens = 0;   ///< Those of them that were reused.
+  std::uint64_t written_tokens = 0;  ///< Those that were computed, and then cached.
   std::uint64_t reclaimed_blocks = 0;
+  std::uint64_t expired_blocks = 0;
   std::uint64_t copied_blocks = 0;
   std::uint64_t dropped_blocks = 0;  ///< By budgets.
+  std::uint64_t lost_events = 0;
 
   friend bool operator==(const cache_statistics&, const cache_statistics&) = default;
 };
 
+namespace detail {
+
+/// Throws if the options are wrong.
+[[nodiscard]] inline prompt_ref prompt_of(std::span<const token_id> tokens, const request_options& options) {
+  require(options.time_to_live.count() >= 0, "time_to_live (", options.time_to_live.count(),
+          " ns) must not be negative");
+  require_between("priority", static_cast<int>(options.priority), -1, 1);
+  for (std::int32_t done = 0; const media_range& range : options.media) {
+    require(done <= range.begin && range.begin < range.end, "the media range from ", range.begin, " up to ", range.end,
+            " must not be empty or begin before ", done);
+    require(!range.digest.empty(), "the media range from ", range.begin, " has no digest");
+    done = range.end;
+  }
+  return {{options.salt, options.adapter}, tokens, options.media};
+}
+
+}  // namespace detail
 }  // namespace kvcache

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -9,12 +8,10 @@
 #include <tuple>
 
 #include "kvcache/core/fixed_array.hpp"
+#include "kvcache/prefix/prefix_hash.hpp"
 #include "kvcache/prefix/sibling_order.hpp"
 
 namespace kvcache::detail {
-
-/// Salt and adapter: two strings that are compared one by one, and never joined.
-using scope_ref = std::tuple<std::string_view, std::string_view>;
 
 /// The token sequences that are cached, one node a block. Each scope has a root of its own. A node
 /// lives while it has a child or a holder; a node shorter than a block never has children.
@@ -33,6 +30,11 @@ class prefix_tree {
   [[nodiscard]] node_id parent(node_id node) const noexcept { return nodes_[node].parent; }
   [[nodiscard]] std::span<const token_id> tokens(node_id node) const noexcept { return siblings_.tokens(node); }
 
+  [[nodiscard]] bool has_children(node_id node) const noexcept { return nodes_[node].children != no_node; }
+  [[nodiscard]] std::uint64_t hash(node_id node) const noexcept { return nodes_[node].hash; }
+  [[nodiscard]] node_id root_of(node_id node) const noexcept { return nodes_[node].root; }
+  void allow_media() { siblings_.allow_media(); }
+
   [[nodiscard]] node_id find_root(scope_ref scope) const noexcept {
     const auto root = roots_.find(scope);
     return root == roots_.end() ? no_node : root->second;
@@ -42,13 +44,13 @@ class prefix_tree {
   [[nodiscard]] node_id root(scope_ref scope) {
     if (const node_id found = find_root(scope); found != no_node || room() == 0) return found;
     const auto entry = roots_.emplace(scope, no_node).first;
-    entry->second = make_node(no_node);
+    entry->second = make_node(no_node, hash_of(scope));
     scopes_[entry->second] = &entry->first;
     return entry->second;
   }
 
   /// The child that shares the most leading tokens with `key`, and one equal to it if there is one.
-  [[nodiscard]] match closest_child(node_id node, std::span<const token_id> key) const noexcept {
+  [[nodiscard]] match closest_child(node_id node, const block_key& key) const noexcept {
     const auto [before, after] = siblings_.find(nodes_[node].children, key);
     const match first = compare(before, key);
     const match second = compare(after, key);
@@ -56,9 +58,9 @@ class prefix_tree {
   }
 
   /// Needs room, and no child with the same tokens. Hold the new node at once.
-  [[nodiscard]] node_id add_child(node_id node, std::span<const token_id> key) noexcept {
-    const node_id child = make_node(node);
-    siblings_.insert(nodes_[node].children, child, key);
+  [[nodiscard]] node_id add_child(node_id node, const block_key& key, const media_owner& owner) noexcept {
+    const node_id child = make_node(node, hash_of(hash(node), key));
+    siblings_.insert(nodes_[node].children, child, key, owner);
     return child;
   }
 
@@ -86,6 +88,8 @@ class prefix_tree {
     node_id parent;
     node_id children;  // the top of their treap
     std::int32_t holders;
+    node_id root;
+    std::uint64_t hash;
   };
   using scope_key = std::tuple<std::string, std::string>;
   struct scope_order {
@@ -93,17 +97,19 @@ class prefix_tree {
     bool operator()(const scope_ref& a, const scope_ref& b) const noexcept { return a < b; }
   };
 
-  node_id make_node(node_id above) noexcept {
+  node_id make_node(node_id above, std::uint64_t hash) noexcept {
     const node_id node = free_.take() + 1;
-    nodes_[node] = {.parent = above, .children = no_node, .holders = 0};
+    nodes_[node] = {.parent = above,
+                    .children = no_node,
+                    .holders = 0,
+                    .root = above == no_node ? node : root_of(above),
+                    .hash = hash};
     return node;
   }
 
-  [[nodiscard]] match compare(node_id node, std::span<const token_id> key) const noexcept {
+  [[nodiscard]] match compare(node_id node, const block_key& key) const noexcept {
     if (node == no_node) return {};
-    const auto held = tokens(node);
-    const auto agree = std::mismatch(held.begin(), held.end(), key.begin(), key.end()).first - held.begin();
-    return {node, static_cast<std::int32_t>(agree)};
+    return {node, common_tokens(siblings_.key_of(node), key)};
   }
 
   fixed_array<node_state> nodes_;

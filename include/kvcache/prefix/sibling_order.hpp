@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "kvcache/core/fixed_array.hpp"
-#include "kvcache/core/ids.hpp"
+#include "kvcache/prefix/block_key.hpp"
 
 namespace kvcache::detail {
 
@@ -13,7 +14,7 @@ namespace kvcache::detail {
 using node_id = std::int32_t;
 inline constexpr node_id no_node = 0;
 
-/// Holds each node's tokens and keeps the children of a node sorted by them, as a treap. The child
+/// Holds each node's key and keeps the children of a node sorted by theirs, as a treap. The child
 /// that shares the most tokens with a prompt is then one of the prompt's two neighbours.
 class sibling_order {
  public:
@@ -23,34 +24,45 @@ class sibling_order {
   };
 
   sibling_order(std::int32_t nodes, int block_size)
-      : links_(nodes), tokens_(std::int64_t{nodes} * block_size), block_size_(block_size) {}
+      : words_(std::int64_t{nodes} * (3 + block_size)), stride_(3 + block_size) {}
 
-  [[nodiscard]] std::span<const token_id> tokens(node_id node) const noexcept {
-    return {&tokens_[node * block_size_], static_cast<std::size_t>(links_[node].tokens)};
+  /// Before a key with media is inserted.
+  void allow_media() {
+    if (media_.empty()) media_ = std::vector<held_media>(static_cast<std::size_t>(words_.size() / stride_));
   }
 
-  [[nodiscard]] neighbours find(node_id top, std::span<const token_id> key) const noexcept {
+  [[nodiscard]] std::span<const token_id> tokens(node_id node) const noexcept {
+    return {&words_[node * stride_ + 3], static_cast<std::size_t>(words_[node * stride_ + 2])};
+  }
+  /// Without its position.
+  [[nodiscard]] block_key key_of(node_id node) const noexcept {
+    return {tokens(node),
+            media_.empty() ? std::span<const media_range>() : media_[static_cast<std::size_t>(node)].ranges};
+  }
+
+  [[nodiscard]] neighbours find(node_id top, const block_key& key) const noexcept {
     neighbours found;
     while (top != no_node) {
-      const bool earlier = less(tokens(top), key);
+      const bool earlier = is_before(top, key);
       (earlier ? found.before : found.at_or_after) = top;
-      top = earlier ? links_[top].right : links_[top].left;
+      top = words_[top * stride_ + (earlier ? 1 : 0)];
     }
     return found;
   }
 
-  /// No sibling has the same `key`.
-  void insert(node_id& top, node_id node, std::span<const token_id> key) noexcept {
-    std::copy(key.begin(), key.end(), &tokens_[node * block_size_]);
-    links_[node].tokens = static_cast<std::int32_t>(key.size());
+  /// No sibling has the same `key`, whose media are part of `owner`.
+  void insert(node_id& top, node_id node, const block_key& key, const media_owner& owner) noexcept {
+    words_[node * stride_ + 2] = key.size();
+    std::copy(key.tokens.begin(), key.tokens.end(), &words_[node * stride_ + 3]);
+    if (!key.media.empty()) media_[static_cast<std::size_t>(node)] = {key.media, owner};
     node_id* link = &top;
     while (*link != no_node && priority(*link) > priority(node)) link = &toward(*link, key);
 
     // The node takes this place, and what hung there is split around it.
-    node_id* left = &links_[node].left;
-    node_id* right = &links_[node].right;
+    node_id* left = &left_of(node);
+    node_id* right = &right_of(node);
     for (node_id rest = *link; rest != no_node;) {
-      node_id*& side = less(tokens(rest), key) ? left : right;
+      node_id*& side = is_before(rest, key) ? left : right;
       *side = rest;
       side = &toward(rest, key);
       rest = *side;
@@ -61,30 +73,36 @@ class sibling_order {
 
   void erase(node_id& top, node_id node) noexcept {
     node_id* link = &top;
-    while (*link != node) link = &toward(*link, tokens(node));
+    while (*link != node) link = &toward(*link, key_of(node));
+    if (!media_.empty()) media_[static_cast<std::size_t>(node)] = {};
 
     // Its two subtrees are zipped together in its place.
-    node_id left = links_[node].left;
-    node_id right = links_[node].right;
+    node_id left = left_of(node);
+    node_id right = right_of(node);
     while (left != no_node && right != no_node) {
       const bool left_rises = priority(left) > priority(right);
       node_id& risen = left_rises ? left : right;
       *link = risen;
-      link = left_rises ? &links_[risen].right : &links_[risen].left;
+      link = left_rises ? &right_of(risen) : &left_of(risen);
       risen = *link;
     }
     *link = left != no_node ? left : right;
   }
 
  private:
-  struct links {
-    node_id left;
-    node_id right;
-    std::int32_t tokens;
+  struct held_media {
+    std::span<const media_range> ranges;
+    media_owner owner;
   };
 
-  static bool less(std::span<const token_id> a, std::span<const token_id> b) noexcept {
-    return std::lexicographical_compare(a.begin(), a.end(), b.begin(), b.end());
+  [[nodiscard]] node_id& left_of(node_id node) noexcept { return words_[node * stride_]; }
+  [[nodiscard]] node_id& right_of(node_id node) noexcept { return words_[node * stride_ + 1]; }
+
+  [[nodiscard]] bool is_before(node_id node, const block_key& key) const noexcept {
+    const auto own = tokens(node);
+    const auto [a, b] = std::mismatch(own.begin(), own.end(), key.tokens.begin(), key.tokens.end());
+    if (b != key.tokens.end()) return a == own.end() || *a < *b;
+    return a == own.end() && !key.media.empty() && detail::is_before(key_of(node).media, key.media);
   }
 
   /// A scramble of the node's number: tokens have no say in it, so no prompt order unbalances it.
@@ -94,13 +112,14 @@ class sibling_order {
     return bits * 0xD6E8'FEB8'6659'FD93U;
   }
 
-  node_id& toward(node_id node, std::span<const token_id> key) noexcept {
-    return less(tokens(node), key) ? links_[node].right : links_[node].left;
+  node_id& toward(node_id node, const block_key& key) noexcept {
+    return is_before(node, key) ? right_of(node) : left_of(node);
   }
 
-  fixed_array<links> links_;
-  fixed_array<token_id> tokens_;  // [node][block_size]
-  std::int64_t block_size_;
+  // [node][left, right, size and then tokens]: together, because a search reads them together.
+  fixed_array<std::int32_t> words_;
+  std::int64_t stride_;
+  std::vector<held_media> media_;  // [node], or empty until a request has media
 };
 
 }  // namespace kvcache::detail

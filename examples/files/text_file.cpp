@@ -1,14 +1,16 @@
-#include "quality/text_file.hpp"
+#include "files/text_file.hpp"
 
 #include <iconv.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <memory>
 #include <stdexcept>
 
-namespace quality {
+namespace files {
 namespace {
 
 /// A character that is cut off at the end is dropped.
@@ -31,14 +33,18 @@ std::string to_utf8(std::string bytes, const std::string& path) {
   return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
 }
 
-}  // namespace
-
-std::string read_text(const std::string& path, std::size_t most_bytes) {
+std::string read_bytes(const std::string& path, std::size_t most_bytes) {
   std::ifstream file(path, std::ios::binary);
   std::string bytes;
-  for (char byte = 0; bytes.size() < most_bytes && file.get(byte);) bytes += byte;
+  for (std::string part(1 << 16, '\0'); bytes.size() < most_bytes && file;) {
+    file.read(part.data(), static_cast<std::streamsize>(std::min(part.size(), most_bytes - bytes.size())));
+    bytes.append(part, 0, static_cast<std::size_t>(file.gcount()));
+  }
   if (!file.is_open() || file.bad()) throw std::runtime_error("cannot read " + path + ": " + std::strerror(errno));
+  return bytes;
+}
 
+std::string as_text(std::string bytes, const std::string& path) {
   std::string text;
   char previous = 0;
   for (const char byte : to_utf8(std::move(bytes), path)) {
@@ -48,4 +54,23 @@ std::string read_text(const std::string& path, std::size_t most_bytes) {
   return text;
 }
 
-}  // namespace quality
+}  // namespace
+
+std::string read_text(const std::string& path, std::size_t most_bytes) {
+  return as_text(read_bytes(path, most_bytes), path);
+}
+
+std::string read_whole_text(const std::string& path, std::size_t most_mib) {
+  const std::size_t most_bytes = most_mib << 20U;
+  const auto refuse_over = [&](std::uintmax_t bytes) {
+    if (bytes > most_bytes)
+      throw std::runtime_error(path + " is over the limit of " + std::to_string(most_mib) + " MiB");
+  };
+  std::error_code is_stream;
+  if (const std::uintmax_t size = std::filesystem::file_size(path, is_stream); !is_stream) refuse_over(size);
+  const std::string bytes = read_bytes(path, most_bytes + 1);
+  refuse_over(bytes.size());
+  return as_text(bytes, path);
+}
+
+}  // namespace files

@@ -3,10 +3,13 @@
 #include <cstddef>
 #include <string>
 
-namespace quality {
+namespace files {
 
 /// About the first `most_bytes` of a file in UTF-8, or in UTF-16 with a byte-order mark, as UTF-8 with
 /// line feeds and no mark.
 [[nodiscard]] std::string read_text(const std::string& path, std::size_t most_bytes);
 
-}  // namespace quality
+/// The same, but it refuses a longer file.
+[[nodiscard]] std::string read_whole_text(const std::string& path, std::size_t most_mib);
+
+}  // namespace files

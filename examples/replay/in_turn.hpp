@@ -1,0 +1,24 @@
+#pragma once
+
+// Replays a trace one request at a time, keeping only the full blocks of prompts.
+
+#include <cstddef>
+#include <string>
+
+#include "replay/trace.hpp"
+
+namespace replay {
+
+struct pool_choice {
+  std::string eviction;  ///< A reclaim order, or `optimum`.
+  std::size_t blocks;
+  int block_size = id_tokens;
+};
+
+/// Reused prompt tokens ÷ all prompt tokens. Of a request that is larger than the pool, only the start is run.
+[[nodiscard]] double hit_rate(const trace& requests, const pool_choice& pool);
+
+/// The fewest blocks, to 1%, with which `lru` reaches a hit rate.
+[[nodiscard]] std::size_t blocks_for_lru(const trace& requests, pool_choice pool, double wanted);
+
+}  // namespace replay

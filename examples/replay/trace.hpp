@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <kvcache/core/ids.hpp>
+#include <string>
+#include <vector>
+
+namespace replay {
+
+/// The tokens that one of a trace's ids stands for.
+inline constexpr int id_tokens = 512;
+
+struct request {
+  double arrival_ms = 0;
+  int input_length = 0;
+  int output_length = 0;
+  /// One for each full run of `id_tokens`. They count up from 0, and are equal only if the whole prefix is.
+  std::vector<std::int32_t> ids;
+
+  /// A prompt with the same prefixes, and then an answer. No token after the last id is ever in another's prefix.
+  [[nodiscard]] std::vector<kvcache::token_id> tokens() const;
+  [[nodiscard]] std::size_t cacheable_tokens() const { return ids.size() * id_tokens; }
+};
+
+using trace = std::vector<request>;
+
+/// Reads Mooncake's JSON lines. Throws with the number of a bad line.
+[[nodiscard]] trace read_trace(const std::string& path);
+
+inline const std::vector<std::string> workload_names{"chat", "agents", "documents", "scan", "shifting", "h200"};
+
+/// The same on every machine, for one seed.
+[[nodiscard]] trace generate(const std::string& workload, std::uint32_t seed);
+
+}  // namespace replay

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "kvcache/core/ids.hpp"
+
+namespace kvcache {
+
+/// Says what is behind some placeholder tokens, such as an image: the positions `begin` up to `end`.
+struct media_range {
+  std::int32_t begin = 0;
+  std::int32_t end = 0;
+  std::string_view digest{};  ///< Any bytes that are equal only for equal media.
+
+  friend bool operator==(const media_range&, const media_range&) = default;
+};
+
+namespace detail {
+
+/// Salt and adapter: two strings that are compared one by one, and never joined.
+using scope_ref = std::tuple<std::string_view, std::string_view>;
+
+/// A copy of a request's media, which the blocks that it stored share.
+struct owned_media {
+  std::string digests;
+  std::vector<media_range> ranges;
+};
+using media_owner = std::shared_ptr<const owned_media>;
+
+[[nodiscard]] inline media_owner own(std::span<const media_range> media) {
+  if (media.empty()) return {};
+  const auto copy = std::make_shared<owned_media>();
+  for (const media_range& range : media) copy->digests += range.digest;
+  copy->ranges = std::vector<media_range>(media.begin(), media.end());
+  for (const char* next = copy->digests.data(); media_range& range : copy->ranges) {
+    range.digest = {next, range.digest.size()};
+    next += range.digest.size();
+  }
+  return copy;
+}
+
+/// What tells a block from the others that follow the same prefix: its tokens, and the media that begin in it.
+struct block_key {
+  std::span<const token_id> tokens;
+  std::span<const media_range> media;
+  std::int32_t position = 0;
+
+  /// Takes what it needs of a sequence's `media`.
+  [[nodiscard]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
+                                    std::span<const media_range> media) noexcept {
+    const auto from = [&](std::int64_t first) {
+      return std::partition_point(media.begin(), media.end(),
+                                  [&](const media_range& range) { return range.begin < first; });
+    };
+    return {tokens, {from(position), from(position + std::ssize(tokens))}, position};
+  }
+
+  [[nodiscard]] std::int32_t size() const noexcept { return static_cast<std::int32_t>(tokens.size()); }
+};
+
+/// How many leading tokens two keys at one position have in common.
+[[nodiscard]] inline std::int32_t common_tokens(const block_key& a, const block_key& b) noexcept {
+  auto count =
+      std::mismatch(a.tokens.begin(), a.tokens.end(), b.tokens.begin(), b.tokens.end()).first - a.tokens.begin();
+  const auto [of_a, of_b] = std::mismatch(a.media.begin(), a.media.end(), b.media.begin(), b.media.end());
+  if (of_a != a.media.end()) count = std::min<std::ptrdiff_t>(count, of_a->begin - b.position);
+  if (of_b != b.media.end()) count = std::min<std::ptrdiff_t>(count, of_b->begin - b.position);
+  return static_cast<std::int32_t>(count);
+}
+
+[[nodiscard, gnu::noinline]] inline bool is_before(std::span<const media_range> a,
+                                                   std::span<const media_range> b) noexcept {
+  const auto [x, y] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
+  if (x == a.end() || y == b.end()) return y != b.end();
+  if (x->begin != y->begin) return x->begin < y->begin;
+  return x->end != y->end ? x->end < y->end : x->digest < y->digest;
+}
+
+/// A prompt, and all else that its keys and values depend on.
+struct prompt_ref {
+  scope_ref scope;
+  std::span<const token_id> tokens;
+  std::span<const media_range> media;
+
+  /// Short or empty at the prompt's end.
+  [[nodiscard]] block_key block_at(std::int32_t position, std::int32_t block_size) const noexcept {
+    const auto rest = tokens.subspan(std::min(tokens.size(), static_cast<std::size_t>(position)));
+    return block_key::at(position, rest.first(std::min(rest.size(), static_cast<std::size_t>(block_size))), media);
+  }
+};
+
+}  // namespace detail
+}  // namespace kvcache

@@ -1,0 +1,132 @@
+"""kvcache-replay, against a plain simulator, and the claims about `adaptive`."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from xml.etree import ElementTree
+
+PROGRAM = sys.argv.pop(1)
+REAL_TRACE = Path(__file__).resolve().parents[3] / "shared/data/traces/conversation_trace.jsonl"
+
+
+def run(*arguments):
+    return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False)
+
+
+def lines(*arguments):
+    result = run(*arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def rates(*arguments):
+    return [line["hit_rate"] for line in lines(*arguments)]
+
+
+def small_trace():
+    dice, talks, fresh = random.Random(1), [], iter(range(1, 10**6))
+    for time in range(600):
+        ids = [*dice.choice([[0], *talks[-30:]])[:20], *(next(fresh) for _ in range(dice.randint(0, 4)))]
+        talks.append(ids)
+        length = 512 * len(ids) + dice.randint(1, 200)
+        yield {"timestamp": 90 * time, "input_length": length, "output_length": 9, "hash_ids": [*ids, next(fresh)]}
+
+
+def simulate(requests, capacity, policy):
+    """Evicts the least leaf, by looking at all of them."""
+    cached, hits = {}, 0
+    prompts = [request["hash_ids"][:-1] for request in requests]
+    for now, ids in enumerate(prompts):
+        hits += sum(each in cached for each in ids)
+        for parent, each in zip([None, *ids], ids, strict=False):
+            block = cached.setdefault(each, {"parent": parent, "fifo": now, "uses": 0})
+            block |= {"lru": now, "lfu": (block["uses"], now), "uses": block["uses"] + 1}
+            block["optimum"] = -next((t for t in range(now + 1, len(prompts)) if each in prompts[t]), 10**9)
+        while len(cached) > capacity:
+            leaves = cached.keys() - {block["parent"] for block in cached.values()} - set(ids)
+            del cached[min(leaves, key=lambda each: cached[each][policy])]
+    return 512 * hits / sum(request["input_length"] for request in requests)
+
+
+class Replay(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.file = Path(folder.name) / "trace.jsonl"
+        self.requests = list(small_trace())
+        self.text = "".join(json.dumps(request) + "\n" for request in self.requests)
+        self.file.write_text(self.text, encoding="utf-8")
+
+    def test_hit_rates_equal_a_plain_simulation(self):
+        for policy in ("lru", "fifo", "lfu", "optimum"):
+            # The manager needs one block more, for the end of the request.
+            (found,) = rates(self.file, "--eviction", policy, "--capacity-blocks", 40 + (policy != "optimum"))
+            self.assertAlmostEqual(found, simulate(self.requests, 40, policy), msg=policy)
+
+    def test_files_read_the_same_however_they_were_saved(self):
+        expected = lines(self.file, "--capacity-blocks", 40)
+        extra = self.text.replace("{", '{"user": {"a": 1}, ').replace("\n", "\r\n \r\n").replace(": 9,", ": 9.0,")
+        for data in (extra.encode("utf-8-sig"), self.text.rstrip().encode("utf-16")):
+            self.file.write_bytes(data)
+            self.assertEqual(lines(self.file, "--capacity-blocks", 40), expected)
+
+    def test_a_bad_line_is_named(self):
+        good = self.requests[0]
+        for line, cause in (
+            ('{"timestamp": 0', "not one JSON object"),
+            ('{"timestamp": 0}', "input_length is missing"),
+            (json.dumps(good | {"output_length": -1}), "output_length (-1)"),
+            (json.dumps(good | {"input_length": 10**12}), "from 0 to 16777216"),
+            (json.dumps(good | {"input_length": 99999}), "one for each 512 of the 99999"),
+        ):
+            self.file.write_text(f"{json.dumps(good)}\n\n{line}\n", encoding="utf-8")
+            result = run(self.file)
+            self.assertEqual((result.returncode, result.stdout), (1, ""))
+            self.assertIn("line 3: ", result.stderr)
+            self.assertIn(cause, result.stderr)
+
+    def test_the_table_the_plot_and_the_pool_that_matches(self):
+        plot = self.file.with_suffix(".svg")
+        table = run(self.file, "--capacity-blocks", "3,40", "--plot", plot).stdout
+        self.assertRegex(table, r"blocks +fifo +lru +lfu +adaptive +optimum\n +3( +0\.\d{4}){5}\n")
+        self.assertEqual(len(ElementTree.parse(plot).findall("{*}polyline")), 5)
+        (line,) = lines(self.file, "--capacity-blocks", 40, "--eviction", "lfu", "--match-lru")
+        fewer, enough = rates(self.file, "--eviction", "lru", "--capacity-blocks", line["lru_blocks"] - 1, line["lru_blocks"])
+        self.assertTrue(fewer < line["hit_rate"] <= enough)
+
+    def test_one_timed_request_costs_what_the_model_says(self):
+        self.file.write_text('{"timestamp": 5, "input_length": 1000, "output_length": 3, "hash_ids": [1, 2]}')
+        (line,) = lines(self.file, "--timed", "--gpus", 1, "--eviction", "lru", "--capacity-blocks", 9)
+        prefill = 1000 * (140e9 + 500 * 4 * 128 * 64 * 80) / 5e14
+        self.assertAlmostEqual(line["ttft_p99_ms"], 1e3 * prefill)
+        self.assertAlmostEqual(line["tokens_per_s"], 3 / (prefill + (2 * 70e9 + 2003 * 327_680) / 3.8e12))
+        self.assertIn("raise --capacity-blocks", run(self.file, "--timed", "--capacity-blocks", 1).stderr)
+
+    def test_paging_wastes_little_and_serves_more_at_once(self):
+        paged, reserved = lines("--workload", "h200")
+        self.assertLess(paged["wasted_share"], 0.04)
+        self.assertGreater(paged["concurrency"], 2 * reserved["concurrency"])
+        self.assertGreater(paged["preemptions"], 0)
+
+
+class Adaptive(unittest.TestCase):
+    def test_it_is_never_far_under_lru(self):
+        for workload in ("chat", "agents", "documents", "scan", "shifting"):
+            found = rates("--workload", workload, "--eviction", "lru,adaptive", "--capacity-blocks", "1000,8000")
+            for lru, adaptive in zip(found[::2], found[1::2], strict=True):
+                self.assertGreaterEqual(adaptive, 0.98 * lru, workload)
+
+    @unittest.skipUnless(REAL_TRACE.exists(), "the Mooncake trace is not here")
+    def test_it_is_far_above_lru_on_real_traffic_and_repeats_itself(self):
+        lru, adaptive, again = rates(REAL_TRACE, "--eviction", "lru,adaptive,adaptive", "--capacity-blocks", 2000)
+        self.assertAlmostEqual(lru, 0.0564, delta=0.002)
+        self.assertGreater(adaptive, 1.5 * lru)
+        self.assertEqual(adaptive, again)
+
+
+if __name__ == "__main__":
+    unittest.main()
