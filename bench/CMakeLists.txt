@@ -8,6 +8,9 @@ target_link_libraries(bench_attention PRIVATE workloads benchmark::benchmark)
 add_executable(bench_manager manager.cpp)
 target_link_libraries(bench_manager PRIVATE kvcache::kvcache benchmark::benchmark)
 
+add_executable(bench_tiers tiers.cpp)
+target_link_libraries(bench_tiers PRIVATE kvcache::remote benchmark::benchmark)
+
 # What peers/compare.py loads.
 add_library(contender_kvcache MODULE peers/kvcache.cpp)
 target_include_directories(contender_kvcache PRIVATE .)

@@ -55,7 +55,7 @@ class full_pool {
     while (manager_.statistics().reclaimed_blocks < blocks) {
       const sequence_id id = manager_.admit(prompt_of(prompts_++)).value().id;
       manager_.prepare();
-      manager_.commit(id, prompt_);
+      manager_.commit(id, std::span(prompt_).subspan(manager_.length(id)));
       manager_.release(id);
     }
   }

@@ -31,6 +31,13 @@ if(KVCACHE_BUILD_EXAMPLES OR KVCACHE_BUILD_TESTS)
   kvcache_find_plain(pcre2 pcre2.h pcre2-8 pcre2=10.44)
 endif()
 
+kvcache_add_tier_targets(remote)
+list(TRANSFORM kvcache_missing REPLACE "^(crypto|ssl)$" openssl=3)
+list(TRANSFORM kvcache_missing REPLACE xxhash xxhash=0.8.3)
+list(TRANSFORM kvcache_missing REPLACE hiredis libhiredis=1.3.0)
+list(REMOVE_DUPLICATES kvcache_missing)
+list(APPEND missing_packages ${kvcache_missing})
+
 # These builds are old enough to link against the libstdc++ of g++ 12.
 if(KVCACHE_BUILD_TESTS)
   kvcache_find(Catch2 3 catch2=3.5.4)

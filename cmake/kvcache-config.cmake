@@ -6,12 +6,18 @@ if(TARGET kvcache::cuda)
   kvcache_require_cuda_20(kvcache::cuda)
 endif()
 
+include("${CMAKE_CURRENT_LIST_DIR}/tier-dependencies.cmake")
+kvcache_add_tier_targets("${kvcache_FIND_COMPONENTS}")
+
 foreach(kvcache_component IN LISTS kvcache_FIND_COMPONENTS)
   if(TARGET kvcache::${kvcache_component})
     set(kvcache_${kvcache_component}_FOUND TRUE)
+  elseif(kvcache_FIND_REQUIRED_${kvcache_component} AND kvcache_component MATCHES "^(tiers|remote)$")
+    set(kvcache_FOUND FALSE)
+    set(kvcache_NOT_FOUND_MESSAGE "kvcache's component '${kvcache_component}' needs libraries that were not found: ${kvcache_missing}")
   elseif(kvcache_FIND_REQUIRED_${kvcache_component})
     set(kvcache_FOUND FALSE)
-    set(kvcache_NOT_FOUND_MESSAGE "This kvcache has no component '${kvcache_component}'. The one optional component is cuda: \
+    set(kvcache_NOT_FOUND_MESSAGE "This kvcache has no component '${kvcache_component}'. There are tiers, remote and cuda, which takes \
 KVCACHE_WITH_CUDA in CMake, with_cuda in Conan, and the feature cuda in vcpkg.")
   endif()
 endforeach()

@@ -26,9 +26,15 @@ add_executable(kvcache-replay replay/in_turn.cpp replay/main.cpp replay/output.c
   replay/workloads.cpp)
 target_link_libraries(kvcache-replay PRIVATE files kvcache::kvcache CLI11::CLI11 nlohmann_json::nlohmann_json)
 
+add_executable(kvcache-size size/attention_layers.cpp size/config_fields.cpp size/families.cpp size/layer_kinds.cpp
+  size/main.cpp size/quantities.cpp)
+target_link_libraries(kvcache-size PRIVATE files kvcache::kvcache CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_compile_options(kvcache-size PRIVATE -O0) # it runs for a millisecond, and builds in half the time
+
 # All of kvcache-decode but its CUDA back end.
-add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp)
-target_link_libraries(decode PUBLIC policies)
+add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp
+  decode/stores.cpp)
+target_link_libraries(decode PUBLIC policies kvcache::remote)
 
 add_executable(kvcache-decode decode/$<IF:$<BOOL:${KVCACHE_BUILD_CUDA}>,on_cuda.cu,without_cuda.cpp>)
 target_link_libraries(kvcache-decode PRIVATE decode)

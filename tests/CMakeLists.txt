@@ -25,7 +25,7 @@ add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernel
 target_link_libraries(kernel_cases PUBLIC test_settings)
 
 add_executable(test_manager
-  conformance/policies.cpp core/numbers.cpp core/shapes.cpp eviction/orders.cpp
+  conformance/policies.cpp core/numbers.cpp core/shapes.cpp core/sizing.cpp eviction/orders.cpp
   manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/prompt_caching.cpp
   manager/random_operations.cpp storage/formats.cpp)
 target_include_directories(test_manager PRIVATE ../examples)
@@ -44,7 +44,7 @@ target_link_libraries(test_docs PRIVATE test_settings)
 
 add_custom_target(tests)
 add_dependencies(tests test_manager test_cpu test_endurance test_docs kvcache-decode kvcache-quality kvcache-quickstart
-  kvcache-replay)
+  kvcache-replay kvcache-size)
 
 # Registers each test case of a Catch2 program with CTest.
 include(Catch)
@@ -73,12 +73,14 @@ kvcache_add_script(slow "Conan consumers" project/test_consumers.py Conan)
 kvcache_add_script(slow "vcpkg consumers" project/test_consumers.py Vcpkg)
 kvcache_add_script(project "layering and code samples" project/test_structure.py)
 kvcache_add_script(tools "kvcache-replay" tools/test_replay.py $<TARGET_FILE:kvcache-replay>)
+kvcache_add_script(tools "kvcache-size" tools/test_size.py $<TARGET_FILE:kvcache-size>)
 kvcache_add_script(decode "small random models" decode/test_tiny_models.py)
 kvcache_add_script(decode "kvcache-quality" decode/test_quality.py $<TARGET_FILE:kvcache-quality>)
 kvcache_add_script(decode "fetching by name" decode/test_hub.py)
 kvcache_add_script(decode "the real model" decode/test_real_model.py)
 set_tests_properties("decode/the real model" PROPERTIES RUN_SERIAL ON)
 
+add_subdirectory(tier)
 add_subdirectory(emulator)
 add_subdirectory(cuda)
 

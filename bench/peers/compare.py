@@ -69,7 +69,10 @@ def compare(shape: Shape, ours: Kvcache, peers: list[Ggml | Pytorch], rounds: in
         check(each, problem)
         each.close()
 
-    best = {name: median(times[name]) for name in (min((x.name for x in team), key=lambda x: median(times[x])) for team in teams)}
+    best = {
+        name: median(times[name])
+        for name in (min((x.name for x in team), key=lambda x: median(times[x])) for team in teams)
+    }
     rival = times[min(best, key=best.__getitem__)]
 
     def figures(each: Contender) -> dict[str, float]:
@@ -90,10 +93,16 @@ def compare(shape: Shape, ours: Kvcache, peers: list[Ggml | Pytorch], rounds: in
 
 
 def print_tables(results: dict[str, Any]) -> None:
-    print("\n| shape | GB/s | GFLOP/s | ggml's best, ms | PyTorch's best, ms | kvcache f16, ms |\n|---" + "|---:" * 5 + "|")
+    print(
+        "\n| shape | GB/s | GFLOP/s | ggml's best, ms | PyTorch's best, ms | kvcache f16, ms |\n|---"
+        + "|---:" * 5
+        + "|"
+    )
     for name, result in results.items():
         peers = " | ".join(f"{ms:.3g} ({way.split(' ', 1)[1]})" for way, ms in result["peers"].items())
-        print(f"| {name} | {result['GB/s']:.0f} | {result['GFLOP/s']:.0f} | {peers} | {result['kvcache']['f16']['ms']:.3g} |")
+        print(
+            f"| {name} | {result['GB/s']:.0f} | {result['GFLOP/s']:.0f} | {peers} | {result['kvcache']['f16']['ms']:.3g} |"
+        )
     print(f"\n| speed-up (share of the roofline) | {' | '.join(FORMATS)} |\n|---" + "|---:" * len(FORMATS) + "|")
     for name, result in results.items():
         cells = " | ".join(f"{x['speedup']:.2f}x ({x['roofline']:.2f})" for x in result["kvcache"].values())

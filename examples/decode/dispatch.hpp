@@ -7,13 +7,14 @@
 
 #include "decode/engine.hpp"
 #include "decode/job.hpp"
+#include "decode/stores.hpp"
 #include "policies/by_name.hpp"
 
 namespace decode {
 
 template <class Storage, class Eviction, class Attention>
 void run_with(const job& work, Attention& attention, Eviction eviction) {
-  const auto pool_bytes = static_cast<std::size_t>(work.chosen.pool_mib * (1U << 20U));
+  const auto pool_bytes = bytes_of(work.chosen.pool_mib);
   const kvcache::sequence_limits limits{.sequences = static_cast<int>(std::min<std::size_t>(work.requests.size(), 256)),
                                         .rewind = 0};
   kvcache::cache<Storage, Eviction, typename Attention::backend> cache(
@@ -22,6 +23,12 @@ void run_with(const job& work, Attention& attention, Eviction eviction) {
        .block_size = work.chosen.eviction.block_size_for(work.chosen.storage, work.chosen.backend == "cpu"),
        .limits = limits},
       std::move(eviction));
+
+  std::optional<kvcache::tiers> tiers;
+  if (work.chosen.has_tiers()) {
+    tiers.emplace(cache, kvcache::tiers_config{.identity = {work.identity}});
+    add_stores(*tiers, work.chosen, Attention::host_memory(bytes_of(work.chosen.host_mib)));
+  }
 
   for (request& next : work.requests) {
     if (!cache.fits(next.prompt_size, work.chosen.chunk)) {
@@ -32,11 +39,13 @@ void run_with(const job& work, Attention& attention, Eviction eviction) {
     }
     next.arrival = request::clock::now();
   }
-  for (engine loop(cache, attention, work.model, work.chosen, work.requests); !loop.is_done();) {
+  for (engine loop(cache, tiers ? &*tiers : nullptr, attention, work.model, work.chosen, work.requests);
+       !loop.is_done();) {
     loop.step();
     work.output.update();
   }
-  work.output.finish(cache.statistics());
+  if (tiers) tiers->wait();
+  work.output.finish(cache.statistics(), tiers ? tiers->statistics() : std::vector<kvcache::tier_statistics>());
 }
 
 /// Answers the requests with the cache type that the options name.

@@ -1,11 +1,14 @@
 #pragma once
 
-// The loop that drives a cache: continuous batching, chunked prefill and preemption.
+// The loop that drives a cache: continuous batching, chunked prefill, preemption and tiers.
 
 #include <algorithm>
 #include <deque>
 #include <kvcache/kvcache.hpp>
+#include <kvcache/tier/tiers.hpp>
+#include <optional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "decode/request.hpp"
@@ -16,16 +19,19 @@ namespace decode {
 template <class Cache, class Attention>
 class engine {
  public:
-  /// Each request's prompt must fit the cache. `attention` calls `write` and `attend`.
-  engine(Cache& cache, Attention& attention, llm::llama& model, const options& chosen, std::span<request> requests)
-      : cache_(cache), attention_(attention), model_(model), options_(chosen) {
+  /// Each request's prompt must fit the cache. `attention` calls `write` and `attend`. `tiers` may be null.
+  engine(Cache& cache, kvcache::tiers* tiers, Attention& attention, llm::llama& model, const options& chosen,
+         std::span<request> requests)
+      : cache_(cache), tiers_(tiers), attention_(attention), model_(model), options_(chosen) {
     for (request& next : requests) waiting_.push_back(&next);
   }
 
   [[nodiscard]] bool is_done() const { return waiting_.empty() && running_.empty(); }
 
   void step() {
+    if (tiers_ != nullptr) tiers_->poll();
     schedule();
+    if (running_.empty()) return std::this_thread::sleep_for(std::chrono::microseconds(200));  // for a transfer
     forward();
     sample();
   }
@@ -53,7 +59,10 @@ class engine {
     if (!may_admit) return;
 
     request& next = *waiting_.front();
-    if (const auto admitted = cache_.admit(next.tokens, {.chunk = options_.chunk})) {
+    if (!is_fetched(next)) return;
+    if (const auto admitted = cache_.admit(next.tokens, {.do_not_cache = options_.no_cache, .chunk = options_.chunk})) {
+      if (load_) next.loaded_tokens += load_->loaded_tokens();
+      load_.reset();
       next.sequence = admitted->id;
       if (!next.cache_read_tokens) next.cache_read_tokens = admitted->cached_tokens;
       running_.push_back(&next);
@@ -61,9 +70,22 @@ class engine {
     }
   }
 
+  /// The running requests go on while the tiers bring the next one's prefix.
+  bool is_fetched(const request& next) {
+    if (tiers_ != nullptr && !load_) load_ = tiers_->fetch(next.tokens);
+    return !load_ || load_->is_done();
+  }
+
+  void release(const request& ended) {
+    const std::size_t length = cache_.length(ended.sequence);
+    cache_.release(ended.sequence);
+    if (tiers_ != nullptr) tiers_->store(std::span(ended.tokens).first(length));
+  }
+
   /// Its blocks stay cached, so it later resumes from as many of them as were not reclaimed.
   void preempt_youngest() {
-    cache_.release(running_.back()->sequence);
+    release(*running_.back());
+    load_.reset();
     ++running_.back()->preemptions;
     waiting_.push_front(running_.back());
     running_.pop_back();
@@ -101,12 +123,16 @@ class engine {
       next->extend(logits.first(model_.config().vocabulary), options_, model_.config());
       logits = logits.subspan(model_.config().vocabulary);
       if (!next->is_done() && !cache_.fits(next->tokens.size(), options_.chunk)) next->finish_reason = "pool_full";
-      if (next->is_done()) cache_.release(next->sequence);
+      if (!next->is_done() && !options_.no_cache) continue;
+      release(*next);
+      std::erase(running_, next);
+      if (!next->is_done()) waiting_.push_front(next);
     }
-    std::erase_if(running_, [](const request* fed) { return fed->is_done(); });
   }
 
   Cache& cache_;
+  kvcache::tiers* tiers_;
+  std::optional<kvcache::prefix_load> load_;  // for the first that waits
   Attention& attention_;
   llm::llama& model_;
   const options& options_;

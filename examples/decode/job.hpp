@@ -16,6 +16,7 @@ struct job {
   kvcache::cpu_context& cpu;
   std::span<request> requests;
   report& output;
+  std::string identity{};  ///< Of the model, if there are tiers.
 };
 
 /// Answers the requests, with the cache type that the options name.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "decode/job.hpp"
+#include "decode/stores.hpp"
 #include "llm/chat_template.hpp"
 
 namespace decode {
@@ -30,6 +31,27 @@ std::vector<request> make_requests(const options& chosen, const llm::model_files
   return requests;
 }
 
+/// Answers one prompt, repeated to each length, in each format.
+void sweep(options chosen, const request& first, std::size_t longest_context, const auto& answer) {
+  for (const std::size_t length : chosen.sweep) {
+    if (!chosen.eviction.streams() && length + chosen.max_tokens > longest_context) {
+      throw std::runtime_error("--sweep " + std::to_string(length) + " and --max-tokens " +
+                               std::to_string(chosen.max_tokens) + " do not fit the model's context of " +
+                               std::to_string(longest_context));
+    }
+  }
+  if (!chosen.json) std::cout << " context   storage  first token, ms  tokens/s\n";
+  chosen.ignore_eos = true;
+  for (const std::size_t length : chosen.sweep) {
+    for (const std::string& storage : chosen.swept_storage) {
+      request repeated{.tokens = {}, .prompt_size = length, .random = first.random};
+      for (std::size_t at = 0; at < length; ++at) repeated.tokens.push_back(first.tokens[at % first.prompt_size]);
+      chosen.storage = storage;
+      answer(chosen, {&repeated, 1});
+    }
+  }
+}
+
 void run(const options& chosen) {
   const bool on_cuda = chosen.backend == "cuda";
   if (on_cuda) require_cuda();
@@ -41,9 +63,12 @@ void run(const options& chosen) {
 
   kvcache::cpu_context cpu(chosen.threads);
   llm::llama model(files, config, cpu, llm::rounding::same_in_any_batch);
-  report output(chosen, tokenizer, requests);
-  const job work{.chosen = chosen, .model = model, .cpu = cpu, .requests = requests, .output = output};
-  on_cuda ? run_on_cuda(work) : run_on_cpu(work);
+  const auto answer = [&](const options& with, std::span<request> asked) {
+    report output(with, tokenizer, asked);
+    const job work{with, model, cpu, asked, output, with.has_tiers() ? identity_of(files) : ""};
+    on_cuda ? run_on_cuda(work) : run_on_cpu(work);
+  };
+  chosen.sweep.empty() ? answer(chosen, requests) : sweep(chosen, requests.front(), config.longest_context, answer);
 }
 
 }  // namespace

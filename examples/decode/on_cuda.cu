@@ -1,4 +1,5 @@
 #include <kvcache/cuda.cuh>
+#include <kvcache/tier/cuda.cuh>
 #include <memory>
 
 #include "decode/dispatch.hpp"
@@ -42,6 +43,8 @@ class cuda_attention {
   using backend = kvcache::cuda_backend;
 
   kvcache::batch_view prepare(auto& cache) { return cache.prepare(gpu_.stream()); }
+
+  static std::shared_ptr<std::byte> host_memory(std::size_t bytes) { return kvcache::pinned_bytes(bytes); }
 
   /// After the last layer. An engine waits here anyway, for its logits.
   void finish(auto& cache) {

@@ -33,8 +33,29 @@ options parse_options(int argc, char** argv) {
   app.add_option("--pool-mib", chosen.pool_mib, "The size of the cache")->check(CLI::Range(0.001, 1e7));
   app.add_option("--chunk", chosen.chunk, "Prompt tokens that one step reads")->check(counts);
   app.add_option("--threads", chosen.threads, "0 is one for each CPU")->check(CLI::Range(0, 1024));
+  auto* no_cache = app.add_flag("--no-cache", chosen.no_cache,
+                                "Compute all tokens again at every step, to see what the cache saves");
+  auto* sweep =
+      app.add_option("--sweep", chosen.sweep, "Repeat the first prompt to these lengths, and print a table of speeds")
+          ->delimiter(',')
+          ->check(counts);
+
+  auto* folder =
+      app.add_option("--cache-dir", chosen.cache_dir, "Keep prefixes in this folder too")->type_name("FOLDER");
+  app.add_option("--disk-mib", chosen.disk_mib, "The folder's limit")->check(CLI::Range(0.01, 1e9))->needs(folder);
+  for (CLI::Option* tier :
+       {folder,
+        app.add_option("--host-mib", chosen.host_mib, "Keep prefixes in this much host memory too")
+            ->check(CLI::Range(0.0, 1e7)),
+        app.add_option("--remote", chosen.remote, "Keep prefixes in a Valkey or Redis server too")->type_name("URL")}) {
+    tier->excludes(no_cache)->excludes(sweep);
+  }
   app.add_flag("--json", chosen.json, "Print a line of JSON for each request");
   chosen.eviction = policies::parse(app, argc, argv);
+  if (app.count("--storage") > 0) chosen.swept_storage = {chosen.storage};
+  if (!chosen.sweep.empty() && app.count("--max-tokens") == 0) chosen.max_tokens = 33;
+  if (chosen.no_cache && chosen.eviction.is_budget())
+    throw std::runtime_error("--no-cache cannot go with a budget, whose choices depend on the earlier steps");
   return chosen;
 }
 

@@ -28,8 +28,21 @@ struct options {
   std::size_t chunk = 256;
   int threads = 0;
 
+  bool no_cache = false;
+
+  double host_mib = 0;
+  std::string cache_dir;
+  double disk_mib = 4096;
+  std::string remote;
+
+  std::vector<std::size_t> sweep;
+  std::vector<std::string> swept_storage{"f16", "int8", "fp8-e4m3", "int4"};
   bool json = false;
+
+  [[nodiscard]] bool has_tiers() const { return host_mib > 0 || !cache_dir.empty() || !remote.empty(); }
 };
+
+[[nodiscard]] inline std::size_t bytes_of(double mib) { return static_cast<std::size_t>(mib * (1U << 20U)); }
 
 /// Exits after printing the help or a usage error.
 [[nodiscard]] options parse_options(int argc, char** argv);

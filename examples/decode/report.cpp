@@ -9,25 +9,13 @@
 namespace decode {
 namespace {
 
-double seconds_between(request::clock::time_point start, request::clock::time_point end) {
-  return std::chrono::duration<double>(end - start).count();
-}
-
-/// From its arrival, so waiting for other prompts counts.
-double ttft_ms(const request& done) { return 1e3 * seconds_between(done.arrival, done.first_token); }
-
-/// After the first token; or, for an answer of one token, that token's own rate.
-double tokens_per_second(const request& done) {
-  if (done.answer().size() == 1) return 1e3 / ttft_ms(done);
-  return static_cast<double>(done.answer().size() - 1) / seconds_between(done.first_token, done.last_token);
-}
-
 double to_hundredths(double value) { return std::round(value * 100) / 100; }
 
 void print_figures(const request& done) {
-  std::cout << std::fixed << std::setprecision(0) << "\n[first token " << ttft_ms(done) << " ms | "
-            << done.answer().size() << " tokens at " << std::setprecision(1) << tokens_per_second(done) << "/s | "
+  std::cout << std::fixed << std::setprecision(0) << "\n[first token " << done.ttft_ms() << " ms | "
+            << done.answer().size() << " tokens at " << std::setprecision(1) << done.tokens_per_second() << "/s | "
             << done.cache_read_tokens.value_or(0) << " of " << done.prompt_size << " prompt tokens from the cache";
+  if (done.loaded_tokens > 0) std::cout << ", " << done.loaded_tokens << " by way of a tier";
   if (done.preemptions > 0) std::cout << " | preempted " << done.preemptions << "x";
   std::cout << "]\n\n";
 }
@@ -35,6 +23,7 @@ void print_figures(const request& done) {
 }  // namespace
 
 void report::update() {
+  if (!options_->sweep.empty()) return;
   for (; current_ < requests_.size(); ++current_, printed_tokens_ = 0) {
     const request& current = requests_[current_];
     if (!options_->json) stream(current);
@@ -52,11 +41,36 @@ void report::update() {
   std::cout.flush();
 }
 
-void report::finish(const kvcache::cache_statistics& statistics) const {
+void report::finish(const kvcache::cache_statistics& statistics,
+                    std::span<const kvcache::tier_statistics> tiers) const {
+  for (const kvcache::tier_statistics& tier : tiers) {
+    if (tier.errors > 0)
+      std::cerr << "warning: the " << tier.name << " tier had " << tier.errors
+                << " errors. The last: " << tier.last_error << '\n';
+  }
+  if (!options_->sweep.empty()) return print_swept(requests_.front());
   if (options_->json) return;
   std::cout << "Cache: " << options_->storage << ", " << options_->eviction.name << "; " << statistics.cached_tokens
             << " of " << statistics.prompt_tokens << " prompt tokens reused; " << statistics.idle_blocks << " of "
             << statistics.blocks << " blocks hold prefixes.\n";
+  for (const kvcache::tier_statistics& tier : tiers)
+    std::cout << "The " << tier.name << " tier: " << tier.loaded_blocks << " blocks loaded, " << tier.stored_blocks
+              << " stored.\n";
+}
+
+void report::print_swept(const request& done) const {
+  if (options_->json) {
+    std::cout << nlohmann::ordered_json{{"storage", options_->storage},
+                                        {"context", done.prompt_size},
+                                        {"ttft_ms", to_hundredths(done.ttft_ms())},
+                                        {"tokens_per_s", to_hundredths(done.tokens_per_second())}}
+              << '\n';
+  } else {
+    std::cout << std::setw(8) << done.prompt_size << std::setw(10) << options_->storage << std::fixed
+              << std::setprecision(0) << std::setw(17) << done.ttft_ms() << std::setprecision(2) << std::setw(10)
+              << done.tokens_per_second() << '\n';
+  }
+  std::cout.flush();
 }
 
 std::string report::text_of(std::span<const kvcache::token_id> tokens) const {
@@ -76,8 +90,9 @@ void report::print_json(const request& done) const {
                                     {"output_ids", std::vector(done.answer().begin(), done.answer().end())},
                                     {"text", text_of(done.answer())},
                                     {"cache_read_tokens", done.cache_read_tokens.value_or(0)},
-                                    {"ttft_ms", to_hundredths(ttft_ms(done))},
-                                    {"tokens_per_s", to_hundredths(tokens_per_second(done))},
+                                    {"loaded_tokens", done.loaded_tokens},
+                                    {"ttft_ms", to_hundredths(done.ttft_ms())},
+                                    {"tokens_per_s", to_hundredths(done.tokens_per_second())},
                                     {"preemptions", done.preemptions},
                                     {"finish_reason", done.finish_reason}};
   // An answer can be cut in the middle of a character.

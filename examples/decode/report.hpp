@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <kvcache/manager/requests.hpp>
+#include <kvcache/tier/tier.hpp>
 #include <span>
 
 #include "decode/options.hpp"
@@ -19,11 +20,12 @@ class report {
 
   /// Prints what is new.
   void update();
-  void finish(const kvcache::cache_statistics& statistics) const;
+  void finish(const kvcache::cache_statistics& statistics, std::span<const kvcache::tier_statistics> tiers) const;
 
  private:
   [[nodiscard]] std::string text_of(std::span<const kvcache::token_id> tokens) const;
   void stream(const request& current);
+  void print_swept(const request& done) const;
   void print_json(const request& done) const;
 
   const options* options_;

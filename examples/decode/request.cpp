@@ -22,6 +22,13 @@ kvcache::token_id sample(std::span<const float> logits, double temperature, std:
 
 }  // namespace
 
+double request::ttft_ms() const { return std::chrono::duration<double, std::milli>(first_token - arrival).count(); }
+
+double request::tokens_per_second() const {
+  if (answer().size() == 1) return 1e3 / ttft_ms();
+  return static_cast<double>(answer().size() - 1) / std::chrono::duration<double>(last_token - first_token).count();
+}
+
 void request::extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model) {
   tokens.push_back(sample(logits, chosen.temperature, random));
   last_token = clock::now();

@@ -27,6 +27,8 @@ struct request {
   int preemptions = 0;
   std::string_view finish_reason{};  ///< Empty until it is done.
 
+  std::size_t loaded_tokens = 0;  ///< From the tiers.
+
   clock::time_point arrival{};
   clock::time_point first_token{};
   clock::time_point last_token{};
@@ -34,6 +36,11 @@ struct request {
   [[nodiscard]] std::span<const kvcache::token_id> prompt() const { return std::span(tokens).first(prompt_size); }
   [[nodiscard]] std::span<const kvcache::token_id> answer() const { return std::span(tokens).subspan(prompt_size); }
   [[nodiscard]] bool is_done() const { return !finish_reason.empty(); }
+
+  /// From its arrival, so waiting for other prompts counts.
+  [[nodiscard]] double ttft_ms() const;
+  /// After the first token; or, for an answer of one token, that token's own rate.
+  [[nodiscard]] double tokens_per_second() const;
 
   /// Samples the next token, and decides whether it is the last.
   void extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model);

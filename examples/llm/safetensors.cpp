@@ -52,6 +52,7 @@ void safetensors::add_file(const std::filesystem::path& path) {
   std::uint64_t header_size = 0;
   if (size < sizeof header_size) throw damaged("it must start with an 8-byte length");
   const std::span file(static_cast<const std::byte*>(mappings_.emplace_back(map_file(path, size)).get()), size);
+  files_.push_back(file);
   std::memcpy(&header_size, file.data(), sizeof header_size);
   if (header_size > size - sizeof header_size)
     throw damaged("its header claims " + std::to_string(header_size) + " bytes");

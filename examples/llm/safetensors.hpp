@@ -20,6 +20,9 @@ class safetensors {
 
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
 
+  /// The bytes of each file.
+  [[nodiscard]] std::span<const std::span<const std::byte>> files() const { return files_; }
+
   /// Both throw unless the tensor has this shape and a floating-point type.
   [[nodiscard]] matrix get_matrix(const std::string& name, std::size_t rows, std::size_t columns) const;
   [[nodiscard]] std::vector<float> get_vector(const std::string& name, std::size_t size) const;
@@ -35,6 +38,7 @@ class safetensors {
   [[nodiscard]] matrix get(const std::string& name, const std::vector<std::size_t>& shape) const;
 
   std::vector<std::shared_ptr<void>> mappings_;
+  std::vector<std::span<const std::byte>> files_;
   std::map<std::string, tensor> tensors_;
 };
 

@@ -13,14 +13,7 @@ namespace policies {
 
 /// Calls `use(storage)` if `name` is one of `storage_names`.
 void with_storage(const std::string& name, const auto& use) {
-  using kvcache::kv;
-  if (name == "f32") use(kv<kvcache::f32>());
-  if (name == "f16") use(kv<kvcache::f16>());
-  if (name == "bf16") use(kv<kvcache::bf16>());
-  if (name == "int8") use(kv<kvcache::int8>());
-  if (name == "fp8-e4m3") use(kv<kvcache::fp8_e4m3>());
-  if (name == "fp8-e5m2") use(kv<kvcache::fp8_e5m2>());
-  if (name == "int4") use(kv<kvcache::int4>());
+  with_format(name, [&]<class Format>(Format /*format*/) { use(kvcache::kv<Format>()); });
 }
 
 /// One type for all the rankings, so that a program compiles one cache for them.

@@ -36,6 +36,7 @@ struct cpu_attention {
   kvcache::cpu_context& cpu;
 
   static kvcache::batch_view prepare(auto& cache) { return cache.prepare(); }
+  static std::shared_ptr<std::byte> host_memory(std::size_t /*bytes*/) { return {}; }
   static void finish(auto& /*cache*/) {}
 
   template <class Layer>

@@ -62,10 +62,7 @@ std::vector<eviction_choice> parse_choices(CLI::App& app, bool takes_lists, int 
 }  // namespace
 
 void accept_storage(CLI::Option& option, const std::vector<std::string>& names) {
-  option.transform(CLI::IsMember(names))->transform([](std::string name) {
-    if (name.starts_with("fp8_")) name[3] = '-';
-    return name == "fp8" ? "fp8-e4m3" : name;
-  });
+  option.transform(CLI::IsMember(names))->transform(usual_storage_name);
 }
 
 eviction_choice parse(CLI::App& app, int argc, char** argv) { return parse_choices(app, false, argc, argv).front(); }

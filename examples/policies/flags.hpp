@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "policies/storage_by_name.hpp"
+
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;       // NOLINT(readability-identifier-naming)
 class Option;    // NOLINT(readability-identifier-naming)
@@ -42,9 +44,7 @@ struct eviction_choice {
   }
 };
 
-inline const std::vector<std::string> storage_names{"f32", "f16", "bf16", "int8", "fp8-e4m3", "fp8-e5m2", "int4"};
-
-/// Lets `option` take `names`, and `fp8` for `fp8-e4m3`.
+/// Lets `option` take `names`, and their other spellings.
 void accept_storage(CLI::Option& option, const std::vector<std::string>& names);
 
 /// Adds --eviction, --budget, --sinks, --recent and --block-size, and parses the command line. Exits after printing the

@@ -108,6 +108,7 @@ class cache : private manager<Eviction, Allocator, Table> {
 
   // For the tiers.
   friend base& manager_of(cache& whole) noexcept { return whole.as_manager(); }
+  friend block_layout layout_of(const cache& whole) noexcept { return whole.layout_; }
   friend Backend& backend_of(cache& whole) noexcept { return whole.backend_; }
 
  private:
@@ -119,6 +120,7 @@ class cache : private manager<Eviction, Allocator, Table> {
               .staging_parts = layout.staging_parts(),
               .prompts = config.prompts},
              std::move(eviction)),
+        layout_(layout.layout()),
         block_bytes_(layout.block_bytes()),
         backend_(backend_shape{
             .blocks = statistics().blocks,
@@ -181,6 +183,7 @@ class cache : private manager<Eviction, Allocator, Table> {
     return bytes / layout.block_bytes();
   }
 
+  block_layout layout_;
   std::size_t block_bytes_;
   Backend backend_;
   view_type view_;

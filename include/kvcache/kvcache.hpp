@@ -24,4 +24,5 @@
 #include "kvcache/table/flat_table.hpp"
 #include "kvcache/table/foreign_tables.hpp"
 #include "kvcache/table/paged_table.hpp"
+#include "kvcache/view/sizing.hpp"
 // IWYU pragma: end_exports

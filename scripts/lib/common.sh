@@ -5,7 +5,7 @@ preset=${KVCACHE_PRESET:-release}
 build=$root/build/$preset
 tools=$root/build/tools
 jobs=$(getconf _NPROCESSORS_ONLN)
-export PATH=$tools/bin:$PATH:$root/build/deps/bin
+export PATH=$tools/bin:$PATH:$root/build/deps/bin:$root/build/valkey/bin
 
 say() { printf '%s\n' "$*" >&2; }
 die() { say "error: $*"; exit 1; }
@@ -24,16 +24,20 @@ pip_install() {
 
 # Installs conda-forge packages, without their dependencies, so that the system's C++ runtime stays in use.
 conda_install() {
-  say "Installing $* from conda-forge into build/deps"
+  local prefix=${conda_prefix:-$root/build/deps}
+  say "Installing $* from conda-forge into ${prefix#"$root/"}"
   if has micromamba; then
     local verb=install
-    [[ -d $root/build/deps/conda-meta ]] || verb=create
-    micromamba "$verb" --quiet --yes --no-deps --override-channels --channel conda-forge --prefix "$root/build/deps" "$@" >&2
+    [[ -d $prefix/conda-meta ]] || verb=create
+    micromamba "$verb" --quiet --yes --no-deps --override-channels --channel conda-forge --prefix "$prefix" "$@" >&2
   else
     "$tools/bin/python" -c 'import rattler' 2>/dev/null || pip_install py-rattler==0.22.0
-    "$tools/bin/python" "$root/scripts/lib/conda_install.py" "$root/build/deps" "$@"
+    "$tools/bin/python" "$root/scripts/lib/conda_install.py" "$prefix" "$@"
   fi || die "could not install $*"
 }
+
+# Apart from build/deps, so that the programs do not link against its OpenSSL.
+fetch_valkey() { has valkey-server || conda_prefix=$root/build/valkey conda_install valkey-server=9.1.0 openssl=3; }
 
 has_cmake() {
   has cmake && [[ $(printf '3.21\n%s\n' "$(cmake --version | awk 'NR == 1 { print $3 }')" | sort -V | head -n 1) == 3.21 ]]

@@ -16,6 +16,7 @@ TEST_CASE("the library's policies conform") {
   CHECK_NOTHROW(check_table<paged_table>());
   CHECK_NOTHROW(check_eviction<lru>());
   CHECK_NOTHROW(check_eviction<lfu>());
+  CHECK_NOTHROW(check_eviction<adaptive>());
   CHECK_NOTHROW(check_eviction<fifo>());
   CHECK_NOTHROW(check_eviction<sink_window<>>());
   CHECK_NOTHROW(check_format<f32>(0));

@@ -54,7 +54,18 @@ class Avx512(Case):
                 text = text.replace(old, new)
             (self.folder / "kvcache/cpu/simd").mkdir(parents=True, exist_ok=True)
             (self.folder / "kvcache/cpu" / name).write_text(text, encoding="utf-8")
-        self.build("g++", "-O0", "-mavx2", "-mfma", "-mf16c", "-w", "-Wno-psabi", f"-I{self.folder}", "-include", TESTS / "cpu/soft_avx512.hpp")
+        self.build(
+            "g++",
+            "-O0",
+            "-mavx2",
+            "-mfma",
+            "-mf16c",
+            "-w",
+            "-Wno-psabi",
+            f"-I{self.folder}",
+            "-include",
+            TESTS / "cpu/soft_avx512.hpp",
+        )
         self.assertIn("avx512", self.checked())
 
 

@@ -6,7 +6,7 @@ endif()
 
 add_executable(test_gpu all_cases.cu)
 target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(test_gpu PRIVATE kvcache::cuda kernel_cases reference)
+target_link_libraries(test_gpu PRIVATE kvcache::cuda kvcache::tiers kernel_cases reference)
 add_dependencies(tests test_gpu kvcache-own-kernel)
 kvcache_add_cases(test_gpu gpu)
 

@@ -34,12 +34,42 @@ class TinyModels(unittest.TestCase):
     def test_preemption_changes_no_answer_under_any_policy_or_format(self):
         pools = {"f32": "0.07", "f16": "0.035", "bf16": "0.035", "fp8": "0.02", "int8": "0.034", "int4": "0.034"}
         for storage, pool in pools.items():
-            for eviction in (["lru"], ["lfu"], ["fifo"], ["sink-window", "--budget", "40"]):
+            for eviction in (["lru"], ["lfu"], ["fifo"], ["adaptive"], ["sink-window", "--budget", "40"]):
                 flags = [*self.model, "--storage", storage, "--eviction", *eviction, "--ignore-eos"]
                 flags += ["--max-tokens", "70", "--temperature", "0.8"]
                 crowded = decode(PROMPTS * 2, *flags, "--pool-mib", pool, "--chunk", "11")
                 self.assertGreater(sum(column(crowded, "preemptions")), 0)
                 self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
+
+    def test_no_cache_gives_the_same_tokens(self):
+        for storage in ("f16", "int4"):
+            flags = [*self.model, "--storage", storage, "--ignore-eos", "--max-tokens", "70", "--temperature", "0.8"]
+            fresh = decode(PROMPTS * 2, *flags, "--no-cache")
+            self.assertEqual(column(fresh, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
+            self.assertEqual(set(column(fresh, "cache_read_tokens")), {0})
+
+    def test_a_sweep_has_a_line_for_each_length_and_format(self):
+        lines = decode(["the"], *self.model, "--sweep", "5,90")
+        self.assertEqual(column(lines, "context"), [5] * 4 + [90] * 4)
+        self.assertEqual(column(lines, "storage"), ["f16", "int8", "fp8-e4m3", "int4"] * 2)
+
+    def test_a_second_process_reads_its_prefix_from_disk_unless_the_weights_changed(self):
+        flags = [*self.model, "--ignore-eos", "--max-tokens", "9", "--cache-dir", str(self.folder / "kept")]
+        prompt = [" ".join(PROMPTS * 2)]
+        (first,), (second,) = decode(prompt, *flags), decode(prompt, *flags)
+        self.assertEqual((first["cache_read_tokens"], second["output_ids"]), (0, first["output_ids"]))
+        self.assertGreaterEqual(second["cache_read_tokens"], len(first["prompt_ids"]) - 16)
+        weights = max(self.folder.glob("*.safetensors"))
+        data = bytearray(weights.read_bytes())
+        data[-4] ^= 1
+        weights.write_bytes(data)
+        self.assertEqual(decode(prompt, *flags)[0]["cache_read_tokens"], 0)
+
+    def test_preempted_requests_come_back_from_host_memory(self):
+        flags = [*self.model, "--ignore-eos", "--max-tokens", "70", "--temperature", "0.8"]
+        crowded = decode(PROMPTS * 2, *flags, "--pool-mib", "0.035", "--chunk", "11", "--host-mib", "1")
+        self.assertGreater(sum(column(crowded, "loaded_tokens")), 0)
+        self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
 
     def test_sink_window_streams_past_the_pool_and_the_models_context(self):
         flags = [*self.model, "--ignore-eos", "--max-tokens", "2000", "--pool-mib", "0.03", "--chunk", "16"]

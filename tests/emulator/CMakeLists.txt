@@ -28,7 +28,7 @@ set_source_files_properties(../cuda/all_cases.cu ${decode_on_cuda} PROPERTIES LA
 
 add_executable(test_emulated ../cuda/all_cases.cu)
 target_include_directories(test_emulated PRIVATE include ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(test_emulated PRIVATE emulator kernel_cases reference sanitizers)
+target_link_libraries(test_emulated PRIVATE emulator kvcache::tiers kernel_cases reference sanitizers)
 kvcache_add_cases(test_emulated emulated)
 
 add_executable(decode_emulated ${decode_on_cuda})

@@ -1,5 +1,5 @@
 // A runtime as lazy as CUDA's rules allow: work runs only when the host waits for it, and no stream
-// waits for another. Device memory starts as NaN, and the host may not touch it.
+// waits for another unless it is told to. Device memory starts as NaN, and the host may not touch it.
 
 #include <cuda_runtime.h>
 
@@ -134,6 +134,8 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
   *value = attribute == cudaDevAttrMultiProcessorCount ? 3 : 0;
   return cudaSuccess;
@@ -201,6 +203,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait(named(stream)); }
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  enqueue(stream, [awaited = *event] {
+    for (; !*awaited.is_reached; awaited.source->work.pop_front()) awaited.source->work.front()();
+  });
+  return cudaSuccess;
+}
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
   ++totals.allocations;

@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 COMPILER = sys.argv.pop(1)
 FLAGS = ["-std=c++20", f"-I{ROOT / 'include'}", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wpedantic", "-Werror"]
+FLAGS += ["-isystem", str(ROOT / "build/deps/include")]  # where the scripts put the tiers' libraries
 
 
 def compile_text(source, *flags):

@@ -14,8 +14,8 @@ ROWS = [
     ["manager", "view"],
     ["cache.hpp", "conformance"],
     ["cpu", "cuda"],
-    ["interop"],
-    ["kvcache.hpp", "conformance.hpp"],
+    ["interop", "tier"],
+    ["kvcache.hpp", "conformance.hpp", "tiers.hpp"],
     ["cuda.cuh"],
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
@@ -35,6 +35,9 @@ class Structure(unittest.TestCase):
 
     def test_the_core_needs_only_the_standard_library(self):
         for file in [*LIBRARY.rglob("*.hpp"), *LIBRARY.rglob("*.inl")]:
+            if file.parent.name == "tier":  # which is opt-in, and which kvcache.hpp does not include
+                self.assertNotIn("tier", (LIBRARY / "kvcache.hpp").read_text(encoding="utf-8"))
+                continue
             for header in re.findall(r"#include <(.+)>", file.read_text(encoding="utf-8")):
                 self.assertTrue(re.fullmatch(r"[a-z_]+", header) or header in GUARDED_SYSTEM_HEADERS, (file, header))
 

@@ -95,7 +95,9 @@ class Replay(unittest.TestCase):
         self.assertRegex(table, r"blocks +fifo +lru +lfu +adaptive +optimum\n +3( +0\.\d{4}){5}\n")
         self.assertEqual(len(ElementTree.parse(plot).findall("{*}polyline")), 5)
         (line,) = lines(self.file, "--capacity-blocks", 40, "--eviction", "lfu", "--match-lru")
-        fewer, enough = rates(self.file, "--eviction", "lru", "--capacity-blocks", line["lru_blocks"] - 1, line["lru_blocks"])
+        fewer, enough = rates(
+            self.file, "--eviction", "lru", "--capacity-blocks", line["lru_blocks"] - 1, line["lru_blocks"]
+        )
         self.assertTrue(fewer < line["hit_rate"] <= enough)
 
     def test_one_timed_request_costs_what_the_model_says(self):

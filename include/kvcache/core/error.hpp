@@ -27,15 +27,15 @@ template <class Error = usage_error, class... Parts>
 
 /// Throws the joined parts unless the rule holds. Nothing is allocated when it does.
 template <class Error = usage_error, class... Parts>
-void require(bool holds, Parts... parts) {
+constexpr void require(bool holds, Parts... parts) {
   if (!holds) [[unlikely]] {
     fail<Error>(parts...);
   }
 }
 
 template <std::integral Number>
-void require_between(const char* name, Number value, std::type_identity_t<Number> least,
-                     std::type_identity_t<Number> most) {
+constexpr void require_between(const char* name, Number value, std::type_identity_t<Number> least,
+                               std::type_identity_t<Number> most) {
   require(least <= value && value <= most, name, " (", value, ") must be between ", least, " and ", most);
 }
 

@@ -31,7 +31,7 @@ struct layer_family {
   bool is_staging = false;  ///< It has no layers, and a query needs only its own block of it.
 };
 
-[[nodiscard]] inline int groups_with_window(std::span<const layer_family> families, int window) noexcept {
+[[nodiscard]] constexpr int groups_with_window(std::span<const layer_family> families, int window) noexcept {
   int groups = 0;
   for (const layer_family& family : families)
     groups += family.window == window && !family.is_staging ? family.groups : 0;
@@ -46,7 +46,7 @@ class layer_groups {
  public:
   /// Each group gets `staging_parts` more, after all the others, for its staged keys. If
   /// `layers_apart` is not 0, a group has at most that many layers, and may hold other tokens than the rest.
-  explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
+  constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
     layers_per_group_ = families_.front().layers;
@@ -68,18 +68,18 @@ class layer_groups {
     for (int index = 0; detail::layer_family& family : families_) family.index = index++;
   }
 
-  [[nodiscard]] int size() const noexcept { return size_; }
-  [[nodiscard]] int layers_per_group() const noexcept { return layers_per_group_; }
+  [[nodiscard]] constexpr int size() const noexcept { return size_; }
+  [[nodiscard]] constexpr int layers_per_group() const noexcept { return layers_per_group_; }
   /// One for each layer.
-  [[nodiscard]] std::span<const layer_place> places() const noexcept { return places_; }
+  [[nodiscard]] constexpr std::span<const layer_place> places() const noexcept { return places_; }
 
   /// Widest window first, so full attention leads.
-  friend std::span<const detail::layer_family> families_of(const layer_groups& groups) noexcept {
+  friend constexpr std::span<const detail::layer_family> families_of(const layer_groups& groups) noexcept {
     return groups.families_;
   }
 
  private:
-  detail::layer_family& family_for(int window) {
+  constexpr detail::layer_family& family_for(int window) {
     auto family = std::find_if(families_.begin(), families_.end(), [&](const detail::layer_family& other) {
       return window == 0 || (other.window != 0 && other.window <= window);
     });
@@ -89,7 +89,7 @@ class layer_groups {
 
   /// Wider windows weigh more as a context grows, so padding stays under 5% at every length if it
   /// does for each leading run of families.
-  [[nodiscard]] bool padding_is_small() const noexcept {
+  [[nodiscard]] constexpr bool padding_is_small() const noexcept {
     int layers = 0;
     int padded = 0;
     for (const detail::layer_family& family : families_) {
@@ -100,14 +100,14 @@ class layer_groups {
     return true;
   }
 
-  void separate_groups() {
+  constexpr void separate_groups() {
     for (const detail::layer_family& family : std::exchange(families_, {})) {
       for (int group = 0; group < family.groups; ++group)
         families_.push_back({.window = family.window, .first_group = family.first_group + group, .groups = 1});
     }
   }
 
-  void place_layers(const model_shape& model, const detail::layer_family& family) {
+  constexpr void place_layers(const model_shape& model, const detail::layer_family& family) {
     int placed = 0;
     for (int layer = 0; layer < model.layers; ++layer) {
       if (detail::window_of(model, layer) != family.window) continue;

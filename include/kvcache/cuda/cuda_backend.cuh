@@ -90,6 +90,14 @@ class cuda_backend {
   }
   std::span<const float> take_mass() noexcept { return fetched_.pop(); }
 
+  /// An event after all that is now on the stream of the latest `apply`.
+  [[nodiscard]] detail::cuda::event mark() const {
+    refuse_capture(stream_, "a transfer cannot be captured");
+    detail::cuda::event reached = detail::cuda::make_event();
+    detail::cuda::check(cudaEventRecord(reached.get(), stream_), "could not order a transfer");
+    return reached;
+  }
+
   [[nodiscard]] batch_view padded(int rows, std::int64_t tokens) const {
     detail::require_between("a padded batch's rows", std::int64_t{rows}, 0, rows_.capacity);
     detail::require_between("a padded batch's tokens", tokens, 0, positions_.capacity);

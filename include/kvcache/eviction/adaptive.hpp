@@ -24,7 +24,7 @@ class adaptive {
     offered_ = detail::fixed_stack<candidate>(blocks_.size());
     // It looks back at least 16 fillings of the pool, and further for a small one, which empties in seconds.
     const std::size_t reach = std::bit_ceil(std::max({16 * blocks, std::min(128 * blocks, most_ghosts), least_reach}));
-    epoch_blocks_ = static_cast<std::uint32_t>(reach / odds::horizon);
+    epoch_bits_ = std::countr_zero(reach / odds::horizon);
     ghosts_ = detail::fixed_array<life>(static_cast<std::int64_t>(std::min(reach, most_ghosts)));
     sampling_ = static_cast<std::uint32_t>(reach / std::min(reach, most_ghosts));
   }
@@ -59,9 +59,7 @@ class adaptive {
   void record(block_id block, block_event event) noexcept {
     if (event == block_event::reused) wanted_again(blocks_[block]);
     if (event == block_event::released) release(blocks_[block]);
-    if (event != block_event::stored || ++stored_ < epoch_blocks_) return;
-    stored_ = 0;
-    ++epoch_;
+    if (event != block_event::stored || ++clock_ % (std::uint64_t{1} << epoch_bits_) != 0) return;
     odds_.end_epoch();
     runner_up_ = {};
   }
@@ -69,7 +67,7 @@ class adaptive {
   void offer(block_id block) noexcept {
     tracked& idle = blocks_[block];
     idle.place = static_cast<std::int32_t>(offered_.size());
-    offered_.push({idle.order, idle.now.released_in, block, idle.now.kind});
+    offered_.push({idle.order, idle.released_at, block, idle.now.kind});
   }
 
   void withdraw(block_id block) noexcept {
@@ -79,7 +77,7 @@ class adaptive {
     blocks_[last.block].place = blocks_[block].place;
   }
 
-  /// The least of the newest offer and a few dozen others, which take turns. The newest is mostly the parent of the
+  /// The least of the newest offer and a few dozen others, picked evenly. The newest is mostly the parent of the
   /// last block taken, and then needs no search.
   [[nodiscard]] block_id take() noexcept {
     const std::int64_t others = offered_.size() - 1;
@@ -87,11 +85,12 @@ class adaptive {
     if (rank lowest = rank_of(offered_[others]); runner_up_ < lowest) {
       runner_up_ = {};
       for (std::int64_t left = std::min(others, sample_size); left > 0; --left) {
-        cursor_ = cursor_ + 1 < others ? cursor_ + 1 : 0;
-        rank found = rank_of(offered_[cursor_]);
+        golden_ += 0x9E37'79B9U;
+        const candidate& other = offered_[others <= sample_size ? left - 1 : golden_ * others >> 32U];
+        rank found = rank_of(other);
         if (found < lowest) {
           std::swap(found, lowest);
-          least = offered_[cursor_].block;
+          least = other.block;
         }
         if (runner_up_ == rank{} || found < runner_up_) runner_up_ = found;
       }
@@ -103,17 +102,17 @@ class adaptive {
 
  private:
   using odds = detail::reuse_odds;
-  using rank = std::pair<float, std::uint64_t>;
+  using rank = std::pair<std::int32_t, std::uint64_t>;
 
-  static constexpr std::size_t least_reach = std::size_t{1} << 14U;
+  static constexpr std::size_t least_reach = std::size_t{1} << 16U;
   static constexpr std::size_t most_ghosts = std::size_t{1} << 17U;
   static constexpr std::int64_t sample_size = 64;
 
   /// What outlasts a block's eviction, as its *ghost*.
   struct life {
-    std::uint32_t check = 0;  // of its hash, or 0 for none
-    std::uint32_t released_in = 0;
-    float weight = 0;  // its part in the statistics while it waits, and else 0
+    std::uint32_t check = 0;        // of its hash, or 0 for none
+    std::uint32_t released_in = 0;  // an epoch
+    float weight = 0;               // its part in the statistics while it waits, and else 0
     std::uint8_t kind = 0;
     std::uint8_t turn = 0;      // of the conversation, when the block was added
     std::uint8_t returns = 0;   // of the block itself
@@ -128,12 +127,13 @@ class adaptive {
     std::int32_t added = 0;    // new tokens of its request up to here, or 0 if it was known
     std::int32_t request = 0;  // 1 + the kind that the request which is ending gives its blocks
     std::int32_t place = 0;    // in offered_
-    std::uint64_t order = 0;   // of release
+    std::uint64_t released_at = 0;
+    std::uint64_t order = 0;  // of release
   };
 
   struct candidate {
     std::uint64_t order;
-    std::uint32_t released_in;
+    std::uint64_t released_at;
     block_id block;
     std::uint8_t kind;
   };
@@ -178,7 +178,7 @@ class adaptive {
 
   void wanted_again(tracked& block) noexcept {
     life& now = block.now;
-    if (now.weight > 0) odds_.came_back(now.kind, epoch_ - now.released_in, std::exchange(now.weight, 0));
+    if (now.weight > 0) odds_.came_back(now.kind, epoch() - now.released_in, std::exchange(now.weight, 0));
     now.returns = bumped(now.returns);
     block.added = block.request = 0;
   }
@@ -192,7 +192,8 @@ class adaptive {
     if (is_common(now)) block.request = common_kind(now);
     if (block.depth > 1) blocks_[block.parent].request = block.request;
     now.kind = static_cast<std::uint8_t>(std::exchange(block.request, 0) - 1);
-    now.released_in = epoch_;
+    now.released_in = epoch();
+    block.released_at = clock_;
     // A request's blocks mostly come back together, so they count as about one trial.
     if (&block != next_of_chain_) chain_ = block.depth;
     next_of_chain_ = block.depth > 1 ? &blocks_[block.parent] : nullptr;
@@ -201,24 +202,29 @@ class adaptive {
     odds_.start_waiting(now.kind, now.weight);
   }
 
+  [[nodiscard]] std::uint32_t epoch() const noexcept { return static_cast<std::uint32_t>(clock_ >> epoch_bits_); }
+
+  /// Worths are cut to quarter octaves: a finer difference is noise, and recency should decide.
   [[nodiscard]] rank rank_of(const candidate& block) const noexcept {
-    return {odds_.worth(block.kind, epoch_ - block.released_in), block.order};
+    const auto age =
+        static_cast<std::int64_t>(std::min(clock_ - block.released_at, std::uint64_t{odds::horizon} << epoch_bits_));
+    const float worth = odds_.worth(block.kind, static_cast<float>(age) / static_cast<float>(1 << epoch_bits_));
+    return {std::bit_cast<std::int32_t>(worth) >> 21, block.order};
   }
 
   odds odds_;
   detail::fixed_array<tracked> blocks_;
   detail::fixed_array<life> ghosts_;
   detail::fixed_stack<candidate> offered_;
-  std::uint32_t epoch_blocks_ = 1;
+  int epoch_bits_ = 0;
   std::uint32_t sampling_ = 1;
 
-  std::uint32_t epoch_ = 0;
-  std::uint32_t stored_ = 0;  // in this epoch
+  std::uint64_t clock_ = 0;
   std::uint64_t releases_ = 0;
   const tracked* next_of_chain_ = nullptr;
-  std::int32_t chain_ = 1;  // the length of the one that is being released
-  std::int64_t cursor_ = 0;
-  rank runner_up_{};  // of the last search
+  std::int32_t chain_ = 1;    // the length of the one that is being released
+  std::uint32_t golden_ = 0;  // multiples of the golden ratio spread evenly
+  rank runner_up_{};          // of the last search
 };
 static_assert(learning_policy<adaptive>);
 

@@ -13,20 +13,23 @@ namespace kvcache::detail {
 /// wait has ended and from those that are still waiting. Time is in *epochs*.
 ///
 /// A kind is one level of each of three traits. Most kinds are rare, so each starts from what all blocks do at its
-/// age, times a factor for each of its levels, and departs from that only as its own evidence grows.
+/// age, times a factor for each of its levels, and departs from that only as its own evidence grows. The last level of
+/// the first trait is for blocks so unlike the others that they must not shape what is expected of those.
 class reuse_odds {
  public:
   static constexpr std::size_t traits = 3;
   static constexpr std::size_t levels = 6;
   static constexpr std::size_t kinds = levels * levels * levels;
   /// An older block is given up on.
-  static constexpr std::uint32_t horizon = 128;
+  static constexpr std::uint32_t horizon = 256;
 
   reuse_odds() : kinds_(kinds), worths_(kinds * (spans + 1)) { refit(); }
 
   /// The hits to expect for each epoch that the block is held, if it is held for as long as is best.
-  [[nodiscard]] float worth(std::size_t kind, std::uint32_t age) const noexcept {
-    return worths_[kind * (spans + 1) + span_of(age)];
+  [[nodiscard]] float worth(std::size_t kind, float age) const noexcept {
+    const auto whole = static_cast<std::uint32_t>(age);
+    const float younger = worths_[kind * (spans + 1) + span_of(whole)];
+    return younger + (age - static_cast<float>(whole)) * (worths_[kind * (spans + 1) + span_of(whole + 1)] - younger);
   }
 
   void start_waiting(std::size_t kind, float weight) noexcept {
@@ -57,11 +60,11 @@ class reuse_odds {
   }
 
  private:
-  /// Ages are pooled in spans that start at 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on.
-  static constexpr std::size_t spans = 14;
+  /// Ages are pooled in spans that start at 0, 1, ... 8, 10, 12, 14, 16, 20 and so on.
+  static constexpr std::size_t spans = 28;
   using by_span = std::array<float, spans>;
   /// The hits, in whole requests, that weigh as much as what was expected of a level or a kind.
-  static constexpr float doubt = 8;
+  static constexpr float doubt = 16;
 
   struct kind_record {
     std::array<float, horizon> waiting{};  // [epoch of release]
@@ -76,28 +79,31 @@ class reuse_odds {
     static constexpr auto table = [] {
       std::array<std::uint8_t, horizon + 1> span{};
       for (std::uint32_t at = 0; at <= horizon; ++at) {
-        const auto shift = static_cast<std::uint32_t>(std::bit_width(at / 4));
-        span[at] = static_cast<std::uint8_t>(2 * shift + (at >> shift));
+        const auto shift = static_cast<std::uint32_t>(std::bit_width(at / 8));
+        span[at] = static_cast<std::uint8_t>(4 * shift + (at >> shift));
       }
       return span;
     }();
     return table[std::min(age, horizon)];
   }
 
-  /// Evidence halves in 44 epochs, which is how a changed workload is followed.
-  [[nodiscard]] static float faded(float count) noexcept { return count > 1e-9F ? count * (1 - 1.0F / 64) : 0; }
+  /// Evidence halves in 88 epochs, which is how a changed workload is followed.
+  [[nodiscard]] static float faded(float count) noexcept { return count > 1e-9F ? count * (1 - 1.0F / 128) : 0; }
 
   [[nodiscard]] static std::size_t level_of(std::size_t kind, std::size_t trait) noexcept {
     for (; trait > 0; --trait) kind /= levels;
     return kind % levels;
   }
 
+  [[nodiscard]] static bool stands_apart(std::size_t kind) noexcept { return level_of(kind, 0) == levels - 1; }
+
   /// With no evidence the chance falls with age, which is LRU.
   [[nodiscard]] by_span common_chances() const noexcept {
     by_span hits{};
     by_span trials{};
-    for (const kind_record& kind : kinds_) {
-      for (std::size_t span = 0; span < spans && kind.is_seen; ++span) {
+    for (std::size_t index = 0; index < kinds; ++index) {
+      const kind_record& kind = kinds_[index];
+      for (std::size_t span = 0; span < spans && kind.is_seen && !stands_apart(index); ++span) {
         hits[span] += kind.hits[span];
         trials[span] += kind.trials[span];
       }
@@ -127,6 +133,7 @@ class reuse_odds {
       std::array<float, levels> found{};
       std::array<float, levels> expected{};
       for (std::size_t kind = 0; kind < kinds; ++kind) {
+        if (trait > 0 && stands_apart(kind)) continue;
         found[level_of(kind, trait)] += kinds_[kind].all_hits;
         expected[level_of(kind, trait)] += kinds_[kind].expected_hits * factors[kind];
       }
@@ -160,7 +167,7 @@ class reuse_odds {
         held = {held.hits + held.survival * next.hits, held.time + held.survival * next.time,
                 std::max(1e-9F, held.survival * next.survival)};
       };
-      for (std::size_t doubling = 1; doubling < span / 2; ++doubling) join(held);
+      for (std::size_t doubling = 1; doubling < span / 4; ++doubling) join(held);
       while (count > 0 && later[count - 1].hits * held.time > held.hits * later[count - 1].time) join(later[--count]);
       later[count++] = held;
       worths[span] = held.hits / held.time;

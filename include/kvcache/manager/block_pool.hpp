@@ -33,6 +33,11 @@ class block_pool {
   /// The next block of a bundle, or `no_block`.
   [[nodiscard]] block_id next(block_id block) const noexcept { return blocks_[block].next; }
 
+  /// The bundle that has this one's contents until the next step's copies.
+  [[nodiscard]] block_id contents_of(block_id bundle) const noexcept {
+    return blocks_[bundle].copy_source != no_block ? blocks_[bundle].copy_source : bundle;
+  }
+
   /// A pending copy from the bundle is no obstacle: copies are made before a step's writes.
   [[nodiscard]] bool is_writable(block_id bundle) const noexcept {
     return blocks_[bundle].owners == 1 && !prefixes_.is_published(bundle);
@@ -56,8 +61,7 @@ class block_pool {
   /// Trades one hold on `source` for a new bundle that the next step fills with its contents.
   [[nodiscard]] block_id take_copy(block_id source, const layer_family& family) noexcept {
     const block_id target = take(family);
-    // If the source is itself waiting for a copy, its contents are still in the original.
-    const block_id original = blocks_[source].copy_source != no_block ? blocks_[source].copy_source : source;
+    const block_id original = contents_of(source);
     blocks_[target].copy_source = original;
     ++blocks_[original].readers;
     if (!std::exchange(blocks_[target].is_listed, true)) copy_targets_.push(target);

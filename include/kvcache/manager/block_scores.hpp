@@ -12,6 +12,16 @@
 
 namespace kvcache::detail {
 
+/// What a saved sequence keeps of one table entry.
+struct saved_entry {
+  std::int32_t position = 0;
+  std::int32_t attended_at = 0;
+  std::int32_t queries = 0;
+  std::int32_t attended = 0;
+  float mass = 0;
+  float weight = 0;
+};
+
 /// What attention has made of the blocks of one table row, from which its budget chooses those to drop. Forks
 /// share blocks but not this, so no request sways another's answer.
 class block_scores {
@@ -113,6 +123,21 @@ class block_scores {
       }
       blocks_.resize(kept);
     }
+  }
+
+  /// Returns the position of the last query that was observed.
+  std::int32_t save(std::span<saved_entry> entries) const noexcept {
+    for (auto entry = entries.begin(); const scored& block : blocks_)
+      *entry++ = {block.position, block.attended_at, block.queries, block.attended, block.mass, block.weight};
+    return last_query_;
+  }
+
+  void restore(std::span<const saved_entry> entries, std::int32_t last_query) noexcept {
+    blocks_.clear();
+    for (const saved_entry& entry : entries)
+      blocks_.push_back(
+          {{entry.position, 0, 0, entry.attended_at, entry.queries, entry.attended, entry.mass}, entry.weight});
+    last_query_ = last_query;
   }
 
   [[nodiscard]] bool has(std::int32_t position) const noexcept {

@@ -55,6 +55,11 @@ class budget_keeper {
     for (const layer_family& family : families_) scores_of(child, family).copy(scores_of(parent, family));
   }
 
+  /// Null if no budget scores the family.
+  [[nodiscard]] block_scores* scores_if_any(int sequence, const layer_family& family) noexcept {
+    return family.index < std::ssize(families_) ? &scores_of(sequence, family) : nullptr;
+  }
+
   /// After a sequence's table rows have grown or shrunk.
   void follow(const auto& held, int sequence) noexcept {
     for (const layer_family& family : families_)

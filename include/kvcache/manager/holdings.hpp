@@ -144,15 +144,25 @@ class holdings {
   /// Whether the sequence still holds all that a query at position `length` would see, or all that its
   /// budget protects.
   [[nodiscard]] bool can_cut(int sequence, std::int32_t length) const noexcept {
-    const retention_rule& rule = rules_[sequence];
+    return has_needs(rules_[sequence], length,
+                     [&](const layer_family& family, position_range range) { return holds(sequence, family, range); });
+  }
+
+  /// The same for any sequence, of which `has(family, range)` tells.
+  [[nodiscard]] bool has_needs(const retention_rule& rule, std::int32_t length, const auto& has) const noexcept {
     return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
       visible_keys keys = visible_from(length, family.window, mask_of(rule, family));
       if (rule.has_holes && is_budgeted(rule, family))
         keys.recent.begin = std::max(keys.recent.begin, length - rule.recent + 1);
       const std::int32_t block_start = length - length % block_size_;
-      return holds(sequence, family, intersect(keys.sinks, {0, length})) &&
-             holds(sequence, family, {std::min(keys.recent.begin, block_start), length});
+      return has(family, intersect(keys.sinks, {0, length})) &&
+             has(family, position_range{std::min(keys.recent.begin, block_start), length});
     });
+  }
+
+  [[nodiscard]] demand to_hold(const layer_family& family, std::int64_t entries, demand total) const noexcept {
+    count(total, family, 0, entries, entries);
+    return total;
   }
 
   /// Lets go of the blocks past `length`, last first across the families, since a prefix needs them all.

@@ -67,6 +67,16 @@ class retention_rules {
     return rule;
   }
 
+  /// Whether a request could have come to this rule.
+  [[nodiscard]] bool allows(const retention_rule& rule) const noexcept {
+    if (rule.mask.sinks != usual_.mask.sinks || rule.recent != usual_.recent) return false;
+    if (usual_.blocks != 0)
+      return rule.mask.window == usual_.mask.window && least_ / block_size_ <= rule.blocks &&
+             rule.blocks <= usual_.blocks;
+    return rule.blocks == 0 && !rule.has_holes && std::min(1, usual_.mask.window) <= rule.mask.window &&
+           rule.mask.window <= usual_.mask.window;
+  }
+
  private:
   std::int32_t block_size_;
   retention_rule usual_;

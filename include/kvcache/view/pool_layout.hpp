@@ -21,7 +21,7 @@ class pool_layout {
   static constexpr std::int64_t alignment = 16;
 
   /// A `block_size` of 0 is the formats' own choice.
-  pool_layout(const model_shape& model, int layers_per_group, int block_size, block_layout layout)
+  constexpr pool_layout(const model_shape& model, int layers_per_group, int block_size, block_layout layout)
       : layout_(layout),
         block_size_(block_size != 0 ? block_size : usual_block_size()),
         section_heads_(layout == block_layout::token_major ? model.kv_heads : 1) {
@@ -47,9 +47,10 @@ class pool_layout {
     }
   }
 
-  [[nodiscard]] int block_size() const noexcept { return block_size_; }
+  [[nodiscard]] block_layout layout() const noexcept { return layout_; }
+  [[nodiscard]] constexpr int block_size() const noexcept { return block_size_; }
   /// The blocks that one block's staged keys take.
-  [[nodiscard]] int staging_parts() const noexcept { return staging_parts_; }
+  [[nodiscard]] constexpr int staging_parts() const noexcept { return staging_parts_; }
 
   /// For the first layer of the first of `groups`, which the groups for staging follow.
   [[nodiscard]] key_staging staging(std::byte* pool, int groups) const noexcept {
@@ -63,8 +64,8 @@ class pool_layout {
             .group = groups};
   }
 
-  [[nodiscard]] std::int64_t layer_bytes() const noexcept { return layer_bytes_; }
-  [[nodiscard]] std::size_t block_bytes() const noexcept { return static_cast<std::size_t>(block_bytes_); }
+  [[nodiscard]] constexpr std::int64_t layer_bytes() const noexcept { return layer_bytes_; }
+  [[nodiscard]] constexpr std::size_t block_bytes() const noexcept { return static_cast<std::size_t>(block_bytes_); }
 
   // A latent plane is also the values, so it is the rotary plane that gets transposed.
   [[nodiscard]] plane_view<first_format> first_plane(std::byte* pool) const noexcept {
@@ -90,30 +91,30 @@ class pool_layout {
     }
   }
 
-  [[nodiscard]] int staged_width() const noexcept { return (Storage::is_latent ? second_ : first_).width; }
+  [[nodiscard]] constexpr int staged_width() const noexcept { return (Storage::is_latent ? second_ : first_).width; }
 
   /// Adds an array with `head_bytes` for each head to the section, and returns its offset.
-  std::int64_t append(std::int64_t head_bytes) noexcept {
+  constexpr std::int64_t append(std::int64_t head_bytes) noexcept {
     const std::int64_t offset = section_bytes_;
     section_bytes_ += round_up(head_bytes * section_heads_, alignment);
     return offset;
   }
 
   template <class Format>
-  void append_codes(plane_offsets& plane) noexcept {
+  constexpr void append_codes(plane_offsets& plane) noexcept {
     plane.codes =
         append(std::int64_t{sizeof(typename Format::code)} * packing<Format>::units(plane.width) * block_size_);
   }
 
   template <class Format>
-  void append_scales(plane_offsets& plane) noexcept {
+  constexpr void append_scales(plane_offsets& plane) noexcept {
     const std::int64_t bytes = std::int64_t{sizeof(typename scale_of<Format>::type)} * scales_a_head<Format>(plane);
     if (scaled_format<Format> || staged_format<Format>) plane.scales = append(bytes);
     if (staged_format<Format>) plane.centres = append(bytes);  // each as large as a step
   }
 
   template <class Format>
-  [[nodiscard]] int scales_a_head(const plane_offsets& plane) const noexcept {
+  [[nodiscard]] constexpr int scales_a_head(const plane_offsets& plane) const noexcept {
     return staged_format<Format> ? plane.width : block_size_;
   }
 

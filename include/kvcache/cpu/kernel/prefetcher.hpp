@@ -16,13 +16,17 @@ inline constexpr int line_bytes = 64;
 
 /// It fills the outer caches, which keep more reads in flight than the first. Always inlined, or g++ would drop
 /// the call as having no effect.
-[[gnu::always_inline]] inline void fetch([[maybe_unused]] std::uintptr_t address,
-                                         [[maybe_unused]] int lines = 1) noexcept {
+[[gnu::always_inline]] inline void fetch([[maybe_unused]] std::uintptr_t address) noexcept {
 #if defined(__GNUC__)
-#pragma GCC unroll 4
-  for (int line = 0; line < lines; ++line)  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const char*>(address) + std::ptrdiff_t{line} * line_bytes, 0, 1);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 1);  // NOLINT(performance-no-int-to-ptr)
 #endif
+}
+
+/// At least one line. The usual counts take no loop.
+[[gnu::always_inline]] inline void fetch(std::uintptr_t address, int lines) noexcept {
+  fetch(address);
+  if (lines > 1) fetch(address + line_bytes);
+  for (int line = 2; line < lines; ++line) fetch(address + static_cast<std::uintptr_t>(line) * line_bytes);
 }
 
 /// Where one turn fetches: so many bytes into one piece of the tile.

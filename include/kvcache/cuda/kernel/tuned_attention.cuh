@@ -61,7 +61,6 @@ class tuned_attention {
     };
     fragment query_fragments[tiles][slices][Tuning.warps * warp_threads];  // each thread's own
     position_range visible[queries];
-    std::int64_t first_cells[queries];
   };
   static_assert(sizeof(shared_state) + sizeof(stretch) <= 99 << 10, "every GPU from sm_80 on has this much");
 
@@ -156,11 +155,7 @@ class tuned_attention {
 #pragma unroll 1
     for (int row = 0; row < softmax_type::lane_rows; ++row) {
       const int query = lesser(query_of(row), piece_.tile.queries - 1);
-      if (first_column() == 0) {
-        shared_.visible[query_of(row)] = job_.visible_to(piece_.tile, query, part);
-        shared_.first_cells[query_of(row)] =
-            query == query_of(row) ? job_.first_cell(piece_.tile, piece_.kv_head, query) : -1;
-      }
+      if (first_column() == 0) shared_.visible[query_of(row)] = job_.visible_to(piece_.tile, query, part);
 
       const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
       tensor.visit(place.token, place.head, [&](const auto* values) {
@@ -265,7 +260,8 @@ class tuned_attention {
         sum = reduce_quad(sum, add());
         own_sum = strip == own_strip ? sum : own_sum;
       }
-      job_.cells.note(piece_.tile.row, shared_.first_cells[query_of(row)], part, first_key + own_strip * strip_keys,
+      if (query_of(row) >= piece_.tile.queries) continue;
+      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, piece_.kv_head, query_of(row)), part, first_key + own_strip * strip_keys,
                       maximum, own_sum);
     }
   }

@@ -1,0 +1,179 @@
+#include "size/layer_kinds.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+
+namespace size {
+namespace {
+
+enum class kind : std::uint8_t { full, window, chunk, none };
+using kinds = std::vector<kind>;
+
+kinds each_layer(int layers, const std::function<kind(int)>& kind_of) {
+  kinds all(static_cast<std::size_t>(layers));
+  std::generate(all.begin(), all.end(), [&, layer = 0]() mutable { return kind_of(layer++); });
+  return all;
+}
+
+/// 0 if there is none, or it is switched off.
+int window_of(const config_fields& config) {
+  const bool needs_switch = config.model_type().starts_with("qwen") || config.is("smollm3");
+  if (!config.flag("use_sliding_window", !needs_switch) || config.is_null("sliding_window")) return 0;
+  const int usual = config.known() != nullptr ? config.known()->window : 0;
+  return config.number({"sliding_window", "attention_window_size", "window_size"}, 0).value_or(usual);
+}
+
+/// With `repeats`, a short list is a pattern.
+std::optional<kinds> named_kinds(const config_fields& config, const std::string& field, int layers,
+                                 bool repeats = false) {
+  using enum kind;
+  static const std::map<std::string, kind> meanings{{"full_attention", full},
+                                                    {"attention", full},
+                                                    {"global", full},
+                                                    {"indexed_attention", full},
+                                                    {"*", full},
+                                                    {"G", full},
+                                                    {"1", full},
+                                                    {"sliding_attention", window},
+                                                    {"local", window},
+                                                    {"L", window},
+                                                    {"chunked_attention", chunk},
+                                                    {"linear_attention", none},
+                                                    {"mamba", none},
+                                                    {"recurrent", none},
+                                                    {"conv", none},
+                                                    {"mlp", none},
+                                                    {"moe", none},
+                                                    {"M", none},
+                                                    {"E", none},
+                                                    {"-", none},
+                                                    {"0", none}};
+  const auto names = config.list(field);
+  if (!names) return std::nullopt;
+  if (names->empty() || (!repeats && std::ssize(*names) != layers))
+    config.refuse(field,
+                  "has " + std::to_string(names->size()) + " entries, for " + std::to_string(layers) + " layers");
+  return each_layer(layers, [&](int layer) {
+    const std::string& name = (*names)[static_cast<std::size_t>(layer) % names->size()];
+    if (name == "hybrid" && config.known() != nullptr) return full;
+    if (name == "attention" && config.is("recurrent_gemma")) return window;
+    if (!meanings.contains(name))
+      config.refuse(field, "has the entry " + name.substr(0, 40) + ", whose keys and values are not known");
+    return meanings.at(name);
+  });
+}
+
+/// The field lists the layers with attention, counting from `first`.
+std::optional<kinds> numbered_kinds(const config_fields& config, const std::string& field, int layers, int first = 0) {
+  const auto numbers = config.list(field);
+  if (!numbers) return std::nullopt;
+  return each_layer(layers, [&](int layer) {
+    return std::count(numbers->begin(), numbers->end(), std::to_string(layer + first)) > 0 ? kind::full : kind::none;
+  });
+}
+
+std::optional<kinds> listed_kinds(const config_fields& config, int layers) {
+  for (const char* field :
+       {"layer_types", "layers_block_type", "hybrid_override_pattern", "attention_layers", "attn_type_list"}) {
+    if (auto found = named_kinds(config, field, layers)) return found;
+  }
+  for (const char* field : {"attn_layer_indices", "full_attn_idxs"}) {
+    if (auto found = numbered_kinds(config, field, layers); found && !config.is("falcon_h1")) return found;
+  }
+  if (auto found = numbered_kinds(config, "linear_attn_config/full_attn_layers", layers, 1)) return found;
+  if (const nlohmann::json* pattern = config.find("sliding_window_pattern");
+      pattern != nullptr && pattern->is_string() && window_of(config) != 0)
+    return named_kinds(config, "sliding_window_pattern", layers, true);
+  return named_kinds(config, "block_types", layers, true);
+}
+
+/// For a family of `pattern::listed` whose config has no list.
+kinds unlisted_kinds(const config_fields& config, int layers) {
+  using enum kind;
+  if (config.is("jamba")) {
+    const int period = config.required({"attn_layer_period"}, 8);
+    const int offset = config.number({"attn_layer_offset"}, 0).value_or(4);
+    return each_layer(layers, [&](int layer) { return layer % period == offset ? full : none; });
+  }
+  if (config.is("recurrent_gemma")) return each_layer(layers, [](int layer) { return layer % 3 == 2 ? window : none; });
+  if (config.is("minimax")) return each_layer(layers, [](int layer) { return layer % 2 == 0 ? full : none; });
+  if (config.is("lfm2")) return each_layer(layers, [](int /*layer*/) { return full; });
+  if (config.is("gpt_neo")) config.refuse("attention_layers", "is missing");
+  config.refuse(config.is("bamba") ? "attn_layer_indices" : "layer_types",
+                "is missing, so the layers with attention are not known");
+}
+
+kinds by_rope(const config_fields& config, int layers) {
+  const int interval = config.required({"no_rope_layer_interval"}, config.known()->period);
+  const std::vector<std::string> listed = config.list("no_rope_layers").value_or(std::vector<std::string>());
+  if (!listed.empty() && std::ssize(listed) < layers)
+    config.refuse("no_rope_layers", "has fewer entries than there are layers");
+  return each_layer(layers, [&](int layer) {
+    const bool has_rope = listed.empty() ? (layer + 1) % interval != 0 : listed[static_cast<std::size_t>(layer)] != "0";
+    if (config.is("llama4")) return has_rope && !config.is_null("attention_chunk_size") ? kind::chunk : kind::full;
+    return !has_rope && window_of(config) != 0 ? kind::window : kind::full;
+  });
+}
+
+kinds implied_kinds(const config_fields& config, int layers) {
+  using enum kind;
+  const bool has_window = window_of(config) != 0;
+  if (config.known() == nullptr) {
+    if (has_window) config.refuse("layer_types", "is missing, so the layers that have the window are not known");
+    return each_layer(layers, [](int /*layer*/) { return full; });
+  }
+  const family& known = *config.known();
+  const auto windows_if = [&](const std::function<bool(int)>& holds) {
+    return each_layer(layers, [&](int layer) { return has_window && holds(layer) ? window : full; });
+  };
+  const auto period = [&](config_fields::names field) { return config.required(field, known.period); };
+  const auto window_layers = [&] { return config.number({"max_window_layers"}, 0).value_or(known.period); };
+  switch (known.layers_follow) {
+    case pattern::all_windows:
+      return windows_if([](int /*layer*/) { return true; });
+    case pattern::last_full:
+      return windows_if([&](int layer) {
+        return (layer + 1) %
+                   period({"sliding_window_pattern", "_sliding_window_pattern", "global_attn_every_n_layers"}) !=
+               0;
+      });
+    case pattern::first_full:
+      return windows_if([&](int layer) { return layer % known.period != 0; });
+    case pattern::late_windows:
+      return windows_if([&](int layer) { return layer >= window_layers(); });
+    case pattern::qwen2_moe:
+      return windows_if([&](int layer) { return layer % 2 == 0 && layer < window_layers(); });
+    case pattern::without_rope:
+      return by_rope(config, layers);
+    case pattern::last_attends:
+      return each_layer(
+          layers, [&](int layer) { return (layer + 1) % period({"full_attention_interval"}) == 0 ? full : none; });
+    case pattern::listed:
+      return unlisted_kinds(config, layers);
+    default:
+      return windows_if([](int /*layer*/) { return false; });
+  }
+}
+
+}  // namespace
+
+std::vector<int> layer_windows(const config_fields& config, int layers) {
+  std::optional<kinds> all = listed_kinds(config, layers);
+  if (!all) all = implied_kinds(config, layers);
+  if (config.is("gemma4")) all->back() = kind::full;
+
+  std::vector<int> windows;
+  for (const kind each : *all) {
+    int window = each == kind::none ? no_keys : 0;
+    if (each == kind::chunk)
+      window = config.required({"attention_chunk_size"}, config.is("llama4") ? config.known()->window : 0);
+    if (each == kind::window) window = window_of(config);
+    if (each == kind::window && window == 0)
+      config.refuse("sliding_window", "is missing or switched off, but some layers are listed as sliding");
+    windows.push_back(window);
+  }
+  return windows;
+}
+
+}  // namespace size

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <openssl/evp.h>
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "kvcache/core/error.hpp"
+#include "kvcache/prefix/block_key.hpp"
+#include "kvcache/storage/floats.hpp"
+#include "kvcache/storage/fp8.hpp"
+#include "kvcache/storage/int4.hpp"
+#include "kvcache/storage/int8.hpp"
+#include "kvcache/tier/block_store.hpp"
+
+static_assert(std::endian::native == std::endian::little, "kvcache's stored format is little-endian");
+
+namespace kvcache {
+
+/// What stored keys and values depend on, beside the cache's own shape and format.
+struct model_identity {
+  /// Required. It must change with all that changes the keys: the weights, their precision, RoPE's scaling.
+  std::string model{};
+  /// Under tensor parallelism: which part of the heads this cache has.
+  int shard = 0;
+  int shards = 1;
+};
+
+namespace detail {
+
+/// SHA-256 of fields. A number is 8 bytes, and any other field has its size first, so no two lists give the same bytes.
+class digest_of {
+ public:
+  digest_of& add(std::int64_t number) {
+    bytes_.append(reinterpret_cast<const char*>(&number), sizeof number);
+    return *this;
+  }
+  digest_of& add(std::span<const std::byte> field) {
+    add(std::ssize(field));
+    bytes_.append(reinterpret_cast<const char*>(field.data()), field.size());
+    return *this;
+  }
+  digest_of& add(std::string_view text) { return add(std::as_bytes(std::span(text))); }
+
+  [[nodiscard]] block_digest finish() const {
+    block_digest digest{};
+    require<store_error>(EVP_Digest(bytes_.data(), bytes_.size(), reinterpret_cast<unsigned char*>(digest.data()),
+                                    nullptr, EVP_sha256(), nullptr) == 1,
+                         "OpenSSL has no SHA-256");
+    return digest;
+  }
+
+ private:
+  std::string bytes_;
+};
+
+[[nodiscard]] inline block_digest scope_digest(const block_digest& cache, scope_ref scope) {
+  return digest_of().add("scope").add(cache).add(std::get<0>(scope)).add(std::get<1>(scope)).finish();
+}
+
+[[nodiscard]] inline block_digest prefix_digest(const block_digest& parent, const block_key& key) {
+  digest_of fields;
+  fields.add("prefix").add(parent).add(std::as_bytes(key.tokens));
+  for (const media_range& range : key.media) fields.add(range.begin).add(range.end).add(range.digest);
+  return fields.finish();
+}
+
+/// Names one block of the layers that have this window.
+[[nodiscard]] inline block_digest record_digest(const block_digest& prefix, int window) {
+  return digest_of().add("block").add(prefix).add(window).finish();
+}
+
+template <class Format>
+inline constexpr std::string_view format_name = [] {
+  static_assert(requires { Format::name; }, "to be stored, a format needs `static constexpr std::string_view name`");
+  return std::string_view(Format::name);
+}();
+template <>
+inline constexpr std::string_view format_name<f32> = "f32";
+template <>
+inline constexpr std::string_view format_name<f16> = "f16";
+template <>
+inline constexpr std::string_view format_name<bf16> = "bf16";
+template <>
+inline constexpr std::string_view format_name<fp8_e4m3> = "fp8-e4m3";
+template <>
+inline constexpr std::string_view format_name<fp8_e5m2> = "fp8-e5m2";
+template <>
+inline constexpr std::string_view format_name<unscaled<fp8_e4m3>> = "fp8-e4m3-unscaled";
+template <>
+inline constexpr std::string_view format_name<unscaled<fp8_e5m2>> = "fp8-e5m2-unscaled";
+template <>
+inline constexpr std::string_view format_name<int8> = "int8";
+template <>
+inline constexpr std::string_view format_name<int8::key_format> = "int8-keys";
+template <>
+inline constexpr std::string_view format_name<int4> = "int4";
+template <>
+inline constexpr std::string_view format_name<int4::key_format> = "int4-keys";
+
+}  // namespace detail
+}  // namespace kvcache

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <list>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/error.hpp"
+#include "kvcache/cpu/page_buffer.hpp"
+#include "kvcache/tier/threaded_store.hpp"
+
+namespace kvcache {
+
+struct host_store_config {
+  std::size_t bytes = 0;
+  /// That many bytes to use, such as `pinned_bytes` gives. Empty allocates them.
+  std::shared_ptr<std::byte> memory{};
+};
+
+namespace detail {
+
+/// Keeps each value as a list of pages of one arena, and drops the least recently used. A page is as large as the
+/// first value, so a value mostly is one page. Only models with unequal groups of windows have values of several sizes.
+class host_medium {
+  using clock = std::chrono::steady_clock;
+
+ public:
+  using config_type = host_store_config;
+  static constexpr bool is_trusted = true;
+
+  explicit host_medium(host_store_config config) : config_(std::move(config)) {
+    require(config_.bytes > 0, "a host store's bytes must not be 0");
+    if (!config_.memory) owned_ = page_buffer(config_.bytes);
+  }
+
+  [[nodiscard]] static std::string name() { return "host"; }
+
+  void put(std::span<const store_value> values) {
+    for (const auto& [key, bytes] : values) {
+      if (page_bytes_ == 0 && bytes->size() <= config_.bytes) cut_pages(bytes->size());
+      const std::size_t pages = page_bytes_ == 0 ? SIZE_MAX : ceil_div(bytes->size(), page_bytes_);
+      require<store_error>(pages <= all_pages_, "a block of ", bytes->size(), " bytes is larger than the store");
+      if (const auto old = index_.find(key.digest); old != index_.end()) drop(old->second);
+      if (free_.size() < pages) tidy();
+      while (free_.size() < pages) drop(by_use_.begin());
+
+      const auto deadline = key.time_to_live.count() == 0 ? clock::time_point::max() : clock::now() + key.time_to_live;
+      first_deadline_ = std::min(first_deadline_, deadline);
+      by_use_.push_back(
+          {key.digest, bytes->size(), deadline, {free_.end() - static_cast<std::ptrdiff_t>(pages), free_.end()}});
+      free_.resize(free_.size() - pages);
+      index_[key.digest] = std::prev(by_use_.end());
+      for (std::size_t done = 0; std::byte* page : by_use_.back().pages) {
+        std::memcpy(page, bytes->data() + done, std::min(page_bytes_, bytes->size() - done));
+        done += page_bytes_;
+      }
+    }
+  }
+
+  void get(std::span<const store_key> keys, const store_reader& read) {
+    for (std::size_t index = 0; index < keys.size(); ++index) {
+      const auto found = use({keys[index].digest});
+      if (found != by_use_.end() && !read(index, bytes_of(*found))) drop(found);
+    }
+  }
+
+  void contains(std::span<const store_key> keys, const store_found& found) {
+    for (std::size_t index = 0; index < keys.size(); ++index) {
+      if (use(keys[index]) != by_use_.end()) found(index);
+    }
+  }
+
+  void tidy() {
+    const auto now = clock::now();
+    if (now < first_deadline_) return;
+    auto first = clock::time_point::max();
+    for (auto next = by_use_.begin(); next != by_use_.end();) {
+      const auto held = next++;
+      held->deadline <= now ? drop(held) : void(first = std::min(first, held->deadline));
+    }
+    first_deadline_ = std::max(first, now + std::chrono::seconds(1));  // which bounds the cost of this walk
+  }
+
+ private:
+  struct value {
+    block_digest digest;
+    std::size_t bytes;
+    clock::time_point deadline;
+    std::vector<std::byte*> pages;
+  };
+  using place = std::list<value>::iterator;
+
+  void cut_pages(std::size_t bytes) {
+    page_bytes_ = std::min(config_.bytes, round_up(std::max<std::size_t>(1, bytes), 64));
+    all_pages_ = config_.bytes / page_bytes_;
+    std::byte* const memory = config_.memory ? config_.memory.get() : owned_.data();
+    for (std::size_t page = all_pages_; page-- > 0;) free_.push_back(memory + page * page_bytes_);
+  }
+
+  [[nodiscard]] place use(const store_key& key) {
+    const auto found = index_.find(key.digest);
+    const auto now = clock::now();
+    if (found == index_.end() || found->second->deadline <= now) return by_use_.end();
+    found->second->deadline = std::max(found->second->deadline, now + key.time_to_live);
+    by_use_.splice(by_use_.end(), by_use_, found->second);
+    return found->second;
+  }
+
+  [[nodiscard]] std::span<const std::byte> bytes_of(const value& held) {
+    if (held.pages.size() == 1) return {held.pages[0], held.bytes};
+    joined_.clear();
+    for (const std::byte* page : held.pages)
+      joined_.insert(joined_.end(), page, page + std::min(page_bytes_, held.bytes - joined_.size()));
+    return joined_;
+  }
+
+  void drop(place held) {
+    free_.insert(free_.end(), held->pages.begin(), held->pages.end());
+    index_.erase(held->digest);
+    by_use_.erase(held);
+  }
+
+  host_store_config config_;
+  page_buffer owned_;
+  std::size_t page_bytes_ = 0;
+  std::size_t all_pages_ = 0;
+  std::vector<std::byte*> free_;
+  std::list<value> by_use_;
+  std::map<block_digest, place> index_;
+  clock::time_point first_deadline_ = clock::time_point::max();
+  std::vector<std::byte> joined_;
+};
+
+}  // namespace detail
+
+/// Keeps blocks in host memory, within a number of bytes.
+struct host_store : detail::threaded_store<detail::host_medium> {
+  using threaded_store::threaded_store;
+};
+static_assert(block_store<host_store>);
+
+}  // namespace kvcache

@@ -1,0 +1,259 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kvcache/tier/record.hpp"
+#include "kvcache/tier/tier.hpp"
+#include "kvcache/tier/transfer.hpp"
+
+namespace kvcache::detail {
+
+/// Brings a prefix into the pool. It asks every tier what it has, takes blocks for the longest prefix that they can
+/// complete, and reads each from the first tier that has it, or else from the next. The thread that drives the cache
+/// moves it along; the stores' threads fill the blocks.
+class load : public transfer, public std::enable_shared_from_this<load> {
+  using clock = std::chrono::steady_clock;
+  using pause = tier_health::pause;
+
+ public:
+  load(std::shared_ptr<const pool_io> pool, const prompt_ref& asked, caching_terms terms, std::size_t tiers)
+      : transfer(std::move(pool), asked), terms_(terms), calls_(tiers) {
+    for (const layer_place& place : io->places()) {
+      auto found = std::find_if(kinds_.begin(), kinds_.end(),
+                                [&](const layer_kind& kind) { return kind.window == place.window; });
+      if (found == kinds_.end()) found = kinds_.insert(found, {place.window});
+      found->groups += place.index == 0 ? 1 : 0;
+    }
+  }
+
+  std::size_t loaded_tokens = 0;
+  bool is_done = false;
+
+  void start(prefix_port& port, std::span<const tier> tiers) {
+    port.pin(prompt(), pinned);
+    const std::vector<block_digest> prefixes = prefix_digests();
+    items_ = std::vector<item>(prefixes.size() * kinds_.size());
+    for (const lease& held : pinned) {
+      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+        if (kinds_[kind].window == held.window)
+          items_[static_cast<std::size_t>(held.position / io->block_size()) * kinds_.size() + kind].is_pinned = true;
+      }
+    }
+    had_ = longest([](const item& each) { return each.is_pinned; });
+
+    std::vector<item*> missing;
+    for (std::size_t index = 0; index < items_.size() && had_ < prefixes.size(); ++index) {
+      item& each = items_[index];
+      if (each.is_pinned) continue;
+      each.target = {.position = static_cast<std::int32_t>(index / kinds_.size()) * io->block_size(),
+                     .window = kinds_[index % kinds_.size()].window};
+      each.digest = record_digest(prefixes[index / kinds_.size()], each.target.window);
+      missing.push_back(&each);
+    }
+    for (std::size_t index = 0; index < tiers.size() && !missing.empty(); ++index) {
+      if (!tiers[index].health->may_read()) continue;
+      tiers[index].contains(
+          keys_of(missing),
+          [self = shared_from_this(), missing, index](std::size_t found) { missing[found]->holders |= 1U << index; },
+          start_call(tiers[index], index));
+    }
+  }
+
+  /// True when there is nothing more to wait for.
+  [[nodiscard]] bool advance(prefix_port& port, std::span<const tier> tiers, std::chrono::milliseconds timeout) {
+    if (is_cancelled) return true;
+    for (std::size_t index = 0; index < calls_.size(); ++index) {
+      if (!is_waiting(tiers[index], index, timeout)) continue;
+      // A slower tier's answer is not needed if the faster ones have everything.
+      const unsigned faster = (1U << index) - 1;
+      if (is_reading_ ||
+          longest([&](const item& each) { return each.is_pinned || (each.holders & faster) != 0; }) < blocks())
+        return false;
+      for (; index < calls_.size(); ++index) calls_[index].is_given_up = true;
+    }
+    if (!std::exchange(is_reading_, true)) take_blocks(port);
+    return !read_missing(tiers);
+  }
+
+  /// After `close`.
+  void finish(prefix_port& port, bool publishes) {
+    const auto has = [](const item& each) { return each.is_pinned || each.has_arrived; };
+    const std::size_t end = publishes ? longest(has) : 0;
+    std::vector<const lease*> loaded;
+    for (const item& each : std::span(items_).first(end * kinds_.size())) {
+      if (each.has_arrived) loaded.push_back(&each.target);
+    }
+    if (!loaded.empty()) {
+      port.publish(prompt(), media, terms_, loaded);
+      loaded_tokens = (end - had_) * static_cast<std::size_t>(io->block_size());
+    }
+    for (auto each = items_.rbegin(); each != items_.rend(); ++each) {
+      if (!each->target.bundles.empty()) port.give_back({&each->target, 1});
+    }
+    port.give_back(pinned);
+    is_done = true;
+  }
+
+ private:
+  struct layer_kind {
+    std::int32_t window;
+    std::int64_t groups = 0;
+  };
+
+  struct item {
+    lease target;
+    block_digest digest{};
+    bool is_pinned = false;
+    unsigned tried = 0;                 // a bit for each tier
+    std::atomic<unsigned> holders = 0;  // the same
+    std::atomic<bool> has_arrived = false;
+  };
+
+  struct call {
+    std::atomic<bool> is_pending = false;
+    std::atomic<bool> is_given_up = false;
+    std::atomic<clock::time_point> last_heard{};
+  };
+
+  [[nodiscard]] std::size_t blocks() const noexcept { return items_.size() / kinds_.size(); }
+
+  /// The first block that a query after `end` blocks sees.
+  [[nodiscard]] std::size_t first_needed(std::size_t end, std::size_t kind) const noexcept {
+    return static_cast<std::size_t>(
+        visible_from(static_cast<std::int32_t>(end) * io->block_size(), kinds_[kind].window).recent.begin /
+        io->block_size());
+  }
+
+  /// The most blocks, up to `limit`, after which a query would find all that it sees.
+  [[nodiscard]] std::size_t longest(const std::function<bool(const item&)>& is_there,
+                                    std::size_t limit = SIZE_MAX) const {
+    std::vector<std::size_t> run_starts(kinds_.size());
+    std::size_t best = 0;
+    for (std::size_t end = 1; end <= std::min(limit, blocks()); ++end) {
+      bool is_whole = true;
+      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+        if (!is_there(items_[(end - 1) * kinds_.size() + kind])) run_starts[kind] = end;
+        is_whole = is_whole && run_starts[kind] <= std::min(end - 1, first_needed(end, kind));
+      }
+      if (is_whole) best = end;
+    }
+    return best;
+  }
+
+  void for_each_needed(std::size_t end, const std::function<void(item&, const layer_kind&)>& visit) {
+    for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+      for (std::size_t block = std::min(end - 1, first_needed(end, kind)); block < end; ++block) {
+        if (item& each = items_[block * kinds_.size() + kind]; !each.is_pinned) visit(each, kinds_[kind]);
+      }
+    }
+  }
+
+  void take_blocks(prefix_port& port) {
+    const auto is_offered = [](const item& each) { return each.is_pinned || each.holders != 0; };
+    for (std::size_t end = longest(is_offered); end > had_;) {
+      std::int64_t wanted = 0;
+      for_each_needed(end, [&](item& /*each*/, const layer_kind& kind) { wanted += kind.groups; });
+      if (wanted <= port.available_blocks()) {
+        after = io->mark();
+        for_each_needed(end, [&](item& each, const layer_kind& /*kind*/) { port.fill(each.target); });
+        return;
+      }
+      end = longest(is_offered, had_ + static_cast<std::size_t>(static_cast<std::int64_t>(end - had_) *
+                                                                port.available_blocks() / wanted));
+    }
+  }
+
+  [[nodiscard]] static std::vector<store_key> keys_of(std::span<item* const> items) {
+    std::vector<store_key> keys;
+    for (const item* each : items) keys.push_back({each->digest});
+    return keys;
+  }
+
+  [[nodiscard]] store_done start_call(const tier& asked, std::size_t index) {
+    calls_[index].last_heard = clock::now();
+    calls_[index].is_pending = true;
+    return [self = shared_from_this(), health = asked.health, index](const std::string& error) {
+      health->report(error, pause::all);
+      self->calls_[index].is_pending = false;
+    };
+  }
+
+  [[nodiscard]] bool is_waiting(const tier& asked, std::size_t index, std::chrono::milliseconds timeout) {
+    call& made = calls_[index];
+    if (!made.is_pending || made.is_given_up) return false;
+    if (clock::now() - made.last_heard.load() < timeout) return true;
+    made.is_given_up = true;
+    asked.health->report("no answer in " + std::to_string(timeout.count()) + " ms", pause::all);
+    return false;
+  }
+
+  /// False if no tier is left to ask.
+  bool read_missing(std::span<const tier> tiers) {
+    std::vector<std::vector<item*>> wanted(calls_.size());
+    for (item& each : items_) {
+      if (each.target.bundles.empty() || each.has_arrived) continue;
+      for (std::size_t index = 0; index < wanted.size(); ++index) {
+        if (((each.holders & ~each.tried) >> index & 1U) == 0 || calls_[index].is_given_up) continue;
+        each.tried |= 1U << index;
+        wanted[index].push_back(&each);
+        break;
+      }
+    }
+    bool has_asked = false;
+    for (std::size_t index = 0; index < wanted.size(); ++index) {
+      if (wanted[index].empty()) continue;
+      has_asked = true;
+      const tier& source = tiers[index];
+      source.get(
+          keys_of(wanted[index]),
+          [self = shared_from_this(), items = wanted[index], health = source.health, is_trusted = source.is_trusted,
+           index](std::size_t number, std::span<const std::byte> bytes) {
+            self->calls_[index].last_heard = clock::now();
+            return self->is_cancelled || self->receive(*items[number], bytes, is_trusted, *health);
+          },
+          start_call(source, index));
+    }
+    return has_asked;
+  }
+
+  /// False if the record is damaged.
+  bool receive(item& each, std::span<const std::byte> bytes, bool is_trusted, tier_health& health) {
+    const auto report = [&](const std::exception& error) {
+      health.report("block " + hex_of(each.digest).substr(0, 16) + ": " + error.what(), pause::none);
+    };
+    try {
+      const record_view record = read_record(bytes, record_kind::block, each.digest, is_trusted);
+      require<store_error>(record.payload.size() == record_bytes(each.target.window), "the record has the wrong size");
+      with_pool([&] {
+        if (each.has_arrived) return;
+        io->unpack(after, record.payload, each.target.blocks);
+        each.target.time_to_live = record.time_to_live_ms * 1'000'000;
+        each.has_arrived = true;
+        health.count(&tier_statistics::loaded_blocks, 1);
+      });
+    } catch (const newer_format& error) {
+      report(error);
+    } catch (const store_error& error) {
+      report(error);
+      return false;
+    } catch (const std::exception& error) {
+      report(error);
+    }
+    return true;
+  }
+
+  caching_terms terms_;
+  std::vector<layer_kind> kinds_;
+  std::vector<item> items_;  // [block][kind]
+  std::vector<call> calls_;  // [tier]
+  std::size_t had_ = 0;      // the blocks that the pool could serve before
+  bool is_reading_ = false;
+};
+
+}  // namespace kvcache::detail

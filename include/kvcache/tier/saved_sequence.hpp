@@ -1,0 +1,201 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kvcache/manager/transfer_port.hpp"
+#include "kvcache/tier/pool_io.hpp"
+#include "kvcache/tier/private_file.hpp"
+#include "kvcache/tier/record.hpp"
+
+namespace kvcache {
+
+/// Whose sequence it is. It is restored only under the same.
+struct sequence_owner {
+  model_identity identity{};
+  std::string_view salt{};
+  std::string_view adapter{};
+};
+
+namespace detail {
+
+/// Writes and reads the payload of a saved sequence.
+class sequence_format {
+ public:
+  sequence_format(const pool_io& io, std::span<const layer_family> families, const sequence_owner& owner)
+      : io_(io), families_(families), digest_(scope_digest(io.digest(), {owner.salt, owner.adapter})) {}
+
+  [[nodiscard]] std::vector<std::byte> write(const sequence_image& image) const {
+    std::size_t bytes = sizeof(summary);
+    for (std::size_t index = 0; index < families_.size(); ++index)
+      bytes += sizeof(family_summary) +
+               image.families[index].entries.size() * (sizeof(saved_entry) + entry_bytes(families_[index]));
+    const fence after = io_.mark();
+    return make_record(
+        {.kind = record_kind::sequence, .payload_bytes = bytes, .digest = digest_}, [&](std::span<std::byte> rest) {
+          const auto put = [&](const auto& value) {
+            std::memcpy(take(rest, sizeof value).data(), &value, sizeof value);
+          };
+          const retention_rule& rule = image.rule;
+          put(summary{image.length, rule.mask.sinks, rule.mask.window, rule.blocks, rule.recent, rule.has_holes ? 1 : 0,
+                      static_cast<std::int32_t>(families_.size())});
+          for (std::size_t index = 0; index < families_.size(); ++index) {
+            const auto& part = image.families[index];
+            put(family_summary{layers_of(families_[index]), part.last_query,
+                               static_cast<std::uint32_t>(part.entries.size())});
+            for (const saved_entry& entry : part.entries) put(entry);
+          }
+          for_each_entry(image, [&](const layer_family& family, std::span<const block_id> blocks, int tokens) {
+            const std::span<std::byte> stored = take(rest, entry_bytes(family));
+            family.is_staging ? io_.pack_staged(after, blocks, tokens, stored)
+                              : io_.pack(after, blocks, tokens, stored);
+          });
+        });
+  }
+
+  /// Checks all that does not depend on the cache's policy, and returns the blocks' bytes. Every count is checked
+  /// against the bytes that are there before anything is allocated for it.
+  [[nodiscard]] std::span<const std::byte> read(std::span<const std::byte> record, sequence_image& image) const {
+    std::span<const std::byte> rest = read_record(record, record_kind::sequence, digest_).payload;
+    const auto get = [&]<class T>(T value) {
+      std::memcpy(static_cast<void*>(&value), take(rest, sizeof value).data(), sizeof value);
+      return value;
+    };
+    const summary head = get(summary{});
+    require<store_error>(0 <= head.length && head.length <= longest_sequence,
+                         "the saved sequence has an impossible length, ", head.length);
+    image = {head.length, {{head.sinks, head.window}, head.blocks, head.recent, head.has_holes != 0}};
+    constexpr const char* regrouped =
+        "the sequence was saved under another eviction policy, which groups layers differently";
+    require<store_error>(head.families == std::ssize(families_), regrouped);
+    std::size_t data_bytes = 0;
+    for (const layer_family& family : families_) {
+      const family_summary part = get(family_summary{});
+      require<store_error>(part.layers == layers_of(family), regrouped);
+      require<store_error>(part.entries <= rest.size() / entry_bytes(family) && part.last_query >= 0,
+                           "the saved sequence lists more blocks than it has");
+      data_bytes += part.entries * entry_bytes(family);
+      auto& entries = image.families.emplace_back(sequence_image::family_image{part.last_query}).entries;
+      for (std::int32_t least = 0; entries.size() < part.entries; least = entries.back().position + 1) {
+        const std::int32_t position = entries.emplace_back(get(saved_entry{})).position;
+        require<store_error>(least <= position && position < head.length && position % io_.block_size() == 0,
+                             "the saved sequence has a block at an impossible position, ", position);
+      }
+    }
+    require<store_error>(data_bytes == rest.size(), "the saved sequence lists ", data_bytes,
+                         " bytes of blocks, but has ", rest.size());
+    return rest;
+  }
+
+  void unpack(const sequence_image& image, std::span<const std::byte> data) const {
+    const fence after = io_.mark();
+    for_each_entry(image, [&](const layer_family& family, std::span<const block_id> blocks, int /*tokens*/) {
+      const std::span<const std::byte> stored = take(data, entry_bytes(family));
+      family.is_staging ? io_.unpack_staged(after, stored, blocks) : io_.unpack(after, stored, blocks);
+    });
+  }
+
+ private:
+  struct summary {
+    std::int32_t length, sinks, window, blocks, recent, has_holes, families;
+  };
+  struct family_summary {
+    std::int32_t layers;  // 0 for staged keys
+    std::int32_t last_query;
+    std::uint32_t entries;
+  };
+
+  template <class Byte>
+  static std::span<Byte> take(std::span<Byte>& rest, std::size_t bytes) {
+    require<store_error>(bytes <= rest.size(), "the saved sequence ends too soon");
+    return std::exchange(rest, rest.subspan(bytes)).first(bytes);
+  }
+
+  [[nodiscard]] std::int32_t layers_of(const layer_family& family) const noexcept {
+    return static_cast<std::int32_t>(
+        std::count_if(io_.places().begin(), io_.places().end(), [&](const layer_place& place) {
+          return family.first_group <= place.group && place.group < family.first_group + family.groups;
+        }));
+  }
+  [[nodiscard]] std::size_t entry_bytes(const layer_family& family) const noexcept {
+    return family.is_staging ? io_.staged_bytes() : io_.stored_bytes(layers_of(family));
+  }
+
+  void for_each_entry(const sequence_image& image, const auto& visit) const {
+    for (const layer_family& family : families_) {
+      const auto& part = image.families[static_cast<std::size_t>(family.index)];
+      const auto groups = static_cast<std::size_t>(family.groups);
+      for (std::size_t index = 0; index < part.entries.size(); ++index)
+        visit(family, std::span(part.blocks).subspan(index * groups, groups),
+              std::min(io_.block_size(), image.length - part.entries[index].position));
+    }
+  }
+
+  const pool_io& io_;
+  std::span<const layer_family> families_;
+  block_digest digest_;
+};
+
+}  // namespace detail
+
+/// Copies all that a sequence holds, even if it is lossy, and leaves it as it is. Its tokens must all be committed. The
+/// copy does not have their ids.
+template <class Cache>
+[[nodiscard]] std::vector<std::byte> save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner) {
+  const detail::transfer_port port(manager_of(cache));
+  const detail::pool_io io(cache, owner.identity, port.model());
+  return detail::sequence_format(io, port.families(), owner).write(port.image_of(id));
+}
+
+/// The same, to a file that only its owner can read. An older one stays until the new one is whole and on the device.
+template <class Cache>
+void save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner, const std::filesystem::path& path) {
+  detail::new_file file(path.string(), save_sequence(cache, id, owner));
+  if (::fsync(file.descriptor()) != 0 || !file.finish()) detail::fail_with_errno("cannot write " + path.string());
+}
+
+/// Starts a sequence that goes on exactly as the saved one would. It adds nothing to the prefix cache. Empty if there
+/// is no room; throws `store_error` if the bytes are damaged or do not suit this cache. Either way nothing has changed.
+template <class Cache>
+[[nodiscard]] std::optional<sequence_id> restore_sequence(Cache& cache, std::span<const std::byte> saved,
+                                                          const sequence_owner& owner) {
+  detail::transfer_port port(manager_of(cache));
+  const detail::pool_io io(cache, owner.identity, port.model());
+  const detail::sequence_format format(io, port.families(), owner);
+  detail::sequence_image image;
+  const std::span<const std::byte> data = format.read(saved, image);
+  const std::optional<sequence_id> id = port.template open<store_error>(image);
+  try {
+    if (id) format.unpack(image, data);
+  } catch (...) {
+    if (id) cache.release(*id);
+    throw;
+  }
+  return id;
+}
+
+template <class Cache>
+[[nodiscard]] std::optional<sequence_id> restore_sequence(Cache& cache, const std::filesystem::path& path,
+                                                          const sequence_owner& owner) {
+  const detail::open_file file = detail::open_file::to_read(path.string());
+  if (!file) detail::fail_with_errno("cannot open " + path.string());
+  try {
+    const auto size = static_cast<std::size_t>(file.status().st_size);
+    std::vector<std::byte> bytes(sizeof(detail::record_header));
+    static_cast<void>(detail::read_header(file.read(bytes, "it"), size, detail::record_kind::sequence));
+    // Stored blocks are at most 16 times as large as a pool's, whose padding may be less.
+    detail::require<store_error>(size / 16 <= cache.statistics().blocks * (cache.block_bytes() + 64),
+                                 "it is larger than the whole pool");
+    bytes.resize(size);
+    return restore_sequence(cache, std::span<const std::byte>(file.read(bytes, "it")), owner);
+  } catch (const store_error& error) {
+    throw store_error(path.string() + ": " + error.what());
+  }
+}
+
+}  // namespace kvcache

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "kvcache/tier/block_store.hpp"
+
+namespace kvcache {
+
+/// Totals for one store. Here a block is one position's block of all layers with one window.
+struct tier_statistics {
+  std::string name;
+  std::uint64_t loaded_blocks = 0;
+  std::uint64_t stored_blocks = 0;
+  std::uint64_t errors = 0;
+  std::string last_error{};
+};
+
+namespace detail {
+
+/// What all threads know of one store. Callbacks share it, since they may outlive whoever asked.
+class tier_health {
+ public:
+  using clock = std::chrono::steady_clock;
+
+  tier_health(std::string name, std::chrono::milliseconds rest) : totals_{std::move(name)}, rest_(rest) {}
+
+  [[nodiscard]] tier_statistics statistics() const {
+    const std::scoped_lock lock(mutex_);
+    return totals_;
+  }
+
+  void count(std::uint64_t tier_statistics::* total, std::uint64_t blocks) {
+    const std::scoped_lock lock(mutex_);
+    totals_.*total += blocks;
+  }
+
+  /// After a failure, a store is left alone for a while, so that one that is gone does not cost every request a
+  /// timeout.
+  enum class pause : std::uint8_t { none, writes, all };
+
+  void report(const std::string& error, pause kind) {
+    if (error.empty()) return;
+    const std::scoped_lock lock(mutex_);
+    ++totals_.errors;
+    totals_.last_error = error;
+    if (kind != pause::none) writes_from_ = clock::now() + rest_;
+    if (kind == pause::all) reads_from_ = writes_from_;
+  }
+
+  [[nodiscard]] bool may_read() const {
+    const std::scoped_lock lock(mutex_);
+    return clock::now() >= reads_from_;
+  }
+  [[nodiscard]] bool may_write() const {
+    const std::scoped_lock lock(mutex_);
+    return clock::now() >= writes_from_;
+  }
+
+  /// Counts the calls for writing that have not ended.
+  void start_call() {
+    const std::scoped_lock lock(mutex_);
+    ++calls_;
+  }
+  void end_call() {
+    const std::scoped_lock lock(mutex_);
+    --calls_;
+    ended_.notify_all();
+  }
+  [[nodiscard]] bool wait_for_calls(int most, std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    return ended_.wait_for(lock, timeout, [&] { return calls_ <= most; });
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::condition_variable ended_;
+  tier_statistics totals_;
+  std::chrono::milliseconds rest_;
+  clock::time_point reads_from_{};
+  clock::time_point writes_from_{};
+  int calls_ = 0;
+};
+
+/// A store of any type.
+struct tier {
+  template <block_store Store>
+  tier(Store given, std::chrono::milliseconds rest) : health(std::make_shared<tier_health>(given.name(), rest)) {
+    const auto store = std::make_shared<Store>(std::move(given));
+    put = [store](auto... arguments) { store->put(std::move(arguments)...); };
+    get = [store](auto... arguments) { store->get(std::move(arguments)...); };
+    contains = [store](auto... arguments) { store->contains(std::move(arguments)...); };
+    if constexpr (requires { Store::is_trusted; }) is_trusted = Store::is_trusted;
+  }
+
+  std::shared_ptr<tier_health> health;
+  std::function<void(std::vector<store_value>, store_done)> put;
+  std::function<void(std::vector<store_key>, store_reader, store_done)> get;
+  std::function<void(std::vector<store_key>, store_found, store_done)> contains;
+  bool is_trusted = false;
+};
+
+}  // namespace detail
+}  // namespace kvcache

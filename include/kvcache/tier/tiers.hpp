@@ -1,0 +1,187 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "kvcache/tier/load.hpp"
+#include "kvcache/tier/offload.hpp"
+#include "kvcache/tier/work_queue.hpp"
+
+namespace kvcache {
+
+struct tiers_config {
+  model_identity identity{};
+  /// A store that is silent for this long has failed.
+  std::chrono::milliseconds timeout{2000};
+  /// How long a store that has failed is left alone.
+  std::chrono::milliseconds rest{5000};
+};
+
+/// A prefix on its way into the pool. Destroying it cancels that. An empty one is done.
+class prefix_load {
+ public:
+  prefix_load() = default;
+  prefix_load(prefix_load&&) noexcept = default;
+  prefix_load& operator=(prefix_load other) noexcept {
+    load_.swap(other.load_);
+    return *this;
+  }
+  ~prefix_load() {
+    if (load_) load_->is_cancelled = true;
+  }
+
+  /// Only `tiers::poll` and `tiers::wait` change this.
+  [[nodiscard]] bool is_done() const noexcept { return !load_ || load_->is_done; }
+  /// Once it is done: the tokens that it added to the cached prefix.
+  [[nodiscard]] std::size_t loaded_tokens() const noexcept { return load_ ? load_->loaded_tokens : 0; }
+
+ private:
+  friend class tiers;
+  explicit prefix_load(std::shared_ptr<detail::load> load) noexcept : load_(std::move(load)) {}
+
+  std::shared_ptr<detail::load> load_;
+};
+
+/// Moves a cache's full, published blocks to and from a chain of stores, in the background. Only the thread that drives
+/// the cache may call it, and no call but `wait` waits for a store. A store that fails costs a miss and a counted
+/// error.
+class tiers {
+ public:
+  /// The cache must outlive it, and must not be moved.
+  template <class Cache>
+  tiers(Cache& cache, tiers_config config) : config_(std::move(config)) {
+    detail::require_between<std::int64_t>("timeout, in ms,", config_.timeout.count(), 1, 3'600'000);
+    detail::require_between<std::int64_t>("rest, in ms,", config_.rest.count(), 0, 86'400'000);
+    auto port = std::make_unique<detail::transfer_port<std::remove_reference_t<decltype(manager_of(cache))>>>(
+        manager_of(cache));
+    io_ = std::make_shared<detail::pool_io>(cache, config_.identity, port->model());
+    invalidations_ = port->invalidations();
+    port_ = std::move(port);
+  }
+  tiers(const tiers&) = delete;
+  tiers& operator=(const tiers&) = delete;
+
+  /// Cancels what is unfinished. Call `wait` first to keep it.
+  ~tiers() {  // NOLINT(bugprone-exception-escape): only a clock that throws could
+    for (const auto& each : loads_) {
+      if (each->close(true)) each->finish(*port_, false);
+    }
+    for (const auto& each : offloads_) {
+      if (each->close(true)) port_->give_back(each->pinned);
+    }
+  }
+
+  /// Add the fastest first, and all before the first `fetch` or `store`.
+  template <block_store Store>
+  void add(Store store) {
+    detail::require(!has_started_ && stores_.size() < 16,
+                    "stores must be added before the first transfer, and be at most 16");
+    stores_.emplace_back(std::move(store), config_.rest);
+  }
+
+  /// Starts to load what the stores have of a prompt and the pool lacks, as far as the pool has room. Admit the prompt
+  /// when that is done.
+  [[nodiscard]] prefix_load fetch(std::span<const token_id> prompt, const request_options& options = {}) {
+    const auto started = std::make_shared<detail::load>(
+        io_, usable(prompt, options), detail::caching_terms{options.time_to_live.count(), options.priority},
+        stores_.size());
+    prefix_load handle(loads_.emplace_back(started));
+    started->start(*port_, stores_);
+    poll();
+    return handle;
+  }
+
+  /// Starts to copy what the pool has cached of these tokens to every store that lacks it, and renews the time to live
+  /// in the others. Call it after a request's `release`, or after its prompt's `commit`.
+  void store(std::span<const token_id> tokens, const request_options& options = {}) {
+    const detail::prompt_ref prompt = usable(tokens, options);
+    if (options.do_not_cache || stores_.empty()) return;
+    const auto started = offloads_.emplace_back(std::make_shared<detail::offload>(io_, prompt));
+    try {
+      port_->pin(started->prompt(), started->pinned);
+      started->after = io_->mark();
+      writer_.push([this, started] { started->run(stores_, config_.timeout); });
+    } catch (...) {
+      started->is_copied = true;
+      throw;
+    }
+  }
+
+  /// Moves the transfers along, and gives back their blocks. Call it between steps. Returns whether any still holds
+  /// blocks.
+  bool poll() {
+    std::erase_if(loads_, [&](const auto& each) {
+      if (!each->advance(*port_, stores_, config_.timeout) || !each->close()) return false;
+      each->finish(*port_, port_->invalidations() == invalidations_);
+      return true;
+    });
+    std::erase_if(offloads_, [&](const auto& each) {
+      if (!each->is_copied && !each->is_cancelled && is_in_the_way(*each)) give_up(*each);
+      if (!(each->is_copied || each->is_cancelled) || !each->close()) return false;
+      port_->give_back(each->pinned);
+      return true;
+    });
+    return !loads_.empty() || !offloads_.empty();
+  }
+
+  /// Until every load is done and every block is stored, or their stores have failed.
+  void wait() {
+    while (poll()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    for (const detail::tier& each : stores_) {
+      for (int calls = 16; calls-- > 0 && each.health->may_read();) {
+        if (each.health->wait_for_calls(calls, config_.timeout)) continue;
+        each.health->report("no answer in " + std::to_string(config_.timeout.count()) + " ms",
+                            detail::tier_health::pause::all);
+        break;
+      }
+    }
+  }
+
+  /// In the order of `add`.
+  [[nodiscard]] std::vector<tier_statistics> statistics() const {
+    std::vector<tier_statistics> all;
+    all.reserve(stores_.size());
+    for (const detail::tier& each : stores_) all.push_back(each.health->statistics());
+    return all;
+  }
+
+ private:
+  [[nodiscard]] detail::prompt_ref usable(std::span<const token_id> tokens, const request_options& options) {
+    detail::require(port_->invalidations() == invalidations_,
+                    "the cache was invalidated: make new tiers, with the identity of the new weights");
+    has_started_ = true;
+    return detail::prompt_of(tokens.first(static_cast<std::size_t>(port_->reusable(tokens.size(), options))), options);
+  }
+
+  /// A slow store may take its time, but not with blocks that the pool is short of.
+  [[nodiscard]] bool is_in_the_way(const detail::offload& slow) const {
+    return std::chrono::steady_clock::now() - slow.started > config_.timeout &&
+           port_->available_blocks() < std::ssize(slow.pinned);
+  }
+
+  void give_up(detail::offload& slow) {
+    slow.is_cancelled = true;
+    for (const detail::tier& each : stores_) {
+      if (!each.health->wait_for_calls(0, {}))
+        each.health->report("too slow: the pool needed the blocks back", detail::tier_health::pause::none);
+    }
+  }
+
+  tiers_config config_;
+  std::unique_ptr<detail::prefix_port> port_;
+  std::shared_ptr<const detail::pool_io> io_;
+  std::uint64_t invalidations_ = 0;
+  bool has_started_ = false;
+  std::vector<detail::tier> stores_;
+  std::vector<std::shared_ptr<detail::load>> loads_;
+  std::vector<std::shared_ptr<detail::offload>> offloads_;
+  detail::work_queue writer_;  // last, so that it stops first
+};
+
+}  // namespace kvcache

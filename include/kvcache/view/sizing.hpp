@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kvcache/core/layer_groups.hpp"
+#include "kvcache/view/pool_layout.hpp"
+
+namespace kvcache {
+
+/// As in `cache_config`.
+struct sizing_options {
+  int block_size = 0;
+  int rewind = sequence_limits().rewind;
+};
+
+/// The memory of one sequence. Scales are included.
+struct context_size {
+  std::uint64_t bytes_per_token = 0;  ///< In all layers, while no window is full.
+  std::uint64_t bytes = 0;            ///< Of the tokens that its next query sees.
+  /// The most that it takes of a pool as it decodes: whole blocks, the rewind margin, and staged keys. While a prompt
+  /// is read, layers with a window hold its chunk too.
+  std::uint64_t pool_bytes = 0;
+};
+
+namespace detail {
+
+[[nodiscard]] constexpr std::uint64_t add_product(std::uint64_t sum, std::uint64_t a, std::uint64_t b) {
+  require(a == 0 || b <= (UINT64_MAX - sum) / a, "the size overflows 64 bits");
+  return sum + a * b;
+}
+
+}  // namespace detail
+
+/// Both work at compile time too.
+template <storage_policy Storage>
+[[nodiscard]] constexpr context_size size_of_context(const model_shape& model, std::uint64_t tokens,
+                                                     sizing_options options = {}) {
+  using detail::ceil_div;
+  const auto count = [](auto number) { return static_cast<std::uint64_t>(number); };
+  detail::require_between("tokens", tokens, 1, detail::longest_sequence);
+  detail::require_between("rewind", options.rewind, 0, detail::longest_sequence);
+  const detail::pool_layout<Storage> layout(model, 1, options.block_size, block_layout::head_major);
+  const layer_groups groups(model, layout.staging_parts());
+  const std::uint64_t block_size = count(layout.block_size());
+  const std::uint64_t layer_bytes = count(layout.layer_bytes());
+
+  std::uint64_t seen = 0;  // tokens, summed over the layers
+  std::uint64_t blocks = 0;
+  for (const detail::layer_family& family : families_of(groups)) {
+    const std::uint64_t window = family.window != 0 ? count(family.window) : tokens;
+    seen += count(family.layers) * std::min(tokens, window);
+    blocks += count(family.groups) *
+              std::min(ceil_div(tokens, block_size), ceil_div(window + count(options.rewind) - 1, block_size) + 1);
+  }
+  return {.bytes_per_token = ceil_div(count(model.layers) * layer_bytes, block_size),
+          .bytes = detail::add_product(ceil_div(seen % block_size * layer_bytes, block_size), seen / block_size,
+                                       layer_bytes),
+          .pool_bytes = detail::add_product(0, blocks, count(groups.layers_per_group()) * layer_bytes)};
+}
+
+/// How many sequences of that length a pool holds at once, if they share no prefix.
+template <storage_policy Storage>
+[[nodiscard]] constexpr std::uint64_t sequences_that_fit(const model_shape& model, std::uint64_t tokens,
+                                                         std::uint64_t pool_bytes, sizing_options options = {}) {
+  return pool_bytes / size_of_context<Storage>(model, tokens, options).pool_bytes;
+}
+
+}  // namespace kvcache

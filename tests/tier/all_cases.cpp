@@ -1,0 +1,6 @@
+// One translation unit, so that each cache is compiled once.
+
+#include "tier/chain.hpp"
+#include "tier/disk.hpp"
+#include "tier/remote.hpp"
+#include "tier/saved.hpp"

@@ -1,0 +1,121 @@
+"""kvcache-size. The second argument, if any, replaces sizes.jsonl, which record_sizes.py made with Transformers 5.27."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAM = sys.argv.pop(1)
+RECORDED = Path(sys.argv.pop(1)) if len(sys.argv) > 1 else Path(__file__).with_name("sizes.jsonl")
+REAL = Path(__file__).resolve().parents[3] / "shared/data/configs"
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "hidden_size": 8192,
+}
+
+
+def without(config, field):
+    return {name: value for name, value in config.items() if name != field}
+
+
+class Size(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def run_on(self, config, *flags):
+        (self.folder / "config.json").write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
+        return subprocess.run([PROGRAM, self.folder, *map(str, flags)], capture_output=True, text=True, check=False)
+
+    def size(self, config, tokens, *flags):
+        result = self.run_on(config, "--tokens", tokens, "--json", *flags)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return json.loads(result.stdout)
+
+    def assert_refused(self, cause, config, *flags):
+        result = self.run_on(config, *(flags or ("--tokens", 1)))
+        self.assertEqual((result.returncode, result.stdout), (1, ""), cause)
+        self.assertIn(cause, result.stderr)
+
+    def test_every_family_agrees_with_transformers(self):
+        for expected, config in map(json.loads, RECORDED.read_text(encoding="utf-8").splitlines()):
+            with self.subTest(config["model_type"]):
+                self.assertEqual(self.size(config, 20_000)["total_bytes"], expected)
+
+    @unittest.skipUnless(REAL.exists(), "the published configs are not here")
+    def test_published_configs(self):
+        expected = {
+            "deepseek-v3.1": 2_302_672_896,
+            "gemma-3-27b": 3_120_562_176,
+            "gpt-oss-20b": 808_452_096,
+            "qwen3-next-80b": 805_306_368,
+        }
+        for name, total in expected.items():
+            self.assertEqual(self.size((REAL / f"{name}.json").read_bytes(), "32K")["total_bytes"], total)
+
+    def test_families_with_their_own_code(self):
+        core = {"hidden_size": 4096, "num_attention_heads": 32, "num_layers": 10}
+        for kv_heads, stated in (
+            (2, {"model_type": "chatglm", "multi_query_attention": True, "multi_query_group_num": 2}),
+            (32, {"model_type": "chatglm", "multi_query_group_num": 2}),
+            (8, {"model_type": "RefinedWeb", "n_head_kv": 8}),
+            (1, {"model_type": "mpt", "attn_config": {"attn_type": "multiquery_attention"}}),
+            (4, {"model_type": "brand_new", "num_key_value_heads": 4}),
+            (0, {"model_type": "mamba2"}),
+        ):
+            self.assertEqual(self.size(core | stated, 1)["bytes_per_token"], 10 * kv_heads * 128 * 4, stated)
+
+    def test_the_table_and_what_fits(self):
+        table = self.run_on(LLAMA, "--tokens", "128,000", "--memory", 141, "GB").stdout
+        self.assertIn("total_bytes      41943040000 = 41.9 GB (39.1 GiB)", table)
+        self.assertRegex(table, r"int4 +88,320 .* 12\n")
+        found = self.size(LLAMA, 1000, "--batch", 3, "--storage", "FP8", "--memory", "1GiB")
+        self.assertEqual((found["total_bytes"], found["rounded_bytes"]), (3000 * 166_400, 3024 * 166_400))
+        self.assertEqual(found["sequences_that_fit"], 6)
+
+    def test_numbers_as_people_type_them(self):
+        for text, tokens in {
+            "128k": 128_000,
+            "128K": 131_072,
+            "1.5m": 1_500_000,
+            "32_768": 32_768,
+            "1e6": 10**6,
+        }.items():
+            self.assertEqual(self.size(LLAMA, text)["tokens"], tokens)
+        for text, size in {"80GB": 80 * 10**9, "80 GiB": 80 << 30, "80g": 80 << 30, "1.5tb": 15 * 10**11}.items():
+            self.assertEqual(self.size(LLAMA, 1, "--memory", text)["memory_bytes"], size)
+        for text in ("1,5k", "128.000", "0", "1.5", "12x", "", "3g"):
+            self.assert_refused("--tokens", LLAMA, "--tokens", text)
+        self.assert_refused("overflows", LLAMA, "--tokens", "1m", "--batch", "1e12")
+        self.assert_refused("overflows", LLAMA, "--tokens", 1, "--memory", "16EiB")
+
+    def test_files_as_people_save_them(self):
+        text = "// mine\r\n" + json.dumps(LLAMA | {"limit": float("inf"), "hidden_size": 8192.0}, indent=1)
+        for encoding in ("utf-8-sig", "utf-16"):
+            self.assertEqual(self.size(text.encode(encoding), 1)["bytes_per_token"], 327_680)
+        self.assert_refused("line 1, column 9", b'{"a": 1,}')
+        self.assert_refused("nested more than 64 deep", b"[" * 100_000)
+
+    def test_it_names_the_field_and_does_not_guess(self):
+        new = LLAMA | {"model_type": "brand_new"}
+        self.assert_refused("num_hidden_layers is missing", without(LLAMA, "num_hidden_layers"))
+        self.assert_refused("hidden_size is missing", without(LLAMA, "hidden_size"))
+        self.assert_refused(
+            "text_config.num_key_value_heads is missing", {"text_config": without(new, "num_key_value_heads")}
+        )
+        self.assert_refused("layer_types is missing", new | {"sliding_window": 512})
+        self.assert_refused("layer_types is missing", new | {"mamba_d_state": 16})
+        self.assert_refused("layer_types has 1 entries", LLAMA | {"layer_types": ["full_attention"]})
+        self.assert_refused("qk_rope_head_dim is missing", new | {"kv_lora_rank": 512})
+        self.assert_refused("num_attention_heads (0)", LLAMA | {"num_attention_heads": 0})
+        self.assert_refused("is_encoder_decoder", new | {"is_encoder_decoder": True})
+
+
+if __name__ == "__main__":
+    unittest.main()
