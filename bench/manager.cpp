@@ -184,6 +184,7 @@ void add_cases(const std::string& order) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  ::mallopt(M_MMAP_THRESHOLD, 1 << 16);  // or a later pool would be given, and charged for, used pages
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
   add_cases<kvcache::lru>("lru");

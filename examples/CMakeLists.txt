@@ -4,6 +4,10 @@ target_link_libraries(kvcache-quickstart PRIVATE kvcache::kvcache)
 add_library(files STATIC files/text_file.cpp)
 target_include_directories(files PUBLIC .)
 
+# These parse flags and print. Unoptimised, they build in a third of the time.
+set_source_files_properties(decode/options.cpp decode/report.cpp policies/flags.cpp quality/main.cpp replay/main.cpp
+  replay/output.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
 # The language model: everything that an engine has besides its cache.
 add_library(llm STATIC
   llm/byte_pairs.cpp llm/chat_template.cpp llm/hub.cpp llm/llama.cpp llm/llama_config.cpp llm/matrix.cpp

@@ -1,11 +1,11 @@
 option(KVCACHE_SANITIZE "Run the tests under AddressSanitizer and UndefinedBehaviorSanitizer" ON)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
-# Settings for every test program. Assertions stay on, and -O1 keeps sanitized builds quick.
+# Settings for every test program. Assertions stay on, and -Og keeps sanitized builds quick.
 add_library(test_settings INTERFACE)
 target_include_directories(test_settings INTERFACE .)
 target_link_libraries(test_settings INTERFACE kvcache::kvcache Catch2::Catch2WithMain)
-target_compile_options(test_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-UNDEBUG $<$<NOT:$<CONFIG:Debug>>:-O1>>)
+target_compile_options(test_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-UNDEBUG $<$<NOT:$<CONFIG:Debug>>:-Og>>)
 
 add_library(sanitizers INTERFACE)
 if(KVCACHE_SANITIZE)
@@ -18,6 +18,7 @@ endif()
 
 add_library(reference OBJECT support/reference.cpp)
 target_link_libraries(reference PUBLIC test_settings)
+set_source_files_properties(support/reference.cpp support/session.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 # The bodies that every back end must pass. They hold no library code, so they are not instrumented.
 add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/budgets.cpp
@@ -32,6 +33,7 @@ target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
 add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/kernel_calls.cpp cpu/thread_pool.cpp)
+set_target_properties(test_cpu PROPERTIES UNITY_BUILD ON) # so that each kernel is compiled once
 target_link_libraries(test_cpu PRIVATE kernel_cases reference sanitizers)
 
 # Millions of steps need the optimizer, and no sanitizer.

@@ -1,4 +1,4 @@
-"""Run kvcache, ggml and PyTorch in turns, print their ratios, and keep the figures. scripts/bench --peers calls this."""
+"""Run kvcache, ggml and PyTorch in turns, and print their ratios. scripts/bench --peers calls this."""
 
 import argparse
 import json
@@ -100,9 +100,8 @@ def print_tables(results: dict[str, Any]) -> None:
     )
     for name, result in results.items():
         peers = " | ".join(f"{ms:.3g} ({way.split(' ', 1)[1]})" for way, ms in result["peers"].items())
-        print(
-            f"| {name} | {result['GB/s']:.0f} | {result['GFLOP/s']:.0f} | {peers} | {result['kvcache']['f16']['ms']:.3g} |"
-        )
+        own = result["kvcache"]["f16"]["ms"]
+        print(f"| {name} | {result['GB/s']:.0f} | {result['GFLOP/s']:.0f} | {peers} | {own:.3g} |")
     print(f"\n| speed-up (share of the roofline) | {' | '.join(FORMATS)} |\n|---" + "|---:" * len(FORMATS) + "|")
     for name, result in results.items():
         cells = " | ".join(f"{x['speedup']:.2f}x ({x['roofline']:.2f})" for x in result["kvcache"].values())

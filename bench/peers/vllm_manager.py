@@ -17,7 +17,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
 from vllm.v1.request import Request
 
 BLOCKS, BLOCK_SIZE, PROMPT, BATCH, STEPS = 10_000, 16, 1024, 32, 32
@@ -25,10 +26,11 @@ BLOCKS, BLOCK_SIZE, PROMPT, BATCH, STEPS = 10_000, 16, 1024, 32, 32
 
 class Pool:
     def __init__(self, hash_name: str) -> None:
-        spec = FullAttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float16)
-        config = KVCacheConfig(
-            num_blocks=BLOCKS, kv_cache_tensors=[], kv_cache_groups=[KVCacheGroupSpec(["all"], spec)]
+        spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float16)
+        group = KVCacheGroup(
+            {"all": spec}, ManagerConfig(FullAttentionManager, FullAttentionManager.Params()), BLOCK_SIZE
         )
+        config = KVCacheConfig(num_blocks=BLOCKS, kv_cache_tensors=[], kv_cache_groups=[group])
         self.manager = KVCacheManager(config, 2 * PROMPT, BLOCK_SIZE, BLOCK_SIZE)
         init_none_hash(get_hash_fn_by_name(hash_name))
         self.hasher = get_request_block_hasher(BLOCK_SIZE, get_hash_fn_by_name(hash_name))

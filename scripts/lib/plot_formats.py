@@ -11,17 +11,14 @@ LENGTHS = (2048, 8192)
 Results = dict[int, dict[str, dict[str, Any]]]
 
 
-def print_table(quality: Results, milliseconds: dict[tuple[str, str], float]) -> None:
-    print("| format | bits | KL | perplexity | same top token | bits, 8K | KL, 8K | speed, 32/8 | speed, 32/32 |")
-    print("|---|" + "---:|" * 8)
+def print_table(quality: Results) -> None:
+    print("| format | bits | KL | perplexity | same top token | bits, 8K | KL, 8K |")
+    print("|---|" + "---:|" * 6)
     for name, short in sorted(quality[LENGTHS[0]].items(), key=lambda item: (item[0].startswith("q"), item[1]["kl"])):
         cells = [f"`{name}`", f"{short['bits_per_value']:.2f}", f"{short['kl']:.1e}", f"{short['perplexity']:.2f}"]
         cells.append(f"{short['top1_agreement']:.1%}")
         long = quality[LENGTHS[1]].get(name)
         cells += [f"{long['bits_per_value']:.2f}", f"{long['kl']:.1e}"] if long else ["", ""]
-        for shape in ("32x8x128", "32x32x128"):
-            time = milliseconds.get((name, shape))
-            cells.append(f"{milliseconds['f16', shape] / time:.2f}×" if time else "")
         print(f"| {' | '.join(cells)} |")
 
 
@@ -47,10 +44,7 @@ def main(folder: Path, file: Path) -> None:
     for length in LENGTHS:
         lines = map(json.loads, (folder / f"{length}.jsonl").read_text(encoding="utf-8").splitlines())
         quality[length] = {line["storage"]: line for line in lines}
-    cases = json.loads((folder / "speed.json").read_text(encoding="utf-8"))["benchmarks"]
-    print_table(
-        quality, {(case["name"].split("/")[1], case["name"].split("/")[2]): case["real_time"] for case in cases}
-    )
+    print_table(quality)
     draw(quality, file)
 
 

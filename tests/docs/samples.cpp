@@ -85,6 +85,28 @@ TEST_CASE("the sample asks for attention mass without a budget") {
                     test::ContainsSubstring("does not fit its 40 tokens and a block_mass of 3"));
 }
 
+TEST_CASE("the sample request is cached, explained and counted") {
+  using namespace std::chrono_literals;
+  const test::tokens prompt = test::run_of(2000);
+  kvcache::cache<kvcache::kv<kvcache::f16>, kvcache::adaptive> cache(
+      {.model = model, .pool_bytes = 4 << 20, .prompts = {.least_tokens = 1024, .events = 4096}});
+
+  const kvcache::media_range image[] = {{.begin = 20, .end = 596, .digest = "the image's SHA-256"}};
+  const kvcache::request_options options{.salt = "tenant 7", .media = image, .time_to_live = 5min};
+  const kvcache::cache_miss miss = cache.explain(prompt, options);  // a reason and a position
+  const kvcache::admission request = cache.admit(prompt, options).value();
+
+  cache.prepare();
+  cache.commit(request.id, prompt);
+  CHECK(miss.reason == kvcache::miss_reason::unseen);
+  CHECK(cache.release(request.id).written_tokens == 2000);
+}
+
+// Llama 3 70B: 41.9 GB for 128,000 tokens, and ten such sequences in 120 GB with int4.
+constexpr kvcache::model_shape llama() { return {.layers = 80, .query_heads = 64, .kv_heads = 8, .head_size = 128}; }
+static_assert(kvcache::size_of_context<kvcache::kv<kvcache::f16>>(llama(), 128'000).bytes == 41'943'040'000);
+static_assert(kvcache::sequences_that_fit<kvcache::kv<kvcache::int4>>(llama(), 128'000, 120'000'000'000) == 10);
+
 struct my_pool {
   static int threads() { return 8; }
   static void parallel_for(int count, kvcache::task_ref task) {

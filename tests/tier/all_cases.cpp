@@ -1,5 +1,6 @@
 // One translation unit, so that each cache is compiled once.
 
+#include "docs/tier_samples.hpp"
 #include "tier/chain.hpp"
 #include "tier/disk.hpp"
 #include "tier/remote.hpp"

@@ -1,4 +1,4 @@
-"""Reads a fixture by docs/tiers.md alone, and fuzzes the reader. The arguments are the flags of the tiers' libraries."""
+"""Reads a fixture by docs/tiers.md alone, and fuzzes the reader. The arguments are the libraries' flags."""
 
 import hashlib
 import shutil

@@ -12,9 +12,10 @@ import transformers
 TOKENS = 20_000
 FAMILIES = """afmoe apertus arcee bamba bitnet bloom codegen cohere cohere2 cwm dbrx deepseek_v2 deepseek_v3
 deepseek_v32 dots1 ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon falcon_h1 flex_olmo gemma gemma2 gemma3_text
-gemma3n_text gemma4_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite
-granitemoe granitemoehybrid granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe internlm3 jamba jetmoe kimi_linear
-lfm2 lfm2_moe llama llama4_text minicpm3 minimax minimax_m2 ministral ministral3 mistral mixtral mllama_text_model moshi
+gemma3n_text gemma4_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj
+granite granitemoe granitemoehybrid granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe internlm3 jamba jetmoe
+kimi_linear lfm2 lfm2_moe llama llama4_text minicpm3 minimax minimax_m2 ministral ministral3 mistral mixtral
+mllama_text_model moshi
 mpt nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt persimmon phi phi3 phi4_multimodal phimoe qwen2
 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text
 qwen3_vl_text recurrent_gemma seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma xglm zamba2"""

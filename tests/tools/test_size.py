@@ -1,4 +1,4 @@
-"""kvcache-size. The second argument, if any, replaces sizes.jsonl, which record_sizes.py made with Transformers 5.27."""
+"""kvcache-size. A second argument replaces sizes.jsonl, which record_sizes.py made with Transformers 5.27."""
 
 import json
 import subprocess

@@ -44,6 +44,9 @@ class layer_codec {
 
   void unpack(const std::byte* stored, std::byte* own) const noexcept {
     for (std::int64_t head = 0; head < heads_; ++head) {
+      // A transposition reads in an order that the hardware does not foresee.
+      const auto next = reinterpret_cast<std::uintptr_t>(stored + (head + 1) * arrays_[0].stored.head);
+      cpu::fetch(next, static_cast<int>(arrays_[0].stored.token * block_size_ / cpu::line_bytes));
       for (const array& each : arrays_) copy(each, each.stored, stored, each.own, own, head, each.tokens);
     }
   }
