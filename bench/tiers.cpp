@@ -27,13 +27,14 @@ const fs::path folder = "bench_tiers.files";
 
 /// Llama 3 8B's cache, in blocks of 2 MiB, with a prompt that fills it.
 struct subject {
-  detail::page_buffer pool{prefix_bytes};
+  detail::page_buffer pool;
   cache<kv<f16>> held;
   tiers chain{held, {.identity = {"bench"}, .timeout = std::chrono::minutes(1)}};
   std::vector<token_id> prompt = std::vector<token_id>(tokens);
 
   subject(block_layout layout, auto store)
-      : held({.model = {.layers = 32, .query_heads = 32, .kv_heads = 8, .head_size = 128},
+      : pool(prefix_bytes),
+        held({.model = {.layers = 32, .query_heads = 32, .kv_heads = 8, .head_size = 128},
               .memory = {pool.data(), pool.size()},
               .layout = layout}) {
     std::generate_n(reinterpret_cast<std::uint64_t*>(pool.data()), pool.size() / 8, std::mt19937_64());

@@ -62,8 +62,8 @@ class layered_workload : public workload {
   [[nodiscard]] std::span<const float> output() const override { return output_; }
 
  protected:
-  layered_workload(const workload_spec& shape, const workload_data& data)
-      : spec(shape),
+  layered_workload(workload_spec shape, const workload_data& data)
+      : spec(std::move(shape)),
         first_(given_or_noise(data.keys, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 1)),
         second_(given_or_noise(data.values, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 2)),
         queries_(given_or_noise(data.queries,

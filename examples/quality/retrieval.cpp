@@ -72,6 +72,7 @@ results measure_retrieval(const study& work) {
   std::vector<std::size_t> held(work.contenders.size());
   for (std::size_t trial = 0; trial < work.samples; ++trial) {
     std::vector<fact> facts;
+    facts.reserve(depths);
     for (std::size_t depth = 0; depth < depths; ++depth)
       facts.push_back(make_fact(work.tokenizer, openings.at((trial + depth) % depths), random));
     const std::size_t start = (work.text.size() - work.tokens) * trial / work.samples;

@@ -42,8 +42,6 @@ class simulation {
       throw std::runtime_error("--reserve must be at least the longest request, " + std::to_string(longest));
     most_running_ = reserved_length != 0 ? room / longest : SIZE_MAX;
     for (const request& next : requests) waiting_.push_back({&next});
-    std::stable_sort(waiting_.begin(), waiting_.end(),
-                     [](const job& a, const job& b) { return a.asked->arrival_ms < b.asked->arrival_ms; });
   }
 
   timed_result run() {
@@ -170,7 +168,7 @@ class simulation {
 }  // namespace
 
 timed_result run_timed(const trace& requests, const pool_choice& pool, const cost_model& costs, int reserved_length) {
-  return simulation(requests, pool, costs, reserved_length).run();
+  return simulation(by_arrival(requests), pool, costs, reserved_length).run();
 }
 
 }  // namespace replay

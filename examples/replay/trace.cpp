@@ -25,6 +25,15 @@ const json& field(const json& line, const std::string& name) {
   return line[name];
 }
 
+json parse(const std::string& text) {
+  try {
+    return json::parse(text);
+  } catch (const json::exception& error) {
+    const std::string message = error.what();
+    throw std::runtime_error("it is not one JSON object: " + message.substr(message.find(": ") + 2, 160));
+  }
+}
+
 int count_in(const json& line, const std::string& name) {
   const json& value = field(line, name);
   const double count = value.is_number() ? value.get<double>() : -1;
@@ -37,7 +46,7 @@ int count_in(const json& line, const std::string& name) {
 class line_reader {
  public:
   request read(const std::string& text) {
-    const json line = json::parse(text, nullptr, false);
+    const json line = parse(text);
     if (!line.is_object()) throw std::runtime_error("it is not one JSON object");
     const json& time = field(line, "timestamp");
     if (!time.is_number() || std::abs(time.get<double>()) > 1e15)
@@ -81,6 +90,14 @@ std::vector<kvcache::token_id> request::tokens() const {
   std::vector<kvcache::token_id> all(static_cast<std::size_t>(input_length + output_length), -1);
   for (auto next = all.begin(); const std::int32_t id : ids) next = std::fill_n(next, id_tokens, id);
   return all;
+}
+
+trace by_arrival(const trace& requests) {
+  std::multimap<double, const request*> arrivals;
+  for (const request& next : requests) arrivals.emplace(next.arrival_ms, &next);
+  trace ordered;
+  for (const auto& [time, next] : arrivals) ordered.push_back(*next);
+  return ordered;
 }
 
 trace read_trace(const std::string& path) {

@@ -27,6 +27,9 @@ using trace = std::vector<request>;
 /// Reads Mooncake's JSON lines. Throws with the number of a bad line.
 [[nodiscard]] trace read_trace(const std::string& path);
 
+/// Requests that arrive together keep their order.
+[[nodiscard]] trace by_arrival(const trace& requests);
+
 inline const std::vector<std::string> workload_names{"chat", "agents", "documents", "scan", "shifting", "h200"};
 
 /// The same on every machine, for one seed.

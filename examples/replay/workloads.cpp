@@ -74,11 +74,7 @@ class generator {
     }
   }
 
-  trace finish() {
-    std::stable_sort(requests_.begin(), requests_.end(),
-                     [](const request& a, const request& b) { return a.arrival_ms < b.arrival_ms; });
-    return std::move(requests_);
-  }
+  trace finish() { return by_arrival(requests_); }
 
  private:
   // The standard's distributions differ between libraries.

@@ -4,7 +4,7 @@ if(NOT KVCACHE_BUILD_CUDA)
   return()
 endif()
 
-add_executable(test_gpu all_cases.cu)
+add_executable(test_gpu all_cases.cu transfers.cu)
 target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(test_gpu PRIVATE kvcache::cuda kvcache::tiers kernel_cases reference)
 add_dependencies(tests test_gpu kvcache-own-kernel)

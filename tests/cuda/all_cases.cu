@@ -3,7 +3,6 @@
 #include "cuda/export_table.cuh"
 #include "cuda/kernel_calls.cuh"
 #include "cuda/stream_order.cuh"
-#include "cuda/transfers.cuh"
 
 namespace test {
 

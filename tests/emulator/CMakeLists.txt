@@ -24,9 +24,9 @@ if(KVCACHE_SANITIZE)
 endif()
 
 set(decode_on_cuda ${PROJECT_SOURCE_DIR}/examples/decode/on_cuda.cu)
-set_source_files_properties(../cuda/all_cases.cu ${decode_on_cuda} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(../cuda/all_cases.cu ../cuda/transfers.cu ${decode_on_cuda} PROPERTIES LANGUAGE CXX)
 
-add_executable(test_emulated ../cuda/all_cases.cu)
+add_executable(test_emulated ../cuda/all_cases.cu ../cuda/transfers.cu)
 target_include_directories(test_emulated PRIVATE include ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(test_emulated PRIVATE emulator kvcache::tiers kernel_cases reference sanitizers)
 kvcache_add_cases(test_emulated emulated)

@@ -26,6 +26,7 @@ void decode(auto& subject, sequence_id id, int length, const auto& attention) {
     REQUIRE(subject.reserve(id, 1));
     const step_plan& plan = subject.prepare();
     std::vector<float> mass;
+    mass.reserve(plan.mass_positions.size());
     for (const int block : plan.mass_positions) mass.push_back(static_cast<float>(attention(position, block)));
     subject.observe(plan, mass);
     subject.commit(id, {&position, 1});
@@ -69,7 +70,7 @@ TEST_CASE("each ranking drops the block that it names") {
 
 TEST_CASE("lru forgets a block that was once popular, and lfu does not") {
   const auto attention = [](int query, int block) {
-    return block == 4 ? (query < 40 ? 1 : 0) : (query + block) % 3 == 0 ? 1 : 0;
+    return (block == 4 ? query < 40 : (query + block) % 3 == 0) ? 1 : 0;
   };
   CHECK(kept_by<lru>(52, attention)[1] != 4);
   CHECK(kept_by<lfu>(52, attention)[1] == 4);
@@ -82,7 +83,10 @@ TEST_CASE("lfu keeps a new block that is always wanted over an old one that ofte
 }
 
 TEST_CASE("attention mass decays") {
-  const auto attention = [](int query, int block) { return block == 4 ? (query < 30 ? 100 : 0) : 1; };
+  const auto attention = [](int query, int block) {
+    if (block != 4) return 1;
+    return query < 30 ? 100 : 0;
+  };
   CHECK(kept_by<attention_weighted>(40, attention)[1] == 4);
   CHECK(kept_by<attention_weighted>(100, attention)[1] != 4);
 }
@@ -138,7 +142,7 @@ TEST_CASE("forks score their shared blocks apart") {
   const sequence_id parent = start(subject, run_of(16));
   const sequence_id child = subject.fork(parent).value();
   decode(subject, parent, 60, [](int /*query*/, int block) { return block == 4 ? 9 : 1; });
-  decode(subject, child, 60, [](int /*query*/, int block) { return block == 8 ? 9 : block == 4 ? 0 : 1; });
+  decode(subject, child, 60, [](int /*query*/, int block) { return block == 8 ? 9 : static_cast<int>(block != 4); });
   CHECK(held(subject, parent)[1] == 4);
   CHECK(held(subject, child)[1] == 8);
 }
@@ -149,7 +153,9 @@ TEST_CASE("each layer keeps its own blocks, and a prefix still goes tail first")
   remember(subject, run_of(12, 100));
   CHECK(cached(subject, run_of(20)) == 12);
 
-  const auto mass_of = [](int block, int favourite) { return block == favourite ? 9.F : block <= 12 ? 0.F : 1.F; };
+  const auto mass_of = [](int block, int favourite) {
+    return block == favourite ? 9.F : static_cast<float>(block > 12);
+  };
   const sequence_id id = subject.admit({}).value().id;
   for (int position = 0; position < 60; ++position) {
     REQUIRE(subject.reserve(id, 1));

@@ -61,6 +61,9 @@ class Cmake(Case):
     def test_an_installed_tree_is_found_after_it_is_moved(self):
         self.consume("plain", f"-DCMAKE_PREFIX_PATH={self.install()}")
 
+    def test_the_tiers_find_their_libraries(self):
+        self.consume("tiers", f"-DCMAKE_PREFIX_PATH={self.install()};{ROOT / 'build/deps'}")
+
     def test_a_component_that_was_left_out_is_named(self):
         prefix = self.install("-DKVCACHE_WITH_CUDA=OFF")
         self.assertEqual(list(prefix.rglob("*.cuh")), [])

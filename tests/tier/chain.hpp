@@ -132,6 +132,17 @@ TEST_CASE("a tier that never answers costs a miss and an error, and hides no oth
   gate.set_value();
 }
 
+TEST_CASE("a load that is too slow ends with what it has") {
+  std::promise<void> gate;
+  tiered<> subject(small_config(), {.identity = identity, .timeout = 60s, .longest_load = 1s},
+                   gated_store{gate.get_future()});
+  subject.keep(run_of(64));
+  subject.flush();
+  CHECK(subject.fetch(run_of(64)) == 16);
+  CHECK(subject.totals().last_error == "too slow: a load took over 1000 ms");
+  gate.set_value();
+}
+
 TEST_CASE("tiers do not outlive the weights") {
   std::promise<void> gate;
   tiered subject(gated_store{gate.get_future()});

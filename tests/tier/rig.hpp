@@ -46,7 +46,7 @@ struct rig {
       const kvcache::input_tensor tensor(values, {.token = static_cast<std::int64_t>(row)});
       write(cpu, cache.view().layer(layer), batch, tensor, tensor);
     }
-    for (std::size_t index = 0; index < static_cast<std::size_t>(batch.block_mass.size()); ++index)
+    for (std::size_t index = 0; std::cmp_less(index, batch.block_mass.size()); ++index)
       batch.block_mass.data()[index] = static_cast<float>(mix(1, static_cast<std::int64_t>(index)) % 100);
     cache.commit(id, std::span(all).subspan(cache.length(id), static_cast<std::size_t>(batch.tokens())));
   }

@@ -27,7 +27,7 @@ class block_heap {
   [[nodiscard]] bool empty() const noexcept { return !has_front_ && heap_.empty(); }
   [[nodiscard]] const entry& first() const noexcept { return has_front_ ? front_ : heap_[0]; }
 
-  void push(block_id block, const Key& key) noexcept {
+  [[gnu::noinline]] void push(block_id block, const Key& key) noexcept {
     entry added{key, block};
     if (empty() || before(added, first())) {
       std::swap(added, front_);

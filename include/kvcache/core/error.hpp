@@ -15,7 +15,7 @@ class usage_error : public std::invalid_argument {
 
 namespace detail {
 
-inline void append(std::string& message, std::string_view text) { message += text; }
+[[gnu::noinline]] inline void append(std::string& message, std::string_view text) { message += text; }
 void append(std::string& message, std::integral auto number) { message += std::to_string(number); }
 
 template <class Error = usage_error, class... Parts>
@@ -27,7 +27,7 @@ template <class Error = usage_error, class... Parts>
 
 /// Throws the joined parts unless the rule holds. Nothing is allocated when it does.
 template <class Error = usage_error, class... Parts>
-constexpr void require(bool holds, Parts... parts) {
+constexpr void require(bool holds, Parts... parts) {  // NOLINT(performance-unnecessary-value-param): mostly numbers
   if (!holds) [[unlikely]] {
     fail<Error>(parts...);
   }

@@ -46,7 +46,7 @@ class layer_groups {
  public:
   /// Each group gets `staging_parts` more, after all the others, for its staged keys. If
   /// `layers_apart` is not 0, a group has at most that many layers, and may hold other tokens than the rest.
-  constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
+  [[gnu::cold]] constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
     layers_per_group_ = families_.front().layers;

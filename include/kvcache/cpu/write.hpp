@@ -88,8 +88,9 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
   using writer = detail::cpu::writer<layer_view<Storage, Table>>;
   constexpr std::int64_t least_heads = 64;  // that are worth a thread
   const std::int64_t tokens = batch.tokens();
-  const auto workers = static_cast<int>(std::clamp<std::int64_t>(tokens * layer.kv_heads / least_heads, 1, context.threads()));
-  float* const memory = schedule_of(context).memory().template at_least<float>(workers * writer::floats_for(layer));
+  const auto workers =
+      static_cast<int>(std::clamp<std::int64_t>(tokens * layer.kv_heads / least_heads, 1, context.threads()));
+  auto* const memory = schedule_of(context).memory().template at_least<float>(workers * writer::floats_for(layer));
   const auto writer_of = [&](int worker) {
     return writer{layer, batch, planes, context.instructions() != instruction_set::portable,
                   memory + worker * writer::floats_for(layer)};

@@ -142,7 +142,7 @@ class block_pool {
     bool is_listed;        // in copy_targets_
   };
 
-  void retire_if_unused(block_id bundle, bool slid) noexcept {
+  [[gnu::noinline]] void retire_if_unused(block_id bundle, bool slid) noexcept {
     if (blocks_[bundle].owners > 0 || blocks_[bundle].readers > 0) return;
     if (prefixes_.is_published(bundle)) {
       prefixes_.park(bundle, slid);
@@ -159,14 +159,14 @@ class block_pool {
   }
 
   /// Returns its number of blocks.
-  std::uint64_t free(block_id bundle) noexcept {
+  [[gnu::noinline]] std::uint64_t free(block_id bundle) noexcept {
     end_copy(bundle);
     std::uint64_t count = 0;
     for (block_id block = bundle; block != no_block; block = next(block), ++count) allocator_.give_back(block);
     return count;
   }
 
-  void reclaim_one() noexcept {
+  [[gnu::noinline]] void reclaim_one() noexcept {
     if (!expire_one()) reclaimed_ += free(prefixes_.evict());
   }
 

@@ -126,7 +126,7 @@ class block_scores {
   }
 
   /// Returns the position of the last query that was observed.
-  std::int32_t save(std::span<saved_entry> entries) const noexcept {
+  [[nodiscard]] std::int32_t save(std::span<saved_entry> entries) const noexcept {
     for (auto entry = entries.begin(); const scored& block : blocks_)
       *entry++ = {block.position, block.attended_at, block.queries, block.attended, block.mass, block.weight};
     return last_query_;

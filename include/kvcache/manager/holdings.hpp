@@ -24,7 +24,7 @@ struct demand {
 template <eviction_policy Eviction, block_allocator Allocator, block_table Table>
 class holdings {
  public:
-  holdings(const manager_config& config, const layer_groups& groups, Eviction eviction)
+  [[gnu::cold]] holdings(const manager_config& config, const layer_groups& groups, Eviction eviction)
       : families_(families_of(groups).begin(), families_of(groups).end()),
         block_size_(config.block_size),
         rewind_(config.limits.rewind),
@@ -324,13 +324,14 @@ class holdings {
     const std::int32_t entries = size(sequence, family);
     return entries > 0 ? entry(sequence, family, entries - 1).first_position : -1;
   }
-  [[nodiscard]] std::int32_t find(int sequence, const layer_family& family, std::int32_t position) const noexcept {
+  [[nodiscard, gnu::noinline]] std::int32_t find(int sequence, const layer_family& family,
+                                                 std::int32_t position) const noexcept {
     return find_entry(tables_.view(family.first_group), sequence, position, block_size_);
   }
-  void resize(int sequence, const layer_family& family, std::int32_t entries) noexcept {
+  [[gnu::noinline]] void resize(int sequence, const layer_family& family, std::int32_t entries) noexcept {
     for (int group = 0; group < family.groups; ++group) tables_.resize(family.first_group + group, sequence, entries);
   }
-  void set(int sequence, const layer_family& family, std::int32_t index, table_entry value) noexcept {
+  [[gnu::noinline]] void set(int sequence, const layer_family& family, std::int32_t index, table_entry value) noexcept {
     for (int group = 0; group < family.groups; ++group, value.block = pool_.next(value.block)) {
       tables_.set(family.first_group + group, sequence, index, value);
     }

@@ -35,7 +35,7 @@ class manager {
  public:
   using table_type = detail::group_table_of<Table>;
 
-  explicit manager(const manager_config& config, Eviction eviction = {})
+  [[gnu::cold]] explicit manager(const manager_config& config, Eviction eviction = {})
       : config_(detail::validated(config)),
         groups_(config.model, config.staging_parts, detail::layers_apart(eviction)),
         rules_(eviction, config),
@@ -300,7 +300,7 @@ class manager {
   void follow(sequence_id id) noexcept { budgets_.follow(held_, id.index); }
 
   /// The clock is not read until a request has asked for a time to live.
-  [[nodiscard]] std::int64_t now() const {
+  [[nodiscard, gnu::noinline]] std::int64_t now() const {
     if (!prefixes().queue().needs_time()) return 0;
     const auto& clock = config_.prompts.clock;
     return std::chrono::nanoseconds(clock ? clock() : std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -323,8 +323,8 @@ class manager {
   }
 
   /// Does all that can throw in taking on a request's terms and media.
-  [[nodiscard]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
-                                                 const request_options& options) {
+  [[nodiscard, gnu::noinline]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
+                                                                const request_options& options) {
     auto& queue = held_.pool().prefixes().queue();
     detail::caching_terms terms{options.time_to_live.count(), options.priority};
     const block_id last = hit.tokens > 0 ? prefixes().bundle_at(hit.last, held_.families().front()) : detail::no_block;

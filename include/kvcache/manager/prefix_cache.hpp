@@ -27,7 +27,7 @@ struct prefix_hit {
 template <eviction_policy Eviction>
 class prefix_cache {
  public:
-  prefix_cache(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
+  [[gnu::cold]] prefix_cache(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
       : families_(families.begin(), families.end()),
         block_size_(config.block_size),
         tree_(node_capacity(config, families), config.block_size),
@@ -141,13 +141,13 @@ class prefix_cache {
 
   /// No sequence holds the bundle any more. One that `slid` out of a window may go before its
   /// successors, since a conversation continues from its tail; any other goes after them.
-  void park(block_id bundle, bool slid) noexcept {
+  [[gnu::noinline]] void park(block_id bundle, bool slid) noexcept {
     queue_.start_idling(bundle);
     listings_[bundle].slid = slid;
     set_idle(bundle, true);
   }
 
-  void unpark(block_id bundle) noexcept {
+  [[gnu::noinline]] void unpark(block_id bundle) noexcept {
     queue_.stop_idling(bundle);
     set_idle(bundle, false);
   }
@@ -160,7 +160,7 @@ class prefix_cache {
     return bundle;
   }
 
-  void unpublish(block_id bundle, miss_reason reason) noexcept {
+  [[gnu::noinline]] void unpublish(block_id bundle, miss_reason reason) noexcept {
     listing& listed = listings_[bundle];
     if (listed.idle) unpark(bundle);
     removals_.note(tree_.hash(tree_.root_of(listed.node)), tree_.hash(listed.node), reason);
@@ -227,7 +227,7 @@ class prefix_cache {
     if (above.bundle_plus_one != 0) update_offer(block_id{above.bundle_plus_one - 1});
   }
 
-  void update_offer(block_id bundle) noexcept {
+  [[gnu::noinline]] void update_offer(block_id bundle) noexcept {
     listing& listed = listings_[bundle];
     const bool offered =
         listed.idle && (listed.slid || shelves_[shelf_index(listed.node, listed.family)].idle_children == 0);

@@ -52,7 +52,7 @@ class retention_rules {
   /// The policy's own, which no request exceeds.
   [[nodiscard]] const retention_rule& usual() const noexcept { return usual_; }
 
-  [[nodiscard]] retention_rule rule_for(std::int32_t budget) const {
+  [[nodiscard, gnu::noinline]] retention_rule rule_for(std::int32_t budget) const {
     if (budget == 0) return usual_;
     require(most_ != 0, "a request's budget (", budget, ") needs the eviction policy budget or sink_window");
     require(budget >= least_, "a budget of ", budget,

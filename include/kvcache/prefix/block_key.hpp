@@ -35,7 +35,7 @@ struct owned_media {
 };
 using media_owner = std::shared_ptr<const owned_media>;
 
-[[nodiscard]] inline media_owner own(std::span<const media_range> media) {
+[[nodiscard, gnu::cold]] inline media_owner own(std::span<const media_range> media) {
   if (media.empty()) return {};
   const auto copy = std::make_shared<owned_media>();
   for (const media_range& range : media) copy->digests += range.digest;
@@ -54,8 +54,8 @@ struct block_key {
   std::int32_t position = 0;
 
   /// Takes what it needs of a sequence's `media`.
-  [[nodiscard]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
-                                    std::span<const media_range> media) noexcept {
+  [[nodiscard, gnu::noinline]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
+                                                   std::span<const media_range> media) noexcept {
     const auto from = [&](std::int64_t first) {
       return std::partition_point(media.begin(), media.end(),
                                   [&](const media_range& range) { return range.begin < first; });

@@ -27,7 +27,7 @@ class sibling_order {
       : words_(std::int64_t{nodes} * (3 + block_size)), stride_(3 + block_size) {}
 
   /// Before a key with media is inserted.
-  void allow_media() {
+  [[gnu::cold]] void allow_media() {
     if (media_.empty()) media_ = std::vector<held_media>(static_cast<std::size_t>(words_.size() / stride_));
   }
 
@@ -98,7 +98,7 @@ class sibling_order {
   [[nodiscard]] node_id& left_of(node_id node) noexcept { return words_[node * stride_]; }
   [[nodiscard]] node_id& right_of(node_id node) noexcept { return words_[node * stride_ + 1]; }
 
-  [[nodiscard]] bool is_before(node_id node, const block_key& key) const noexcept {
+  [[nodiscard, gnu::noinline]] bool is_before(node_id node, const block_key& key) const noexcept {
     const auto own = tokens(node);
     const auto [a, b] = std::mismatch(own.begin(), own.end(), key.tokens.begin(), key.tokens.end());
     if (b != key.tokens.end()) return a == own.end() || *a < *b;

@@ -17,7 +17,7 @@ namespace kvcache::detail {
 /// Brings a prefix into the pool. It asks every tier what it has, takes blocks for the longest prefix that they can
 /// complete, and reads each from the first tier that has it, or else from the next. The thread that drives the cache
 /// moves it along; the stores' threads fill the blocks.
-class load : public transfer, public std::enable_shared_from_this<load> {
+class load : public transfer {
   using clock = std::chrono::steady_clock;
   using pause = tier_health::pause;
 
@@ -32,6 +32,7 @@ class load : public transfer, public std::enable_shared_from_this<load> {
     }
   }
 
+  std::weak_ptr<load> itself;  ///< For its callbacks to share.
   std::size_t loaded_tokens = 0;
   bool is_done = false;
 
@@ -60,14 +61,23 @@ class load : public transfer, public std::enable_shared_from_this<load> {
       if (!tiers[index].health->may_read()) continue;
       tiers[index].contains(
           keys_of(missing),
-          [self = shared_from_this(), missing, index](std::size_t found) { missing[found]->holders |= 1U << index; },
+          [self = itself.lock(), missing, index](std::size_t found) { missing[found]->holders |= 1U << index; },
           start_call(tiers[index], index));
     }
   }
 
   /// True when there is nothing more to wait for.
-  [[nodiscard]] bool advance(prefix_port& port, std::span<const tier> tiers, std::chrono::milliseconds timeout) {
+  [[nodiscard]] bool advance(prefix_port& port, std::span<const tier> tiers, std::chrono::milliseconds timeout,
+                             std::chrono::milliseconds longest_load) {
     if (is_cancelled) return true;
+    if (clock::now() - started > longest_load) {
+      for (std::size_t index = 0; index < calls_.size(); ++index) {
+        if (is_waiting(tiers[index], index, timeout))
+          tiers[index].health->report("too slow: a load took over " + std::to_string(longest_load.count()) + " ms",
+                                      pause::none);
+      }
+      return true;
+    }
     for (std::size_t index = 0; index < calls_.size(); ++index) {
       if (!is_waiting(tiers[index], index, timeout)) continue;
       // A slower tier's answer is not needed if the faster ones have everything.
@@ -178,7 +188,7 @@ class load : public transfer, public std::enable_shared_from_this<load> {
   [[nodiscard]] store_done start_call(const tier& asked, std::size_t index) {
     calls_[index].last_heard = clock::now();
     calls_[index].is_pending = true;
-    return [self = shared_from_this(), health = asked.health, index](const std::string& error) {
+    return [self = itself.lock(), health = asked.health, index](const std::string& error) {
       health->report(error, pause::all);
       self->calls_[index].is_pending = false;
     };
@@ -212,8 +222,8 @@ class load : public transfer, public std::enable_shared_from_this<load> {
       const tier& source = tiers[index];
       source.get(
           keys_of(wanted[index]),
-          [self = shared_from_this(), items = wanted[index], health = source.health, is_trusted = source.is_trusted,
-           index](std::size_t number, std::span<const std::byte> bytes) {
+          [self = itself.lock(), items = wanted[index], health = source.health, is_trusted = source.is_trusted, index](
+              std::size_t number, std::span<const std::byte> bytes) {
             self->calls_[index].last_heard = clock::now();
             return self->is_cancelled || self->receive(*items[number], bytes, is_trusted, *health);
           },

@@ -21,7 +21,6 @@ class offload : public transfer {
  public:
   using transfer::transfer;
 
-  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
   std::atomic<bool> is_copied = false;  ///< The pool is no longer needed.
 
   void run(std::span<const tier> tiers, std::chrono::milliseconds timeout) {

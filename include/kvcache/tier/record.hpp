@@ -26,7 +26,7 @@ enum class record_kind : std::uint32_t { block = 1, sequence = 2 };  // NOLINT(p
 struct record_header {
   std::array<char, 8> magic{'k', 'v', 'c', 'a', 'c', 'h', 'e', '\n'};
   std::uint32_t version = format_version;
-  record_kind kind{};
+  record_kind kind = record_kind::block;
   std::uint64_t payload_bytes = 0;
   std::int64_t time_to_live_ms = 0;
   block_digest digest{};

@@ -56,6 +56,7 @@ class remote_medium {
   void get(std::span<const store_key> keys, const store_reader& read) {
     std::vector<call> calls;
     std::vector<call> drops;
+    calls.reserve(keys.size());
     for (std::size_t index = 0; index < keys.size(); ++index)
       calls.push_back({.verb = "GET", .key = key_of(keys[index]), .index = index});
     run(std::move(calls), [&](const call& sent, const redisReply& reply) {

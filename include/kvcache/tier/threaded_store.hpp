@@ -34,7 +34,7 @@ class threaded_store {
 
  private:
   struct state {
-    explicit state(typename Medium::config_type config) : medium(std::move(config)) {}
+    explicit state(typename Medium::config_type&& config) : medium(std::move(config)) {}
 
     Medium medium;
     std::string name = medium.name();

@@ -21,6 +21,8 @@ struct tiers_config {
   std::chrono::milliseconds timeout{2000};
   /// How long a store that has failed is left alone.
   std::chrono::milliseconds rest{5000};
+  /// A load that takes longer ends with what it has.
+  std::chrono::milliseconds longest_load{20'000};
 };
 
 /// A prefix on its way into the pool. Destroying it cancels that. An empty one is done.
@@ -58,6 +60,7 @@ class tiers {
   tiers(Cache& cache, tiers_config config) : config_(std::move(config)) {
     detail::require_between<std::int64_t>("timeout, in ms,", config_.timeout.count(), 1, 3'600'000);
     detail::require_between<std::int64_t>("rest, in ms,", config_.rest.count(), 0, 86'400'000);
+    detail::require_between<std::int64_t>("longest_load, in ms,", config_.longest_load.count(), 1, 86'400'000);
     auto port = std::make_unique<detail::transfer_port<std::remove_reference_t<decltype(manager_of(cache))>>>(
         manager_of(cache));
     io_ = std::make_shared<detail::pool_io>(cache, config_.identity, port->model());
@@ -92,6 +95,7 @@ class tiers {
         io_, usable(prompt, options), detail::caching_terms{options.time_to_live.count(), options.priority},
         stores_.size());
     prefix_load handle(loads_.emplace_back(started));
+    started->itself = started;
     started->start(*port_, stores_);
     poll();
     return handle;
@@ -117,7 +121,7 @@ class tiers {
   /// blocks.
   bool poll() {
     std::erase_if(loads_, [&](const auto& each) {
-      if (!each->advance(*port_, stores_, config_.timeout) || !each->close()) return false;
+      if (!each->advance(*port_, stores_, config_.timeout, config_.longest_load) || !each->close()) return false;
       each->finish(*port_, port_->invalidations() == invalidations_);
       return true;
     });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -64,6 +65,7 @@ class transfer {
 
   std::shared_ptr<const pool_io> io;
   media_owner media;
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
   fence after;
   std::vector<lease> pinned;  ///< What the pool had of the prompt.
   std::atomic<bool> is_cancelled = false;

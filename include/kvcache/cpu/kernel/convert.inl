@@ -63,11 +63,11 @@ template <class Format>
     code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();
     keys.first[index] = to;
     if (static_cast<std::uint16_t>(tile.present >> (index * strip_tokens)) == 0) continue;
-    constexpr int part = std::max(1, 16 / int{sizeof(code)});
-    for (int token = 0; token < strip_tokens; token += part) {
-      ahead.fetch_some(plane.width * part / (2 * tile_tokens));  // the first half, so that memory is not idle
-      transpose_codes(rows + index * strip_tokens + token, plane.strides.channel, part, plane.units(), to + token,
-                      strip_tokens);
+    constexpr int square_tokens = std::max(1, 16 / int{sizeof(code)});
+    for (int token = 0; token < strip_tokens; token += square_tokens) {
+      ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // the first half, so that memory is not idle
+      transpose_codes(rows + index * strip_tokens + token, plane.strides.channel, square_tokens, plane.units(),
+                      to + token, keys.channel_stride);
     }
   }
   return keys;

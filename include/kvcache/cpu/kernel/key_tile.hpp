@@ -48,8 +48,8 @@ struct key_tile {
 
 /// The index of the table entry with this position, or key number if the row has holes.
 template <table_view Table>
-[[nodiscard]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
-                                    int block_size) noexcept {
+[[nodiscard, gnu::noinline]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
+                                                   int block_size) noexcept {
   return row.has_holes ? key / block_size : find_entry(table, row.table_row, key, block_size);
 }
 
@@ -68,7 +68,7 @@ class tile_walker {
         size_(table.size(row_)) {}
 
   /// Leaves `tile` empty at the end.
-  void next(key_tile& tile) noexcept {
+  [[gnu::noinline]] void next(key_tile& tile) noexcept {
     tile.piece_count = 0;
     tile.present = 0;
     tile.is_in_fours = true;

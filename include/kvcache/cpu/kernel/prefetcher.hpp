@@ -81,7 +81,7 @@ template <class Format>
 class prefetcher {
  public:
   /// `buffer` has room for the turns and the `retry_lag`.
-  prefetcher(const plane_view<Format>& plane, int block_size, int turns, fetch_turn* buffer) noexcept
+  [[gnu::noinline]] prefetcher(const plane_view<Format>& plane, int block_size, int turns, fetch_turn* buffer) noexcept
       : plane_(plane),
         row_size_(std::int64_t{plane.units()} * packing<Format>::unit_size),
         // The pieces of a block of transposed keys are interleaved, so each takes its share of the block.
@@ -91,14 +91,14 @@ class prefetcher {
     buffer = std::fill_n(buffer, retry_lag, fetch_turn{});
     const std::int64_t row_bytes = row_size_ * code_bytes;
     const std::int64_t gap = is_dense_ ? 0 : plane.strides.token * code_bytes - row_bytes;
-    const std::int64_t step = ceil_div(tile_tokens * row_bytes, turns);
-    list_.lines = static_cast<int>(ceil_div(step, line_bytes));
+    const std::int64_t share = ceil_div(tile_tokens * row_bytes, turns);
+    list_.lines = static_cast<int>(ceil_div(share, line_bytes));
     std::int64_t offset = 0;
     std::int64_t row_end = row_bytes;
-    for (int turn = 0; turn < turns; offset += step) {
+    for (int turn = 0; turn < turns; offset += share) {
       for (; offset >= row_end; row_end += gap + row_bytes) offset += gap;
-      for (std::uint32_t piece = 0; piece < static_cast<std::uint32_t>(pieces_) && turn < turns; ++piece)
-        buffer[turn++] = {piece, static_cast<std::uint32_t>(offset)};
+      for (int piece = 0; piece < pieces_ && turn < turns; ++piece)
+        buffer[turn++] = {static_cast<std::uint32_t>(piece), static_cast<std::uint32_t>(offset)};
     }
   }
   prefetcher(const prefetcher&) = delete;
@@ -106,7 +106,7 @@ class prefetcher {
   ~prefetcher() = default;
 
   /// Valid until the next call.
-  [[nodiscard]] fetch_list aim(int head, const key_tile& tile) noexcept {
+  [[nodiscard, gnu::noinline]] fetch_list aim(int head, const key_tile& tile) noexcept {
     for (int index = 0; index < pieces_; ++index) {
       const tile_piece& piece = tile.pieces()[std::min(index, tile.piece_count - 1)];
       const auto* first =

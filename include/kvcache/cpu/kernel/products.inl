@@ -57,7 +57,7 @@ struct score_product {
   }
 
   template <int Rows, int Strips>
-  [[gnu::always_inline]] void sum(std::int64_t first_query, int first) const noexcept {
+  [[gnu::always_inline]] void sum(std::int64_t first_query, std::int64_t first) const noexcept {
     constexpr int steps = IsInPlace ? turn_strips / Strips : 1;
     strip_sums<Rows, Strips> tile;
 #pragma GCC unroll 24
@@ -71,7 +71,7 @@ struct score_product {
       if constexpr (IsInPlace) ahead.take<Rows>(turn++, sizeof(Code));
 #pragma GCC unroll 4
       for (int i = 0; i < steps * Strips; ++i) {
-        const int s = first + i % Strips;
+        const std::int64_t s = first + i % Strips;
         const std::int64_t at = channel + i / Strips;
         strip key = load_strip(keys.first[s] + offset);
         if (i % Strips == Strips - 1) offset += stride;
@@ -88,8 +88,8 @@ struct score_product {
 #pragma GCC unroll 16
       for (int v = 0; v < Strips * strip_vectors; ++v) {
         const int at = r * tile_tokens + v * lanes;
-        store(logit + at, multiply_add(tile.sums[r][v / strip_vectors][v % strip_vectors], load(scale + v * lanes),
-                                       load(earlier + at)));
+        store(logit + at, multiply_add(tile.sums[r][v / strip_vectors][v % strip_vectors],
+                                       load(scale + std::int64_t{v} * lanes), load(earlier + at)));
       }
     }
   }
@@ -137,7 +137,7 @@ struct value_product {
     const fetch_turn* turn = IsInPlace ? ahead.next + unit * fields<Format> + FirstField * strip_tokens : nullptr;
     if constexpr (IsInPlace && !fetches)
       fetch_list{ahead.starts, turn, ahead.end, ahead.lines}.fetch_some(strip_tokens);
-    float* const state = states + first_query * state_stride + unit + FirstField * units;
+    float* const state = states + first_query * state_stride + (unit + FirstField * units);
     const std::int64_t stride = state_stride;
     const int field_stride = units;
     strip_sums<Rows, Strips> tile;

@@ -102,7 +102,7 @@ class schedule {
            (std::int64_t{head_index} * unit.observed + observed) * 2 * unit.cells;
   }
 
-  [[nodiscard]] scratch scratch_of(int worker) const noexcept {
+  [[nodiscard, gnu::noinline]] scratch scratch_of(int worker) const noexcept {
     scratch memory{};
     memory.queries = floats_ + worker * scratch_floats();
     memory.logits = memory.queries + most_queries_ * shape_.key_stride();
@@ -138,7 +138,7 @@ class schedule {
   }
 
   /// Cuts up all heads and `queries` of `whole`.
-  void add_units(const work_unit& whole, std::int64_t queries, int most_heads) {
+  [[gnu::noinline]] void add_units(const work_unit& whole, std::int64_t queries, int most_heads) {
     if (queries == 0) return;
     constexpr int whole_groups = 12;  // for products of 4 queries and of 6
     const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), whole_groups);
@@ -165,7 +165,7 @@ class schedule {
   }
 
   /// Makes the units' tasks, and room for their work.
-  void share_out(int threads) {
+  [[gnu::noinline]] void share_out(int threads) {
     most_queries_ = 0;
     for (const work_unit& unit : units_) {
       most_queries_ = std::max<std::int64_t>(most_queries_, unit.states());

@@ -32,7 +32,9 @@ class shared_prefixes {
   void find(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows) {
     list_candidates(shape, table, rows);
     // Rows with the same start become neighbours.
-    const auto block = [&](const candidate& row, std::int32_t index) { return table.entry(row.table_row, index).block; };
+    const auto block = [&](const candidate& row, std::int32_t index) {
+      return table.entry(row.table_row, index).block;
+    };
     const auto common_blocks = [&](const candidate& a, const candidate& b) {
       const std::int32_t most = ceil_div(std::min(a.most_tokens, b.most_tokens), shape.block_size);
       std::int32_t count = 0;
@@ -46,7 +48,8 @@ class shared_prefixes {
       return block(a, common) < block(b, common);
     };
     // A heap sort, because std::sort takes three times as long to compile.
-    for (auto end = candidates_.begin(); end != candidates_.end();) std::push_heap(candidates_.begin(), ++end, is_before);
+    for (auto end = candidates_.begin(); end != candidates_.end();)
+      std::push_heap(candidates_.begin(), ++end, is_before);
     std::sort_heap(candidates_.begin(), candidates_.end(), is_before);
 
     for (std::size_t index = 1; index < candidates_.size(); ++index) {
@@ -60,7 +63,9 @@ class shared_prefixes {
   }
 
   [[nodiscard]] array_ref<const prefix> prefixes() const noexcept { return prefixes_; }
-  [[nodiscard]] const sharing_query* queries_of(const prefix& shared) const noexcept { return &queries_[shared.first_query]; }
+  [[nodiscard]] const sharing_query* queries_of(const prefix& shared) const noexcept {
+    return &queries_[shared.first_query];
+  }
   [[nodiscard]] share share_of(std::int64_t row) const noexcept {
     return prefixes_.empty() ? share{} : shares_[static_cast<std::size_t>(row)];
   }
@@ -88,7 +93,8 @@ class shared_prefixes {
     for (std::int64_t index = 0; rows.size() > 1 && index < rows.size(); ++index) {
       const batch_row& row = rows[index];
       const std::int64_t queries = std::int64_t{row.tokens} * shape.group_size;
-      if (queries == 0 || queries > most_row_queries || row.has_holes || (shape.reports_mass && row.mass.tokens > 0)) continue;
+      if (queries == 0 || queries > most_row_queries || row.has_holes || (shape.reports_mass && row.mass.tokens > 0))
+        continue;
       const std::int32_t seen = shape.visible(table, row, 0, key_part::recent).end;
       if (seen > least_tokens && shape.visible(table, row, queries - 1, key_part::recent).begin == 0)
         candidates_.push_back({index, row.table_row, (seen - 1) / tile_tokens * tile_tokens});
@@ -115,7 +121,7 @@ class shared_prefixes {
     }
   }
 
-  void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
+  [[gnu::cold]] void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
     prefixes_.clear();
     queries_.clear();
     if (candidates_.empty() || candidates_.back().saving == 0) return;
@@ -123,7 +129,7 @@ class shared_prefixes {
     const std::int64_t stride = shape.state_stride();
     std::int64_t tokens = 0;
     for (const candidate& row : candidates_) tokens += rows[row.row].tokens;
-    float* next = memory_.at_least<float>(2 * tokens * shape.group_size * shape.kv_heads * stride);
+    auto* next = memory_.at_least<float>(2 * tokens * shape.group_size * shape.kv_heads * stride);
 
     for (std::size_t end = candidates_.size(); end > 0; end = candidates_[end - 1].group_start) {
       const candidate& last = candidates_[end - 1];
@@ -137,7 +143,8 @@ class shared_prefixes {
         next += 2 * floats;
         shares_[static_cast<std::size_t>(candidates_[index].row)] = {last.group_tokens, carried};
         for (int query = 0; query < queries; ++query)
-          queries_.push_back({row.first_token + query / shape.group_size, query % shape.group_size, carried.moved(query * stride)});
+          queries_.push_back(
+              {row.first_token + query / shape.group_size, query % shape.group_size, carried.moved(query * stride)});
       }
       prefixes_.push_back({rows[last.row], last.group_tokens, first_query, queries_.size() - first_query});
     }

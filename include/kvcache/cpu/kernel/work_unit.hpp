@@ -31,8 +31,8 @@ struct attention_shape {
 
   /// As positions, or as key numbers if the row has holes, so that its tiles are full.
   template <class Table>
-  [[nodiscard]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
-                                       key_part part) const noexcept {
+  [[nodiscard, gnu::noinline]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
+                                                      key_part part) const noexcept {
     const position_range keys = visible_part(part, row.position(static_cast<std::int32_t>(query / group_size)), window,
                                              row.retention, staged_block);
     return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
@@ -45,7 +45,7 @@ struct attention_shape {
   }
 
   /// A query's cells are those of each part in turn: a key's is this plus key / cell size.
-  [[nodiscard]] int cell_shift(const std::array<position_range, 4>& keys, key_part part) const noexcept {
+  [[nodiscard, gnu::noinline]] int cell_shift(const std::array<position_range, 4>& keys, key_part part) const noexcept {
     const auto index = static_cast<std::size_t>(part);
     int shift = -(keys[index].begin - keys[index].begin % tile_tokens) / cell_size();
     for (std::size_t earlier = 0; earlier < index; ++earlier) shift += cells_in(keys[earlier]);
@@ -95,7 +95,7 @@ struct work_unit {
   int first_head = 0;
   int heads = 0;
   std::int64_t first_query = 0;
-  int queries = 0;                           ///< In each head.
+  int queries = 0;                       ///< In each head.
   std::array<position_range, 4> keys{};  ///< [key_part]: all that any of them sees
 
   const sharing_query* sharers = nullptr;  ///< If the keys are a shared prefix: the queries, which are of several rows.
@@ -113,7 +113,7 @@ struct work_unit {
 
   [[nodiscard]] int states() const noexcept { return heads * queries; }
   /// Those of each part in turn.
-  [[nodiscard]] int segments() const noexcept {
+  [[nodiscard, gnu::noinline]] int segments() const noexcept {
     int count = 0;
     for (const position_range part : keys) count += segments_in(part);
     return count;
@@ -122,7 +122,7 @@ struct work_unit {
   [[nodiscard]] int closed_segments() const noexcept {
     return sharers == nullptr ? segments() : keys[static_cast<std::size_t>(key_part::recent)].end / segment_tokens;
   }
-  [[nodiscard]] query_place place_of(int head_index, int query, int group_size) const noexcept {
+  [[nodiscard, gnu::noinline]] query_place place_of(int head_index, int query, int group_size) const noexcept {
     const std::int64_t number = first_query + query;
     const int first = (first_head + head_index) * group_size;
     if (sharers != nullptr) return {sharers[number].token, first + sharers[number].place};

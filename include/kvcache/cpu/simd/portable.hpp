@@ -14,7 +14,7 @@ namespace kvcache::detail::cpu::portable {
 
 inline constexpr int lanes = 4;
 /// How many vectors a matrix product can keep summing in registers.
-inline constexpr int accumulators = 8;
+inline constexpr int accumulators = 4;
 /// The queries that a product takes at once from a converted tile.
 inline constexpr int most_rows = 2;
 /// Whether converting a strip is cheap enough to repeat for each group of queries.

@@ -1,17 +1,19 @@
-#pragma once
+// Apart from all_cases.cu, because nvcc 13.0's front end does not finish these cases together with those of
+// export_table.
 
 #include <kvcache/tier/cuda.cuh>
 #include <kvcache/tiers.hpp>
 
-#include "cuda/stream_order.cuh"
+#include "cuda/engine.cuh"
 
-namespace test::transfer_cases {
+namespace test {
+namespace {
 
-using stream_order_cases::engine;
+using namespace small_engine;
 
-inline const kvcache::sequence_owner owner{.identity = {.model = "test"}};
+const kvcache::sequence_owner owner{.identity = {.model = "test"}};
 
-inline kvcache::sequence_id start(engine& gpu, const tokens& prompt) {
+kvcache::sequence_id start(engine& gpu, const tokens& prompt) {
   const kvcache::admission admitted = gpu.cache.admit(prompt).value();
   gpu.run_layers(gpu.prepare(gpu.cache));
   gpu.cache.commit(admitted.id, std::span(prompt).subspan(admitted.cached_tokens));
@@ -29,7 +31,7 @@ TEST_CASE("a block is stored only after the kernel that writes it, and loaded on
     REQUIRE(gpu.cache.probe(run_of(33)) == 32);
     gpu.cache.release(start(gpu, run_of(33)));
     const std::vector<float> all = gpu.download(gpu.outputs);
-    return std::vector(all.begin(), all.begin() + stream_order_cases::query_size);
+    return std::vector(all.begin(), all.begin() + query_size);
   };
   const std::vector<float> expected = last_token();
 
@@ -51,7 +53,7 @@ TEST_CASE("a block is stored only after the kernel that writes it, and loaded on
 TEST_CASE("what a GPU saved, a CPU restores and saves as the same bytes") {
   engine gpu;
   const std::vector<std::byte> saved = save_sequence(gpu.cache, start(gpu, run_of(45)), owner);
-  kvcache::cache<kvcache::kv<kvcache::f16>> on_cpu({.model = stream_order_cases::model, .pool_bytes = 1 << 20});
+  kvcache::cache<kvcache::kv<kvcache::f16>> on_cpu({.model = model, .pool_bytes = 1 << 20});
   const kvcache::sequence_id id = restore_sequence(on_cpu, saved, owner).value();
   on_cpu.prepare();
   const auto layer = on_cpu.view().layer(0);
@@ -61,4 +63,5 @@ TEST_CASE("what a GPU saved, a CPU restores and saves as the same bytes") {
   CHECK(save_sequence(gpu.cache, restore_sequence(gpu.cache, saved, owner).value(), owner) == saved);
 }
 
-}  // namespace test::transfer_cases
+}  // namespace
+}  // namespace test
