@@ -45,6 +45,7 @@ target_link_libraries(kvcache-decode PRIVATE decode)
 
 if(KVCACHE_BUILD_CUDA)
   target_link_libraries(kvcache-decode PRIVATE kvcache::cuda)
+  set_target_properties(kvcache-decode PROPERTIES CUDA_ARCHITECTURES "${KVCACHE_EXAMPLE_ARCHITECTURES}")
   add_executable(kvcache-own-kernel cuda/own_kernel.cu)
   target_include_directories(kvcache-own-kernel PRIVATE .)
   target_link_libraries(kvcache-own-kernel PRIVATE kvcache::cuda)

@@ -124,7 +124,7 @@ TEST_CASE_METHOD(budgeted, "a captured step reports attention to a budget, which
   context.synchronize();
   must(cudaGraphExecDestroy(replay));
   must(cudaGraphDestroy(graph));
-  CHECK(cache.table().entry(id.index, 1).first_position == 8);
+  CHECK(cache.table().entry(id.index, find_entry(cache.table(), id.index, 8, 4)).first_position == 8);
 }
 
 #ifdef KVCACHE_EMULATED

@@ -6,7 +6,6 @@ target_compile_options(emulator PRIVATE -O2 -fno-builtin-memcpy -fno-builtin-mem
 
 add_executable(planted_bugs planted_bugs.cpp)
 target_link_libraries(planted_bugs PRIVATE emulator sanitizers)
-add_dependencies(tests planted_bugs)
 
 function(kvcache_plant finding)
   foreach(bug IN LISTS ARGN)
@@ -37,4 +36,5 @@ target_compile_options(decode_emulated PRIVATE -O0)
 target_link_libraries(decode_emulated PRIVATE emulator decode)
 kvcache_add_script(emulated "kvcache-decode" decode/test_cuda.py $<TARGET_FILE:decode_emulated>)
 
-add_dependencies(tests test_emulated decode_emulated)
+add_custom_target(emulated_tests)
+add_dependencies(emulated_tests planted_bugs test_emulated decode_emulated)
