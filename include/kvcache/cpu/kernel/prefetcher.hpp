@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "kvcache/cpu/kernel/key_tile.hpp"
 #include "kvcache/view/plane_view.hpp"
@@ -75,22 +76,37 @@ template <class Format>
   }
 }
 
+/// vLLM follows each token's key with its value. Every other row is slow to fetch, so there the first half of a
+/// piece's bytes stands for the keys, and the second for the values.
+enum class row_order : std::uint8_t { apart, before_values, after_keys };
+
+template <class Layer>
+[[nodiscard]] bool has_alternating_rows([[maybe_unused]] const Layer& layer) noexcept {
+  if constexpr (std::is_same_v<decltype(layer.first), decltype(layer.second)> && !Layer::storage::is_latent) {
+    const std::int64_t row_size = layer.first.units();
+    return layer.first.strides.token == 2 * row_size && layer.second.codes == layer.first.codes + row_size;
+  }
+  return false;
+}
+
 /// Spreads a tile of one plane over the turns of a product, which has one for each channel of its own plane. Working
 /// that out beforehand leaves the product's loop with no branch for it, whatever the layout.
 template <class Format>
 class prefetcher {
  public:
   /// `buffer` has room for the turns and the `retry_lag`.
-  [[gnu::noinline]] prefetcher(const plane_view<Format>& plane, int block_size, int turns, fetch_turn* buffer) noexcept
+  [[gnu::noinline]] prefetcher(const plane_view<Format>& plane, row_order order, int block_size, int turns,
+                               fetch_turn* buffer) noexcept
       : plane_(plane),
         row_size_(std::int64_t{plane.units()} * packing<Format>::unit_size),
         // The pieces of a block of transposed keys are interleaved, so each takes its share of the block.
-        is_dense_(plane.strides.channel == 1 ? plane.strides.token == row_size_ : plane.strides.token == 1),
+        token_size_(plane.strides.token == 1 ? row_size_ : plane.strides.token),
+        skipped_size_(order == row_order::after_keys ? row_size_ : 0),
         pieces_(tile_tokens / std::min(block_size & -block_size, strip_tokens)),
         list_{starts_, buffer + retry_lag, buffer + retry_lag + turns, 0} {
     buffer = std::fill_n(buffer, retry_lag, fetch_turn{});
     const std::int64_t row_bytes = row_size_ * code_bytes;
-    const std::int64_t gap = is_dense_ ? 0 : plane.strides.token * code_bytes - row_bytes;
+    const std::int64_t gap = order == row_order::apart ? token_size_ * code_bytes - row_bytes : 0;
     const std::int64_t share = ceil_div(tile_tokens * row_bytes, turns);
     list_.lines = static_cast<int>(ceil_div(share, line_bytes));
     std::int64_t offset = 0;
@@ -110,7 +126,7 @@ class prefetcher {
     for (int index = 0; index < pieces_; ++index) {
       const tile_piece& piece = tile.pieces()[std::min(index, tile.piece_count - 1)];
       const auto* first =
-          plane_.row(piece.block, head, 0) + piece.offset * (is_dense_ ? row_size_ : plane_.strides.token);
+          plane_.row(piece.block, head, 0) + piece.offset * token_size_ + (piece.tokens - 1) * skipped_size_;
       starts_[index] = reinterpret_cast<std::uintptr_t>(first);
       fetch_scales(plane_, piece, head);
       if (starts_[index] % line_bytes != 0)
@@ -124,8 +140,9 @@ class prefetcher {
 
   const plane_view<Format>& plane_;
   std::int64_t row_size_;
-  bool is_dense_;
-  int pieces_;  // of a full tile
+  std::int64_t token_size_;
+  std::int64_t skipped_size_;  // for each token but one, to reach the second half
+  int pieces_;                 // of a full tile
   fetch_list list_;
   std::uintptr_t starts_[tile_tokens]{};
 };

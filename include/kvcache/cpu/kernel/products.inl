@@ -16,6 +16,12 @@ template <int Rows, int Strips>
 struct strip_sums {
   vec sums[std::size_t{Rows}][std::size_t{Strips}][std::size_t{strip_vectors}];
 
+  [[gnu::always_inline]] void clear() noexcept {
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Strips * strip_vectors; ++i)
+      sums[i / (Strips * strip_vectors)][i / strip_vectors % Strips][i % strip_vectors] = splat(0);
+  }
+
   /// Row r gains `codes` times `factors[r × stride]`.
   [[gnu::always_inline]] void add(int index, const strip& codes, const float* factors, std::int64_t stride) noexcept {
 #pragma GCC unroll 6
@@ -56,28 +62,40 @@ struct score_product {
     }
   }
 
+  /// `offset` is that of `channel` in a strip, and moves on.
+  template <int Steps, int Rows, int Strips>
+  [[gnu::always_inline]] void add_channels(strip_sums<Rows, Strips>& tile, const float* query, std::int64_t first,
+                                           std::int64_t channel, std::int64_t& offset) const noexcept {
+#pragma GCC unroll 4
+    for (int i = 0; i < Steps * Strips; ++i) {
+      const std::int64_t s = first + i % Strips;
+      const std::int64_t at = channel + i / Strips;
+      strip key = load_strip(keys.first[s] + offset);
+      if (i % Strips == Strips - 1) offset += IsInPlace ? keys.channel_stride : strip_tokens;
+      if constexpr (HasRanges) key = in_range(key, ranges.steps[s][at], ranges.centres[s][at]);
+      tile.add(i % Strips, key, query + at, query_stride);
+    }
+  }
+
   template <int Rows, int Strips>
   [[gnu::always_inline]] void sum(std::int64_t first_query, std::int64_t first) const noexcept {
-    constexpr int steps = IsInPlace ? turn_strips / Strips : 1;
     strip_sums<Rows, Strips> tile;
-#pragma GCC unroll 24
-    for (int i = 0; i < Rows * Strips * strip_vectors; ++i)
-      tile.sums[i / (Strips * strip_vectors)][i / strip_vectors % Strips][i % strip_vectors] = splat(0);
+    tile.clear();
 
     const float* const query = queries + first_query * query_stride;
-    const fetch_turn* turn = IsInPlace ? ahead.next + first * (width / tile_strips) : nullptr;
-    const std::int64_t stride = IsInPlace ? keys.channel_stride : strip_tokens;
-    for (std::int64_t channel = 0, offset = 0; channel < width; channel += steps) {
-      if constexpr (IsInPlace) ahead.take<Rows>(turn++, sizeof(Code));
-#pragma GCC unroll 4
-      for (int i = 0; i < steps * Strips; ++i) {
-        const std::int64_t s = first + i % Strips;
-        const std::int64_t at = channel + i / Strips;
-        strip key = load_strip(keys.first[s] + offset);
-        if (i % Strips == Strips - 1) offset += stride;
-        if constexpr (HasRanges) key = in_range(key, ranges.steps[s][at], ranges.centres[s][at]);
-        tile.add(i % Strips, key, query + at, query_stride);
+    std::int64_t offset = 0;
+    if constexpr (IsInPlace) {
+      const fetch_turn* turn = ahead.next + first * (width / tile_strips);
+      for (std::int64_t channel = 0; channel < width; channel += turn_strips / Strips) {
+        ahead.take<Rows>(turn++, sizeof(Code));
+        add_channels<turn_strips / Strips>(tile, query, first, channel, offset);
       }
+    } else if constexpr (Rows == most_rows) {
+      // Unrolled by `add_channels`, g++ would run out of registers. Smaller groups are rare, and not worth the code.
+#pragma GCC unroll 2
+      for (std::int64_t channel = 0; channel < width; ++channel) add_channels<1>(tile, query, first, channel, offset);
+    } else {
+      for (std::int64_t channel = 0; channel < width; ++channel) add_channels<1>(tile, query, first, channel, offset);
     }
 
     float* const logit = logits + first_query * tile_tokens + first * strip_tokens;
@@ -127,56 +145,66 @@ struct value_product {
     }
   }
 
-  /// The strips take the fields in turn, from `FirstField`, so that both halves of a byte share a load.
+  /// The strips take the fields in turn, from `FirstField`, so that both halves of a byte share a load. `offset` is
+  /// that of the first token's row, and moves on.
+  template <int Steps, int FirstField, int Rows, int Strips>
+  [[gnu::always_inline]] void add_tokens(strip_sums<Rows, Strips>& tile, const float* weight, const code* first_row,
+                                         std::int64_t& offset) const noexcept {
+#pragma GCC unroll 4
+    for (int i = 0; i < Steps * Strips; ++i) {
+      const int s = i % Strips;
+      const code* codes = first_row + offset + s / fields<Format> * strip_tokens;
+      if (s == Strips - 1) offset += values.token_stride;
+      tile.add(s,
+               (FirstField + s) % fields<Format> == 0
+                   ? load_strip(reinterpret_cast<const field_code<Format, 0>*>(codes))
+                   : load_strip(reinterpret_cast<const field_code<Format, 1>*>(codes)),
+               weight + i / Strips, tile_tokens);
+    }
+  }
+
   template <int Rows, int Strips, int FirstField>
   [[gnu::always_inline]] void sum(std::int64_t first_query, int unit, [[maybe_unused]] int share) noexcept {
     // The few channels that are left over from wider passes are not worth unrolling.
     constexpr bool fetches = IsInPlace && Strips == strips_for(Rows);
-    constexpr int steps = fetches ? turn_strips / Strips : 1;
     if constexpr (!IsInPlace) ahead.fetch_some(share);
     const fetch_turn* turn = IsInPlace ? ahead.next + unit * fields<Format> + FirstField * strip_tokens : nullptr;
     if constexpr (IsInPlace && !fetches)
       fetch_list{ahead.starts, turn, ahead.end, ahead.lines}.fetch_some(strip_tokens);
-    float* const state = states + first_query * state_stride + (unit + FirstField * units);
-    const std::int64_t stride = state_stride;
-    const int field_stride = units;
     strip_sums<Rows, Strips> tile;
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const vec correction = load(corrections + (first_query + r) * widest_vector);
-#pragma GCC unroll 16
-      for (int v = 0; v < Strips * strip_vectors; ++v) {
-        tile.sums[r][v / strip_vectors][v % strip_vectors] =
-            multiply(load(state + r * stride + channel_of(v, field_stride)), correction);
-      }
-    }
+    tile.clear();
 
-    const std::int64_t token_stride = values.token_stride;
     for (int index = 0; index < values.count; ++index) {
       const float* weight = weights + first_query * tile_tokens + values.runs[index].first_column;
       const float* const end = weights + first_query * tile_tokens + values.runs[index].end_column;
       const code* const first_row = values.runs[index].first_row + unit;
-      for (std::int64_t offset = 0; weight != end; weight += steps) {
-        if constexpr (fetches) ahead.take<Rows>(turn++, sizeof(code));
-#pragma GCC unroll 4
-        for (int i = 0; i < steps * Strips; ++i) {
-          const int s = i % Strips;
-          const code* codes = first_row + offset + s / fields<Format> * strip_tokens;
-          if (s == Strips - 1) offset += token_stride;
-          tile.add(s,
-                   (FirstField + s) % fields<Format> == 0
-                       ? load_strip(reinterpret_cast<const field_code<Format, 0>*>(codes))
-                       : load_strip(reinterpret_cast<const field_code<Format, 1>*>(codes)),
-                   weight + i / Strips, tile_tokens);
+      std::int64_t offset = 0;
+      if constexpr (fetches) {
+        for (; weight != end; weight += turn_strips / Strips) {
+          ahead.take<Rows>(turn++, sizeof(code));
+          add_tokens<turn_strips / Strips, FirstField>(tile, weight, first_row, offset);
         }
+      } else if constexpr (Rows == most_rows) {
+#pragma GCC unroll 2
+        for (; weight != end; ++weight) add_tokens<1, FirstField>(tile, weight, first_row, offset);
+      } else {
+        for (; weight != end; ++weight) add_tokens<1, FirstField>(tile, weight, first_row, offset);
       }
     }
 
+    // The states come last, so that no sum waits for them to load.
+    float* state = states + first_query * state_stride + (unit + FirstField * units);
+    const float* const factors = corrections + first_query * widest_vector;
+    const std::int64_t stride = state_stride;
+    const int field_stride = units;
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
+    for (std::int64_t r = 0; r < Rows; ++r, state += stride) {
+      const vec correction = load(factors + r * widest_vector);
 #pragma GCC unroll 16
-      for (int v = 0; v < Strips * strip_vectors; ++v)
-        store(state + r * stride + channel_of(v, field_stride), tile.sums[r][v / strip_vectors][v % strip_vectors]);
+      for (int v = 0; v < Strips * strip_vectors; ++v) {
+        float* const at = state + channel_of(v, field_stride);
+        store(at, multiply_add(load(at), correction, tile.sums[r][v / strip_vectors][v % strip_vectors]));
+      }
     }
   }
 

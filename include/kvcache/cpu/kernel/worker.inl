@@ -9,8 +9,11 @@ class worker {
         work_(work),
         shape_(work.shape()),
         scratch_(work.scratch_of(index)),
-        first_ahead_(layer_.first, layer.block_size, shape_.value_size, scratch_.turns),
-        second_ahead_(layer_.second, layer.block_size, std::max(layer.first.width, layer.key_plane().width),
+        rows_alternate_(has_alternating_rows(layer)),
+        first_ahead_(layer_.first, rows_alternate_ ? row_order::before_values : row_order::apart, layer.block_size,
+                     shape_.value_size, scratch_.turns),
+        second_ahead_(layer_.second, rows_alternate_ ? row_order::after_keys : row_order::apart, layer.block_size,
+                      std::max(layer.first.width, layer.key_plane().width),
                       scratch_.turns + retry_lag + shape_.value_size) {}
 
   void run() noexcept {
@@ -73,10 +76,12 @@ class worker {
                    [[maybe_unused]] bool is_staged) noexcept {
     constexpr bool is_latent = Layer::storage::is_latent;
     for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
-      const bool is_last = index + 1 == unit_.heads;
       const tile_step step{.tile = tile, .head = unit_.first_head + index, .queries = unit_.queries};
       const float* queries = query_of(index, 0);
-      const fetch_list second = second_ahead_.aim(step.head, tile);
+      const tile_step later = index + 1 == unit_.heads ? tile_step{next, unit_.first_head, unit_.queries}
+                                                       : tile_step{tile, step.head + 1, unit_.queries};
+      const tile_step& values = rows_alternate_ ? later : step;
+      const fetch_list second = second_ahead_.aim(values.head, values.tile);
       if constexpr (is_latent) {
         score<true>(layer_.first, step, queries, false, second, shape_, scratch_);
         queries += layer_.first.width;
@@ -94,9 +99,7 @@ class worker {
         float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
         note_mass(unit_, scratch_.logits, states, shape_, cells);
       }
-      const fetch_list ahead =
-          is_last ? first_ahead_.aim(unit_.first_head, next) : first_ahead_.aim(step.head + 1, tile);
-      accumulate(layer_.value_plane(), step, states, ahead, shape_, scratch_);
+      accumulate(layer_.value_plane(), step, states, first_ahead_.aim(later.head, later.tile), shape_, scratch_);
     }
   }
 
@@ -153,6 +156,7 @@ class worker {
   schedule& work_;
   attention_shape shape_;
   scratch scratch_;
+  bool rows_alternate_;
   prefetcher<typename Layer::storage::first_format> first_ahead_;    // while the values are summed
   prefetcher<typename Layer::storage::second_format> second_ahead_;  // while the keys are scored
   work_unit unit_{};

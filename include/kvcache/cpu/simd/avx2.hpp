@@ -105,7 +105,7 @@ inline void store(float* to, vec a) noexcept { _mm256_storeu_ps(to, a); }
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {
-  asm("" : "+x"(a));
+  asm volatile("" : "+x"(a));
   return a;
 }
 

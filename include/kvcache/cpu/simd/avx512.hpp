@@ -80,7 +80,7 @@ inline void store(float* to, vec a) noexcept { _mm512_storeu_ps(to, a); }
 inline float first_lane(vec a) noexcept { return _mm512_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {
-  asm("" : "+v"(a));
+  asm volatile("" : "+v"(a));
   return a;
 }
 

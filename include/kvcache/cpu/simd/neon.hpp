@@ -92,7 +92,7 @@ inline void store(float* to, vec a) noexcept { vst1q_f32(to, a); }
 inline float first_lane(vec a) noexcept { return vgetq_lane_f32(a, 0); }
 
 inline vec settled(vec a) noexcept {
-  asm("" : "+w"(a));
+  asm volatile("" : "+w"(a));
   return a;
 }
 

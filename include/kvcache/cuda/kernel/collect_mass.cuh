@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(block_threads) collect_mass(Cells cells, row_c
   const batch_row row = choice.rows[blockIdx.x];
   if (row.tokens == 0 || fault_in(row, choice, table_rows) != fault::none) return;
   const std::int64_t masses = std::int64_t{row.mass.tokens} * row.mass.entries;
-  for (std::int64_t index = blockIdx.y * block_threads + thread_index(); index < masses;
-       index += gridDim.y * block_threads) {
+  for (std::int64_t index = std::int64_t{blockIdx.y} * block_threads + thread_index(); index < masses;
+       index += std::int64_t{gridDim.y} * block_threads) {
     const auto token = static_cast<int>(row.tokens - row.mass.tokens + index / row.mass.entries);
     const auto entry = static_cast<int>(index % row.mass.entries);
     const bool may_hold_sinks = std::int64_t{entry} * cells.block_size < row.retention.sinks;
