@@ -3,14 +3,18 @@
 if(NOT CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   set(KVCACHE_EXAMPLE_ARCHITECTURES 80) # half the build time; later GPUs compile its PTX
+  # The tests make machine code for both from one PTX, which is the slow half of the work.
+  set(KVCACHE_TEST_ARCHITECTURES OFF)
+  set(KVCACHE_TEST_CODE "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 else()
   set(KVCACHE_EXAMPLE_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
+  set(KVCACHE_TEST_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 endif()
 if(NOT CMAKE_CUDA_HOST_COMPILER)
   set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
 endif()
 enable_language(CUDA)
-set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # for host code: device code is always optimised
 
 list(JOIN KVCACHE_WARNINGS "," host_warnings)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings}>")

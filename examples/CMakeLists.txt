@@ -35,6 +35,9 @@ add_executable(kvcache-size size/attention_layers.cpp size/config_fields.cpp siz
 target_link_libraries(kvcache-size PRIVATE files kvcache::kvcache CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_options(kvcache-size PRIVATE -O0) # it runs for a millisecond, and builds in half the time
 
+# Their files are small beside the headers that they share.
+set_target_properties(kvcache-quality kvcache-replay kvcache-size PROPERTIES UNITY_BUILD ON)
+
 # All of kvcache-decode but its CUDA back end.
 add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp
   decode/stores.cpp)
@@ -45,8 +48,8 @@ target_link_libraries(kvcache-decode PRIVATE decode)
 
 if(KVCACHE_BUILD_CUDA)
   target_link_libraries(kvcache-decode PRIVATE kvcache::cuda)
-  set_target_properties(kvcache-decode PROPERTIES CUDA_ARCHITECTURES "${KVCACHE_EXAMPLE_ARCHITECTURES}")
   add_executable(kvcache-own-kernel cuda/own_kernel.cu)
   target_include_directories(kvcache-own-kernel PRIVATE .)
   target_link_libraries(kvcache-own-kernel PRIVATE kvcache::cuda)
+  set_target_properties(kvcache-decode kvcache-own-kernel PROPERTIES CUDA_ARCHITECTURES "${KVCACHE_EXAMPLE_ARCHITECTURES}")
 endif()

@@ -29,6 +29,7 @@ add_executable(test_manager
   conformance/policies.cpp core/numbers.cpp core/shapes.cpp core/sizing.cpp eviction/orders.cpp
   manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/prompt_caching.cpp
   manager/random_operations.cpp storage/formats.cpp)
+set_target_properties(test_manager PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # each manager is compiled once
 target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
@@ -72,6 +73,7 @@ endforeach()
 kvcache_add_script(slow "CMake consumers" project/test_consumers.py Cmake)
 kvcache_add_script(slow "Conan consumers" project/test_consumers.py Conan)
 kvcache_add_script(slow "vcpkg consumers" project/test_consumers.py Vcpkg)
+set_tests_properties("slow/instruction sets: X86" "slow/instruction sets: Arm" PROPERTIES COST 100) # these start first
 kvcache_add_script(project "layering and code samples" project/test_structure.py)
 kvcache_add_script(tools "kvcache-replay" tools/test_replay.py $<TARGET_FILE:kvcache-replay>)
 kvcache_add_script(tools "kvcache-size" tools/test_size.py $<TARGET_FILE:kvcache-size>)

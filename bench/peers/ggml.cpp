@@ -38,9 +38,11 @@ class contender {
                        : ggml_new_tensor_3d(context, value_type, size.context, size.head_size, size.kv_heads);
     ggml_tensor* const mask = size.new_tokens == 1 ? nullptr : causal_mask(rows);
     const float scale = 1 / std::sqrt(static_cast<float>(size.head_size));
-    output_ = is_flash ? ggml_flash_attn_ext(context, queries_, keys_, values_, mask, scale, 0, 0)
-                       : ggml_mul_mat(context, values_,
-                                      ggml_soft_max_ext_inplace(context, ggml_mul_mat(context, keys_, queries_), mask, scale, 0));
+    output_ =
+        is_flash
+            ? ggml_flash_attn_ext(context, queries_, keys_, values_, mask, scale, 0, 0)
+            : ggml_mul_mat(context, values_,
+                           ggml_soft_max_ext_inplace(context, ggml_mul_mat(context, keys_, queries_), mask, scale, 0));
     graph_ = ggml_new_graph(context);
     ggml_build_forward_expand(graph_, output_);
 
@@ -58,7 +60,8 @@ class contender {
     layers_ = rotation_bytes / layer_bytes_ + 1;
     memory_ = kvcache::detail::page_buffer(layers_ * layer_bytes_);
     ggml_quantize_chunk(keys_->type, keys, memory_.data(), 0, ggml_nrows(keys_), keys_->ne[0], nullptr);
-    ggml_quantize_chunk(values_->type, values, memory_.data() + ggml_nbytes(keys_), 0, ggml_nrows(values_), values_->ne[0], nullptr);
+    ggml_quantize_chunk(values_->type, values, memory_.data() + ggml_nbytes(keys_), 0, ggml_nrows(values_),
+                        values_->ne[0], nullptr);
     for (std::size_t layer = 1; layer < layers_; ++layer)
       std::memcpy(memory_.data() + layer * layer_bytes_, memory_.data(), layer_bytes_);
   }
@@ -92,7 +95,8 @@ class contender {
 
   bench::shape size_;
   kvcache::detail::page_buffer arena_{std::size_t{1} << 30U};
-  std::unique_ptr<ggml_context, decltype(&ggml_free)> context_{ggml_init({arena_.size(), arena_.data(), false}), ggml_free};
+  std::unique_ptr<ggml_context, decltype(&ggml_free)> context_{ggml_init({arena_.size(), arena_.data(), false}),
+                                                               ggml_free};
   std::unique_ptr<ggml_threadpool, decltype(&ggml_threadpool_free)> pool_{nullptr, ggml_threadpool_free};
   ggml_tensor* queries_;
   ggml_tensor* keys_;

@@ -24,7 +24,9 @@ const bench::machine_limits& limits() {
 extern "C" {
 
 int threads() { return cpu().threads(); }
-const char* instructions() { return name_of(cpu().instructions()).data(); }  // NOLINT(*-stringview-data-usage): a literal
+const char* instructions() {
+  return name_of(cpu().instructions()).data();
+}  // NOLINT(*-stringview-data-usage): a literal
 double bytes_per_second() { return limits().bytes_per_second(); }
 double flops_per_second() { return limits().flops_per_second(); }
 
@@ -32,14 +34,14 @@ double flops_per_second() { return limits().flops_per_second(); }
 bench::workload* make(const char* format, const bench::shape* size, const float* keys, const float* values,
                       const float* queries) {
   const auto stored = static_cast<std::size_t>(size->stored_values());
-  return bench::make_workload({.query_heads = size->query_heads,
-                               .kv_heads = size->kv_heads,
-                               .head_size = size->head_size,
-                               .lengths = {size->context},
-                               .new_tokens = size->new_tokens,
-                               .format = format},
-                              cpu(),
-                              {{keys, stored}, {values, stored}, {queries, static_cast<std::size_t>(size->query_values())}})
+  return bench::make_workload(
+             {.query_heads = size->query_heads,
+              .kv_heads = size->kv_heads,
+              .head_size = size->head_size,
+              .lengths = {size->context},
+              .new_tokens = size->new_tokens,
+              .format = format},
+             cpu(), {{keys, stored}, {values, stored}, {queries, static_cast<std::size_t>(size->query_values())}})
       .release();
 }
 

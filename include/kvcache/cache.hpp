@@ -17,6 +17,17 @@ namespace kvcache {
 
 class cpu_backend;
 
+namespace detail {
+
+/// What the tiers need of a cache's insides.
+struct cache_parts {
+  static auto& manager(auto& cache) noexcept { return cache.as_manager(); }
+  static auto& backend(auto& cache) noexcept { return cache.backend_; }
+  static block_layout layout(const auto& cache) noexcept { return cache.layout_; }
+};
+
+}  // namespace detail
+
 /// A paged KV cache: a `manager`, whose calls it shares, and the memory that its plans act on.
 template <storage_policy Storage, eviction_policy Eviction = lru, cache_backend Backend = cpu_backend,
           block_allocator Allocator = free_list, block_table Table = flat_table>
@@ -106,12 +117,9 @@ class cache : private manager<Eviction, Allocator, Table> {
 
   [[nodiscard]] view_type view() const noexcept { return view_; }
 
-  // For the tiers.
-  friend base& manager_of(cache& whole) noexcept { return whole.as_manager(); }
-  friend block_layout layout_of(const cache& whole) noexcept { return whole.layout_; }
-  friend Backend& backend_of(cache& whole) noexcept { return whole.backend_; }
-
  private:
+  friend struct detail::cache_parts;
+
   cache(const cache_config& config, const layout_type& layout, int layers_apart, Eviction&& eviction)
       : base({.model = config.model,
               .blocks = blocks_for(config, layout, layers_apart),
@@ -148,7 +156,8 @@ class cache : private manager<Eviction, Allocator, Table> {
   /// If not, the latest batch may not have run yet.
   [[nodiscard]] bool reaches_latest_batch(sequence_id id, std::size_t end) const noexcept {
     return std::any_of(plan().rows.begin(), plan().rows.end(), [&](const batch_row& row) {
-      return row.table_row == id.index && std::cmp_greater(end, row.position(0));
+      return row.table_row == id.index && std::cmp_greater(end, row.position(0)) &&
+             std::cmp_less_equal(end, row.length);
     });
   }
 

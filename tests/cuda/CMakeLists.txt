@@ -7,6 +7,8 @@ endif()
 add_executable(test_gpu all_cases.cu transfers.cu)
 target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(test_gpu PRIVATE kvcache::cuda kvcache::tiers kernel_cases reference)
+set_target_properties(test_gpu PROPERTIES CUDA_ARCHITECTURES "${KVCACHE_TEST_ARCHITECTURES}")
+target_compile_options(test_gpu PRIVATE ${KVCACHE_TEST_CODE} -Xcompiler=-O0)
 add_dependencies(tests test_gpu kvcache-own-kernel)
 kvcache_add_cases(test_gpu gpu)
 

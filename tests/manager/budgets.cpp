@@ -33,6 +33,12 @@ void decode(auto& subject, sequence_id id, int length, const auto& attention) {
   }
 }
 
+TEST_CASE("a budget caches no block that a hit could not reach") {
+  manager<budget<fifo>> subject(pool_of(30), budget<fifo>(small));
+  CHECK(subject.release(start(subject, run_of(100))).written_tokens == 24);
+  CHECK(cached(subject, run_of(100)) == 23);
+}
+
 double uniform(int /*query*/, int /*block*/) { return 1; }
 
 template <class Ranking>

@@ -94,10 +94,11 @@ class naive_model {
     }
     for (int extra = below(10); extra > 0; --extra) extend(fresh, below(3));
 
-    const kvcache::request_options options{.salt = fresh.salt == 0 ? "" : "b",
-                                           .time_to_live = std::chrono::hours(below(2)),
-                                           .priority = static_cast<kvcache::cache_priority>(below(5) == 0 ? below(3) - 1 : 0),
-                                           .chunk = below(2) == 0 ? SIZE_MAX : count(1 + below(9))};
+    const kvcache::request_options options{
+        .salt = fresh.salt == 0 ? "" : "b",
+        .time_to_live = std::chrono::hours(below(2)),
+        .priority = static_cast<kvcache::cache_priority>(below(5) == 0 ? below(3) - 1 : 0),
+        .chunk = below(2) == 0 ? SIZE_MAX : count(1 + below(9))};
     const kvcache::cache_statistics before = manager_.statistics();
     const std::size_t probed = manager_.probe(fresh.ids, options);
     check_hit(fresh, probed);

@@ -40,9 +40,78 @@ TEST_CASE("tokens are shared only as far as their media are the same") {
   CHECK(why(subject, run_of(12)) == cache_miss{diverged, 4});
 
   // The cache keeps its own copy of a digest.
-  for (int image = 0; image < 9; ++image) remember(subject, run_of(12), {.media = media{{5, 7, std::string(40, 'a') + std::to_string(image)}}});
+  for (int image = 0; image < 9; ++image)
+    remember(subject, run_of(12), {.media = media{{5, 7, std::string(40, 'a') + std::to_string(image)}}});
   for (int image = 0; image < 9; ++image)
     CHECK(cached(subject, run_of(12), {.media = media{{5, 7, std::string(40, 'a') + std::to_string(image)}}}) == 12);
+}
+
+TEST_CASE("among prompts that differ in tokens and media, the hit is the longest") {
+  std::mt19937 random(GENERATE(1U, 2U, 3U));
+  using prompt = std::pair<tokens, media>;
+  const auto draw = [&] {
+    prompt drawn;
+    for (int position = 0, size = 1 + static_cast<int>(random() % 8); position < size; ++position) {
+      drawn.first.push_back(random() % 4 == 0 ? 1 : 0);
+      if (random() % 3 == 0) drawn.second.push_back({position, position + 1, random() % 2 == 0 ? "cat" : "dog"});
+    }
+    return drawn;
+  };
+  const auto symbol = [](const prompt& of, std::size_t position) {
+    const auto range = std::ranges::find(of.second, static_cast<int>(position), &media_range::begin);
+    return std::pair(of.first[position], range == of.second.end() ? "" : range->digest);
+  };
+
+  manager<> subject(pool_of(400));
+  std::vector<prompt> known;
+  for (int round = 0; round < 150; ++round) {
+    const prompt next = draw();
+    std::size_t longest = 0;
+    for (const prompt& other : known) {
+      std::size_t common = 0;
+      while (common < std::min(next.first.size(), other.first.size()) && symbol(next, common) == symbol(other, common))
+        ++common;
+      longest = std::max(longest, common);
+    }
+    REQUIRE(cached(subject, next.first, {.media = next.second}) == longest);
+    remember(subject, next.first, {.media = next.second});
+    known.push_back(next);
+  }
+}
+
+TEST_CASE("prompts that share a first token alone do not share their terms") {
+  timed_manager timed(pool_of(20));
+  const tokens other = joined(run_of(1), run_of(7, 50));
+  remember(timed.subject, run_of(8), {.time_to_live = 1s});
+  remember(timed.subject, other);
+  remember(timed.subject, joined(run_of(2), run_of(6, 90)), {.time_to_live = 1h});
+  timed.now = 2s;
+  timed.subject.prepare();
+  CHECK(cached(timed.subject, other) == 8);
+  CHECK(cached(timed.subject, run_of(8)) == 2);
+}
+
+TEST_CASE("a prompt counts once, however often it is forked") {
+  manager<> subject(pool_of(20));
+  const sequence_id parent = start(subject, run_of(6));
+  const sequence_id child = subject.fork(parent).value();
+  feed(subject, parent, {7, 7});
+  feed(subject, child, {8, 8});
+  CHECK(subject.release(child) == prompt_usage{});
+  CHECK(subject.release(parent) == prompt_usage{.written_tokens = 6});
+  CHECK(subject.statistics().written_tokens == 6);
+}
+
+TEST_CASE("a hit that does not fit is no error, even if a cold start would pass the token limit") {
+  manager_config config = pool_of(12, {8, 8});
+  config.limits.tokens = 48;
+  manager<> subject(config);
+  const sequence_id id = start(subject, run_of(4));
+  for (int done = 4; done < 100; done += 4) feed(subject, id, run_of(4, done));
+  const sequence_id other = start(subject, run_of(4, 500));
+  CHECK_FALSE(subject.admit(run_of(140)));
+  subject.release(other);
+  CHECK(subject.admit(run_of(140)));
 }
 
 TEST_CASE("what is written in the place of truncated media is not cached as that media") {
@@ -137,8 +206,9 @@ TEST_CASE("usage divides the prompt into read, written and neither") {
   CHECK(usage_of(run_of(20), {.cache_up_to = 17}) == prompt_usage{10, 6, 4});
   CHECK(usage_of(joined(run_of(5), run_of(5, 50))) == prompt_usage{0, 10, 0});  // the common part is too short
   CHECK(subject.usage(start(subject, run_of(7, 70))) == prompt_usage{0, 4, 3});
-  CHECK_THAT(prometheus_text(subject.statistics(), "model=\"a\""),
-             ContainsSubstring("# TYPE kvcache_written_tokens_total counter\nkvcache_written_tokens_total{model=\"a\"} 30\n"));
+  CHECK_THAT(
+      prometheus_text(subject.statistics(), "model=\"a\""),
+      ContainsSubstring("# TYPE kvcache_written_tokens_total counter\nkvcache_written_tokens_total{model=\"a\"} 30\n"));
 }
 
 TEST_CASE("a miss is explained, and alike for a salt whatever other salts have done") {

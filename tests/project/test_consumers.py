@@ -34,7 +34,8 @@ class Case(unittest.TestCase):
 
     def consume(self, name, *options):
         build = self.folder / name
-        self.call(CMAKE, "-S", CONSUMERS / name, "-B", build, *options)
+        unoptimised = ["-DCMAKE_CXX_FLAGS_RELEASE=", "-DCMAKE_CUDA_FLAGS_RELEASE="]  # a third of the time
+        self.call(CMAKE, "-S", CONSUMERS / name, "-B", build, *unoptimised, *options)
         self.call(CMAKE, "--build", build)
         self.call(build / "consumer")
         return build

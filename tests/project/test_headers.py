@@ -1,5 +1,7 @@
 """Rules that the headers keep, under the compiler given as the first argument. The second chooses the cases."""
 
+import functools
+import re
 import shutil
 import subprocess
 import sys
@@ -18,20 +20,31 @@ def compile_text(source, *flags):
     return subprocess.run(command, input=source, capture_output=True, text=True, check=False)
 
 
+@functools.cache
+def reached_from(header):
+    """The library's headers that `header` includes on every platform, itself among them."""
+    text = re.sub(r"^#if.*?^#endif", "", (ROOT / "include" / header).read_text(encoding="utf-8"), flags=re.M | re.S)
+    return frozenset([header]).union(*map(reached_from, re.findall(r'#include "(.*\.(?:hpp|cuh))"', text)))
+
+
 class Alone(unittest.TestCase):
     def test_every_header_compiles_alone(self):
-        for header in sorted((ROOT / "include").rglob("*.hpp")):
-            result = compile_text(f"#include <{header.relative_to(ROOT / 'include')}>\n", "-fsyntax-only")
-            self.assertEqual(result.returncode, 0, result.stderr)
-
-    @unittest.skipUnless("clang" in COMPILER, "one compiler is enough")
-    def test_every_cuda_header_compiles_alone_for_the_emulator(self):
-        emulator = [f"-I{ROOT / 'tests/emulator/include'}", f"-I{ROOT / 'tests'}"]
-        for header in sorted((ROOT / "include").rglob("*.cuh")):
-            command = [COMPILER, *emulator, *FLAGS, "-Wno-unknown-pragmas", "-fsyntax-only", "-x", "c++", "-"]
-            source = f"#include <{header.relative_to(ROOT / 'include')}>\n"
-            result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
-            self.assertEqual(result.returncode, 0, result.stderr)
+        """Each starts from the precompiled form of the largest header that it includes anyway. This takes clang."""
+        include = ROOT / "include"
+        headers = [str(path.relative_to(include)) for kind in ("*.hpp", "*.cuh") for path in include.rglob(kind)]
+        headers.sort(key=lambda header: (len(reached_from(header)), header))
+        emulator = [f"-I{ROOT / 'tests/emulator/include'}", f"-I{ROOT / 'tests'}", "-Wno-unknown-pragmas"]
+        with tempfile.TemporaryDirectory() as folder:
+            for number, header in enumerate(headers):
+                source = Path(folder, f"{number}.hpp")
+                source.write_text(f"#include <{header}>\n", encoding="utf-8")
+                command = [COMPILER, *emulator, *FLAGS, "-x", "c++-header", source, "-o", f"{source}.pch"]
+                if included := reached_from(header) - {header}:
+                    start = ["-include-pch", f"{folder}/{max(map(headers.index, included))}.hpp.pch"]
+                    if subprocess.run(command + start, capture_output=True, check=False).returncode == 0:
+                        continue  # clang 14 can lose a macro along the chain, so a failure is tried afresh
+                result = subprocess.run(command, capture_output=True, text=True, check=False)
+                self.assertEqual(result.returncode, 0, result.stderr)
 
 
 class Together(unittest.TestCase):

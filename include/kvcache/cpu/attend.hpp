@@ -52,7 +52,9 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
   work.plan_rows(layer.table, batch.rows, context.threads());
   context.parallel_for(work.workers(), run);
   if (mass.empty()) return;
-  context.parallel_for(work.workers(), [&](int worker) { detail::cpu::collect_mass(layer.table, work, mass, worker); });
+  const int workers = static_cast<int>(detail::lesser<std::int64_t>(work.workers(), batch.rows.size()));
+  context.parallel_for(workers,
+                       [&](int worker) { detail::cpu::collect_mass(layer.table, work, mass, worker, workers); });
 }
 
 }  // namespace kvcache

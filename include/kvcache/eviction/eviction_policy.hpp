@@ -16,7 +16,7 @@ enum class block_event : std::uint8_t {
 };
 
 /// Orders the idle cached blocks, one of which is reclaimed whenever the pool has no free one. The
-/// manager offers a block only once taking it would not cut a prefix in the middle.
+/// manager offers a block only once no idle one follows it, unless it has slid out of a window.
 ///
 /// A policy that also has `token_retention retention() const` drops tokens of live sequences.
 template <class Policy>

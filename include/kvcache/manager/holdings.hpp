@@ -74,6 +74,7 @@ class holdings {
 
   /// Starts an empty sequence on the cached blocks that its next query sees.
   void adopt(int sequence, prefix_hit hit, caching_terms terms) noexcept {
+    const node_id part = prefixes().last_whole(hit) == hit.last ? no_node : hit.last;
     for (const layer_family& family : families_) {
       const std::int32_t entries = shared_entries(hit, family);
       resize(sequence, family, entries);
@@ -82,7 +83,7 @@ class holdings {
       for (std::int32_t index = entries - 1; index >= 0; --index, node = prefixes().tree().parent(node)) {
         const block_id bundle = prefixes().bundle_at(node, family);
         pool_.share(bundle);
-        pool_.prefixes().record_hit(bundle, terms);
+        pool_.prefixes().record_hit(bundle, node == part ? prefixes().queue().terms_of(bundle) : terms);
         position -= block_size_;
         set(sequence, family, index, {bundle, position});
       }

@@ -52,8 +52,8 @@ class manager {
     return static_cast<std::size_t>(lookup(prompt, options).tokens);
   }
 
-  /// Why no more of the prompt is cached. Ask before `admit`. Like a hit, it depends only on requests with the same
-  /// salt and adapter.
+  /// Why no more of the prompt is cached. Ask before `admit`. It tells only of requests with the same salt and
+  /// adapter.
   [[nodiscard]] cache_miss explain(std::span<const token_id> prompt, const request_options& options = {}) const {
     const std::int64_t time = now();
     const detail::prefix_hit hit = longest_hit(prompt, options, time);
@@ -71,10 +71,12 @@ class manager {
     detail::prefix_hit hit = lookup(prompt, options);
     // A hit that ends inside a block needs room for a copy, and a window's blocks may outweigh a cold
     // start. Reuse must not keep out a request that fits without it.
-    while (!grant(held_.to_adopt(hit, end_of(hit)))) {
+    for (bool is_granted = grant(held_.to_adopt(hit, end_of(hit))); !is_granted;) {
       if (hit.tokens == 0) return std::nullopt;
       const std::int32_t partial = hit.tokens % config_.block_size;
       hit = lookup(prompt.first(partial != 0 ? static_cast<std::size_t>(hit.tokens - partial) + 1 : 0), options);
+      const detail::demand wanted = held_.to_adopt(hit, end_of(hit));
+      is_granted = within_token_limit(wanted) && held_.can_meet(wanted);
     }
     if (sequences_.full()) return std::nullopt;
 
@@ -183,6 +185,7 @@ class manager {
     held_.fork(parent.index, child.index);
     budgets_.fork(parent.index, child.index);
     request_of(child.index) = request_of(parent.index);
+    request_of(child.index).is_fork = true;
     trails_.move_to(tree(), child.index, trails_.tip(parent.index), trails_.tail(parent.index));
     return child;
   }
@@ -231,7 +234,7 @@ class manager {
     ++invalidations_;
   }
 
-  /// The sequence's usage so far. A last block that is not full is cached only by `release`.
+  /// The sequence's usage so far. A last block that is not full is cached only by `release`. A fork has none.
   [[nodiscard]] prompt_usage usage(sequence_id id) const {
     static_cast<void>(sequences_.at(id));
     return requests_[static_cast<std::size_t>(id.index)].usage();
@@ -255,6 +258,7 @@ class manager {
   /// Whether one sequence, alone in the pool, can reach `tokens` if it commits after every `chunk`.
   /// `budget` is that of its request.
   [[nodiscard]] bool fits(std::size_t tokens, std::size_t chunk = SIZE_MAX, std::int32_t budget = 0) const {
+    detail::require(chunk > 0, "chunk (0) must be at least 1");
     const detail::retention_rule rule = rules_.rule_for(budget);
     if (tokens > detail::longest_sequence) return false;
     const detail::demand peak =
@@ -277,7 +281,7 @@ class manager {
 
   [[nodiscard]] const layer_groups& groups() const noexcept { return groups_; }
 
-  /// A group's block table as it is all. A sequence's row is its `index`.
+  /// A group's block table as it is now. A sequence's row is its `index`.
   [[nodiscard]] table_type table(int group = 0) const {
     detail::require_between("group", group, 0, groups_.size() - 1);
     return held_.tables().view(group);
@@ -327,7 +331,8 @@ class manager {
                                                                 const request_options& options) {
     auto& queue = held_.pool().prefixes().queue();
     detail::caching_terms terms{options.time_to_live.count(), options.priority};
-    const block_id last = hit.tokens > 0 ? prefixes().bundle_at(hit.last, held_.families().front()) : detail::no_block;
+    const block_id last =
+        hit.tokens > 0 ? prefixes().bundle_at(prefixes().last_whole(hit), held_.families().front()) : detail::no_block;
     if (terms.time_to_live == 0 && last != detail::no_block) terms.time_to_live = queue.terms_of(last).time_to_live;
     queue.expect(terms);
     read_clock();
@@ -380,7 +385,10 @@ class manager {
     detail::request_record& request = request_of(sequence);
     const std::size_t end = static_cast<std::size_t>(position) + tail.size();
     detail::node_id node = detail::no_node;
-    if (end <= request.cache_up_to && std::cmp_less_equal(end, held_.rule(sequence).exact_length()))
+    // No hit goes past the policy's budget, so later blocks would only crowd the tree.
+    const std::int32_t useful =
+        std::min(held_.rule(sequence).exact_length(), rules_.usual().longest_hit(config_.block_size) + 1);
+    if (end <= request.cache_up_to && std::cmp_less_equal(end, useful))
       node = held_.pool().node_to_publish(trails_.tip(sequence), request.key_at(position, tail), request.media);
     if (node != detail::no_node) {
       held_.publish(sequence, position, node, request.terms);

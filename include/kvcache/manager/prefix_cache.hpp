@@ -78,6 +78,12 @@ class prefix_cache {
     return best;
   }
 
+  /// The last node that a hit has all tokens of. Only such a one passes on or takes on a request's terms: nearly all
+  /// prompts share a first token.
+  [[nodiscard]] node_id last_whole(prefix_hit hit) const noexcept {
+    return std::ssize(tree_.tokens(hit.last)) == (hit.tokens - 1) % block_size_ + 1 ? hit.last : tree_.parent(hit.last);
+  }
+
   /// Why `longest_hit`, which leaves out the prompt's last token, is only `hit` tokens.
   [[nodiscard]] cache_miss explain(const prompt_ref& prompt, std::int32_t hit, std::int64_t now) const noexcept {
     const auto at = [](miss_reason reason, std::int32_t position) {

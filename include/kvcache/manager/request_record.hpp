@@ -17,6 +17,7 @@ struct request_record {
   std::size_t cached_end = 0;  ///< Of the prompt: what was read, and then what has been written.
   std::size_t cache_up_to = 0;
   bool do_not_cache = false;
+  bool is_fork = false;  ///< The prompt counts for its parent alone.
   caching_terms terms{};
   media_owner media{};
 
@@ -28,7 +29,7 @@ struct request_record {
   std::size_t note_cached(std::size_t end) noexcept {
     const std::size_t before = cached_end;
     cached_end = std::clamp(end, cached_end, prompt_tokens);
-    return cached_end - before;
+    return is_fork ? 0 : cached_end - before;
   }
 
   /// Whatever is written in the place of truncated media may be something else.
@@ -38,6 +39,7 @@ struct request_record {
   }
 
   [[nodiscard]] prompt_usage usage() const noexcept {
+    if (is_fork) return {};
     return {read_tokens, cached_end - read_tokens, prompt_tokens - cached_end};
   }
 };

@@ -48,7 +48,7 @@ struct admission {
 
 /// What became of a prompt's tokens. The three add up to all of them.
 struct prompt_usage {
-  std::size_t read_tokens = 0;     ///< From the cache.
+  std::size_t read_tokens = 0;     ///< From the cache: the admission's `cached_tokens`.
   std::size_t written_tokens = 0;  ///< Computed, and then cached.
   std::size_t uncached_tokens = 0;
 
@@ -72,7 +72,7 @@ enum class miss_reason : std::uint8_t {
 
 struct cache_miss {
   miss_reason reason = miss_reason::none;
-  std::size_t position = 0;  ///< Of the prompt's first token that is not cached.
+  std::size_t position = 0;  ///< Of the prompt's first token that is not cached. A hit may be shorter.
 
   friend bool operator==(const cache_miss&, const cache_miss&) = default;
 };

@@ -76,11 +76,17 @@ struct block_key {
   return static_cast<std::int32_t>(count);
 }
 
-[[nodiscard, gnu::noinline]] inline bool is_before(std::span<const media_range> a,
-                                                   std::span<const media_range> b) noexcept {
-  const auto [x, y] = std::mismatch(a.begin(), a.end(), b.begin(), b.end());
-  if (x == a.end() || y == b.end()) return y != b.end();
-  if (x->begin != y->begin) return x->begin < y->begin;
+/// Orders keys position by position, by the media that begin there and then by the token, so that those with a
+/// common start are adjacent.
+[[nodiscard]] inline bool is_before(const block_key& a, const block_key& b, std::int32_t block_size) noexcept {
+  const auto [token_a, token_b] = std::mismatch(a.tokens.begin(), a.tokens.end(), b.tokens.begin(), b.tokens.end());
+  const auto [x, y] = std::mismatch(a.media.begin(), a.media.end(), b.media.begin(), b.media.end());
+  const std::int32_t in_a = x != a.media.end() ? x->begin % block_size : block_size;
+  const std::int32_t in_b = y != b.media.end() ? y->begin % block_size : block_size;
+  const std::int32_t first = std::min(in_a, in_b);
+  if (first > token_a - a.tokens.begin() || first >= std::min(a.size(), b.size()))
+    return token_b != b.tokens.end() && (token_a == a.tokens.end() || *token_a < *token_b);
+  if (in_a != in_b) return in_a > in_b;
   return x->end != y->end ? x->end < y->end : x->digest < y->digest;
 }
 

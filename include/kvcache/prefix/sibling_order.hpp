@@ -99,10 +99,7 @@ class sibling_order {
   [[nodiscard]] node_id& right_of(node_id node) noexcept { return words_[node * stride_ + 1]; }
 
   [[nodiscard, gnu::noinline]] bool is_before(node_id node, const block_key& key) const noexcept {
-    const auto own = tokens(node);
-    const auto [a, b] = std::mismatch(own.begin(), own.end(), key.tokens.begin(), key.tokens.end());
-    if (b != key.tokens.end()) return a == own.end() || *a < *b;
-    return a == own.end() && !key.media.empty() && detail::is_before(key_of(node).media, key.media);
+    return detail::is_before(key_of(node), key, static_cast<std::int32_t>(stride_ - 3));
   }
 
   /// A scramble of the node's number: tokens have no say in it, so no prompt order unbalances it.

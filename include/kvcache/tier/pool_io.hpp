@@ -7,9 +7,9 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/cache.hpp"
 #include "kvcache/tier/digest.hpp"
 #include "kvcache/tier/layer_codec.hpp"
-#include "kvcache/view/backend.hpp"
 
 namespace kvcache::detail {
 
@@ -33,10 +33,10 @@ class pool_io {
  public:
   template <class Cache>
   pool_io(Cache& cache, const model_identity& identity, const model_shape& model)
-      : codec_(model, cache.view().layer(0).block_size, layout_of(cache),
+      : codec_(model, cache.view().layer(0).block_size, cache_parts::layout(cache),
                typename Cache::view_type::layer_type::storage()),
-        link_(link_to<std::remove_cvref_t<decltype(backend_of(cache))>>::make(backend_of(cache))),
-        pool_(backend_of(cache).pool()),
+        link_(link_to<std::remove_cvref_t<decltype(cache_parts::backend(cache))>>::make(cache_parts::backend(cache))),
+        pool_(cache_parts::backend(cache).pool()),
         block_bytes_(cache.block_bytes()),
         block_size_(cache.view().layer(0).block_size),
         heads_(model.kv_heads),

@@ -147,7 +147,7 @@ class sequence_format {
 /// copy does not have their ids.
 template <class Cache>
 [[nodiscard]] std::vector<std::byte> save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner) {
-  const detail::transfer_port port(manager_of(cache));
+  const detail::transfer_port port(detail::cache_parts::manager(cache));
   const detail::pool_io io(cache, owner.identity, port.model());
   return detail::sequence_format(io, port.families(), owner).write(port.image_of(id));
 }
@@ -164,7 +164,7 @@ void save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner, co
 template <class Cache>
 [[nodiscard]] std::optional<sequence_id> restore_sequence(Cache& cache, std::span<const std::byte> saved,
                                                           const sequence_owner& owner) {
-  detail::transfer_port port(manager_of(cache));
+  detail::transfer_port port(detail::cache_parts::manager(cache));
   const detail::pool_io io(cache, owner.identity, port.model());
   const detail::sequence_format format(io, port.families(), owner);
   detail::sequence_image image;

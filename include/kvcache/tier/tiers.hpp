@@ -61,8 +61,9 @@ class tiers {
     detail::require_between<std::int64_t>("timeout, in ms,", config_.timeout.count(), 1, 3'600'000);
     detail::require_between<std::int64_t>("rest, in ms,", config_.rest.count(), 0, 86'400'000);
     detail::require_between<std::int64_t>("longest_load, in ms,", config_.longest_load.count(), 1, 86'400'000);
-    auto port = std::make_unique<detail::transfer_port<std::remove_reference_t<decltype(manager_of(cache))>>>(
-        manager_of(cache));
+    auto port =
+        std::make_unique<detail::transfer_port<std::remove_reference_t<decltype(detail::cache_parts::manager(cache))>>>(
+            detail::cache_parts::manager(cache));
     io_ = std::make_shared<detail::pool_io>(cache, config_.identity, port->model());
     invalidations_ = port->invalidations();
     port_ = std::move(port);

@@ -42,7 +42,7 @@ concept cache_backend = std::constructible_from<Backend, const backend_shape&> &
                           { backend.apply(plan) } -> std::same_as<batch_view>;
                         };
 
-/// What a budget that watches attention needs besides: `apply` gives the batch a zeroed `block_mass` of
+/// What a `budget` needs besides: `apply` gives the batch a zeroed `block_mass` of
 /// the plan's size, and these two bring it back to the host without waiting.
 template <class Backend>
 concept mass_backend = cache_backend<Backend> && requires(Backend backend) {

@@ -9,7 +9,7 @@
 
 namespace kvcache::detail::cpu {
 
-/// Adds one query's shares, times `weight`, to the masses of its table entries.
+/// Adds the shares of one token's query group, times `weight`, to the masses of its table entries.
 template <class Table>
 void add_shares(const Table& table, const attention_shape& shape, const work_unit& unit, const float* shares,
                 float weight, layer_mass masses) noexcept {
@@ -39,18 +39,20 @@ void add_shares(const Table& table, const attention_shape& shape, const work_uni
 /// Adds what the kernel left in the cells to `block_mass`. A row's units are adjacent, and one thread takes
 /// them in order, so a sum does not depend on the threads.
 template <class Table>
-void collect_mass(const Table& table, const schedule& work, layer_mass block_mass, int worker) noexcept {
+void collect_mass(const Table& table, const schedule& work, layer_mass block_mass, int worker, int workers) noexcept {
   const attention_shape& shape = work.shape();
   const float weight = 1 / static_cast<float>(shape.kv_heads * shape.group_size);
   int row = -1;
   std::int32_t first_token = -1;
   for (const work_unit& unit : work.units()) {
     if (std::exchange(first_token, unit.row.first_token) != unit.row.first_token) ++row;
-    if (row % work.workers() != worker) continue;
+    if (row % workers != worker) continue;
     const mass_span span = unit.row.mass;
     for (int index = 0; index < unit.heads; ++index) {
       for (int observed = 0; observed < unit.observed; ++observed) {
-        const std::int64_t token = (unit.first_query + unit.queries - unit.observed + observed) / shape.group_size;
+        const std::int64_t query = unit.first_query + unit.queries - unit.observed + observed;
+        if ((query + 1) % shape.group_size != 0 && observed + 1 < unit.observed) continue;
+        const std::int64_t token = query / shape.group_size;
         add_shares(table, shape, unit, work.cells(unit, index, observed), weight,
                    {&block_mass[span.first + (token - unit.row.tokens + span.tokens) * span.entries], span.entries,
                     block_mass.stride});

@@ -30,17 +30,20 @@ inline void note_cells(const float* weights, float maximum, int cell_size, float
 /// For each of the unit's observed queries in one head. `cells` is the tile's first.
 [[gnu::noinline]] inline void note_mass(const work_unit& unit, const float* weights, const float* states,
                                         const attention_shape& shape, float* cells) noexcept {
-  for (std::int64_t query = unit.queries - unit.observed; query < unit.queries; ++query, cells += std::int64_t{2} * unit.cells) {
+  for (std::int64_t query = unit.queries - unit.observed; query < unit.queries;
+       ++query, cells += std::int64_t{2} * unit.cells) {
     note_cells(weights + query * tile_tokens, states[query * shape.state_stride() + shape.maximum_offset()],
                shape.cell_size(), cells, cells + unit.cells);
   }
 }
 
-/// Turns a query's sums into shares of its attention. `cells` is a multiple of the lanes.
-inline void share_out(float* sums, int cells, float log_sum_exp) noexcept {
+/// Turns a query's sums into shares of its attention. One that `continues` its token's group adds those of the query
+/// before it, so that the last holds them all. `cells` is a multiple of the lanes.
+inline void share_out(float* sums, int cells, float log_sum_exp, bool continues) noexcept {
   const vec denominator = splat(log_sum_exp * log2_e);
   for (int cell = 0; cell < cells; cell += lanes) {
     const vec excess = minimum(subtract(load(sums + cells + cell), denominator), splat(0));
-    store(sums + cell, multiply(load(sums + cell), exp2(excess)));
+    const vec earlier = continues ? load(sums + cell - std::int64_t{2} * cells) : splat(0);
+    store(sums + cell, multiply_add(load(sums + cell), exp2(excess), earlier));
   }
 }

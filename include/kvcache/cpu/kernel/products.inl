@@ -184,7 +184,7 @@ struct value_product {
           ahead.take<Rows>(turn++, sizeof(code));
           add_tokens<turn_strips / Strips, FirstField>(tile, weight, first_row, offset);
         }
-      } else if constexpr (Rows == most_rows) {
+      } else if constexpr (Rows == most_rows) {  // NOLINT(bugprone-branch-clone): the pragma differs
 #pragma GCC unroll 2
         for (; weight != end; ++weight) add_tokens<1, FirstField>(tile, weight, first_row, offset);
       } else {

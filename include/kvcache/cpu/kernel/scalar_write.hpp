@@ -32,11 +32,13 @@ struct token_run {
 /// Stores the scale of a row whose largest `magnitude_rank` is given, and returns it.
 template <class Format>
 float store_scale(const plane_view<Format>& plane, token_place place, int head, std::uint32_t rank) noexcept {
-  return static_cast<float>(plane.scales[plane.scale_strides.at(place.block, head, place.offset)] = scale_for<Format>(rank));
+  return static_cast<float>(plane.scales[plane.scale_strides.at(place.block, head, place.offset)] =
+                                scale_for<Format>(rank));
 }
 
 template <class Format>
-[[gnu::noinline]] void write_row(const plane_view<Format>& plane, token_place place, int head, const float* values) noexcept {
+[[gnu::noinline]] void write_row(const plane_view<Format>& plane, token_place place, int head,
+                                 const float* values) noexcept {
   float scale = 1;
   if constexpr (scaled_format<Format>) {
     std::uint32_t largest = 0;

@@ -79,8 +79,8 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
 }
 
 /// From a tile's logits to its weights, and to the corrections for the states' weighted values.
-[[gnu::noinline]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries, float cap,
-                                             float* states, const attention_shape& shape,
+[[gnu::noinline]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries,
+                                             float cap, float* states, const attention_shape& shape,
                                              const scratch& memory) noexcept {
   float* const logits = memory.logits;
   float* const corrections = memory.corrections;

@@ -23,8 +23,8 @@ template <class Code>
 }
 
 /// One head of an engine's tensor, times `factor`.
-[[gnu::noinline]] inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head, int width,
-                                        float* floats, float factor = 1) noexcept {
+[[gnu::noinline]] inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head,
+                                        int width, float* floats, float factor = 1) noexcept {
   const std::int64_t offset = token * tensor.strides.token + head * tensor.strides.head;
   if (tensor.type == element_type::f32) {
     convert_run(static_cast<const float*>(tensor.data) + offset, 1, width, floats, factor);

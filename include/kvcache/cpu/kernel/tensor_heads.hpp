@@ -19,7 +19,7 @@ void convert(const From* from, std::int64_t count, To* to) noexcept {
 }
 
 [[gnu::noinline]] inline void write_head(const shaped_tensor<void>& tensor, std::int64_t token, int head,
-                       array_ref<const float> values) noexcept {
+                                         array_ref<const float> values) noexcept {
   tensor.visit(token, head, [values](auto* channels) { convert(values.data(), values.size(), channels); });
 }
 

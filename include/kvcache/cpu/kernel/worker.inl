@@ -145,7 +145,8 @@ class worker {
         const float log_sum_exp = normalise(state, arguments_, head, shape_);
         if (arguments_.log_sum_exp != nullptr) arguments_.log_sum_exp[token * layer_.query_heads + head] = log_sum_exp;
         if (const int observed = query - (unit_.queries - unit_.observed); observed >= 0)
-          share_out(work_.cells(unit_, index, observed), unit_.cells, log_sum_exp);
+          share_out(work_.cells(unit_, index, observed), unit_.cells, log_sum_exp,
+                    observed > 0 && head % shape_.group_size != 0);
         write_head(arguments_.output, token, head, {state, shape_.value_size});
       }
     }

@@ -12,7 +12,9 @@ struct value_span {
     most = maximum(values, most);
     zero = add(zero, subtract(values, values));
   }
-  [[nodiscard]] bool is_finite() const noexcept { return is_finite_rank(magnitude_rank(first_lane(sum_of_lanes(zero)))); }
+  [[nodiscard]] bool is_finite() const noexcept {
+    return is_finite_rank(magnitude_rank(first_lane(sum_of_lanes(zero))));
+  }
 };
 
 /// `values` are finite and within the format's range, and both arrays are padded to whole vectors.
@@ -111,7 +113,7 @@ template <class Layer>
   const int part_tokens = layer.staging.part_tokens;
   if (width % strip_tokens != 0) return seal_units(layer, batch, token, head);
 
-  float* const steps = memory + width;  // first the least of each channel
+  float* const steps = memory + width;   // first the least of each channel
   float* const centres = steps + width;  // and the greatest
   for (int channel = 0; channel < width; channel += strip_tokens) {
     value_span spans[std::size_t{strip_vectors}];

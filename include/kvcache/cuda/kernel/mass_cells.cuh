@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kvcache/cuda/hardware.cuh"
 #include "kvcache/view/batch_view.hpp"
 
 namespace kvcache::detail::cuda {

@@ -261,8 +261,8 @@ class tuned_attention {
         own_sum = strip == own_strip ? sum : own_sum;
       }
       if (query_of(row) >= piece_.tile.queries) continue;
-      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, piece_.kv_head, query_of(row)), part, first_key + own_strip * strip_keys,
-                      maximum, own_sum);
+      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, piece_.kv_head, query_of(row)), part,
+                      first_key + own_strip * strip_keys, maximum, own_sum);
     }
   }
 
