@@ -8,10 +8,11 @@ namespace test::chain_cases {
 
 using namespace kvcache;
 
-/// A host store whose reads, or all of whose calls, wait at a gate.
+/// A host store whose reads, or all of whose calls, wait at a gate, or whose reads keep a slow pace.
 struct gated_store {
-  std::shared_future<void> gate;
+  std::shared_future<void> gate{};
   bool stops_all = false;
+  std::chrono::milliseconds pace{};
   host_store inner{{.bytes = 1 << 20}};
 
   static std::string name() { return "gated"; }
@@ -19,8 +20,9 @@ struct gated_store {
   void get(std::vector<store_key> keys, store_reader read, store_done done) {
     inner.get(
         std::move(keys),
-        [gate = gate, read = std::move(read)](std::size_t index, std::span<const std::byte> bytes) {
-          if (index == 1) gate.wait();
+        [gate = gate, pace = pace, read = std::move(read)](std::size_t index, std::span<const std::byte> bytes) {
+          if (index == 1 && gate.valid()) gate.wait();
+          std::this_thread::sleep_for(pace);
           return read(index, bytes);
         },
         std::move(done));
@@ -141,6 +143,43 @@ TEST_CASE("a load that is too slow ends with what it has") {
   CHECK(subject.fetch(run_of(64)) == 16);
   CHECK(subject.totals().last_error == "too slow: a load took over 1000 ms");
   gate.set_value();
+}
+
+TEST_CASE("a store that is busy with another load is not silent, and a slow load yields to a request") {
+  tiered<> subject(small_config({}, 128 * 6144), {.identity = identity, .timeout = 1s}, gated_store{.pace = 20ms});
+  subject.keep(run_of(1600));
+  subject.keep(run_of(20, 5000));
+  subject.flush();
+  const prefix_load first = subject.tiers.fetch(run_of(1600));
+  REQUIRE(comes_true([&] { return subject.tiers.poll() && subject.totals().loaded_blocks > 0; }));
+  SECTION("busy") {
+    CHECK(subject.fetch(run_of(20, 5000)) == 16);
+    CHECK(subject.totals().errors == 0);
+  }
+  SECTION("short of blocks") {
+    REQUIRE(comes_true([&] { return subject.cache.admit(run_of(1000, 9000)) || !subject.tiers.poll(); }));
+    CHECK(first.is_done());
+    CHECK(subject.totals().last_error == "too slow: a load took over 1000 ms");
+  }
+}
+
+TEST_CASE("a prompt of whole blocks is loaded with the window that its last block sees") {
+  const scratch_folder folder;
+  const cache_config config = small_config({32});
+  tiered<kv<int8, int4>>(config, {.identity = identity}, folder.store()).keep(run_of(128));
+  tiered<kv<int8, int4>> other(config, {.identity = identity}, folder.store());
+  CHECK(other.fetch(run_of(128)) == 128);
+  CHECK(other.cache.probe(run_of(128)) == 112);
+}
+
+TEST_CASE("a store drops the tail of a loaded prefix first") {
+  tiered subject(host_store({.bytes = 40'000}));  // six blocks
+  subject.keep(run_of(64));
+  subject.flush();
+  REQUIRE(subject.fetch(run_of(64)) == 64);
+  subject.keep(run_of(64, 100));
+  subject.flush();
+  CHECK(subject.fetch(run_of(64)) == 32);
 }
 
 TEST_CASE("tiers do not outlive the weights") {

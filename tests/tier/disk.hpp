@@ -91,15 +91,27 @@ TEST_CASE("a flipped or truncated file is a miss and an error, and is then repla
   CHECK(read_file(file) == whole);
 }
 
-TEST_CASE("a newer format is refused by its number, and kept") {
+TEST_CASE("a newer format is refused by its number, and kept if it is sound") {
   const scratch_folder folder;
   tiered(folder.store()).keep(run_of(20));
-  std::fstream(folder.files().at(0), std::ios::in | std::ios::out | std::ios::binary).seekp(8).put(2);
+  std::string record = read_file(folder.files().at(0));
+  record[8] = 2;
+  const bool is_sound = GENERATE(true, false);
+  const std::uint64_t checksum = XXH3_64bits(record.data(), record.size() - 8);
+  if (is_sound) std::memcpy(&record[record.size() - 8], &checksum, 8);
+  std::ofstream(folder.files().at(0), std::ios::binary) << record;
   tiered subject(folder.store());
   CHECK(subject.fetch(run_of(20)) == 0);
   CHECK_THAT(subject.totals().last_error,
              ContainsSubstring("format version 2, but this kvcache reads versions up to 1"));
-  CHECK(folder.files().size() == 1);
+  CHECK(folder.files().size() == (is_sound ? 1 : 0));
+}
+
+TEST_CASE("a file that has grown is not read to its end") {
+  const scratch_folder folder;
+  tiered(folder.store()).keep(run_of(20));
+  fs::resize_file(folder.files().at(0), std::uint64_t{1} << 40U);
+  CHECK(tiered(folder.store()).fetch(run_of(20)) == 16);
 }
 
 TEST_CASE("a disk that takes no more is an error, leaves no part of a file, and still serves") {

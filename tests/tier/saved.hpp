@@ -93,6 +93,21 @@ TEST_CASE("a sequence is restored only for its owner, under its policy, and wher
                     ContainsSubstring("do_not_cache"));
 }
 
+TEST_CASE("a sequence with more blocks in one layer than a table's row holds is not restored") {
+  rig<quantized, budget<>> subject(small_config(), budget<>({.tokens = 48, .recent = 4}));
+  detail::transfer_port port(detail::cache_parts::manager(subject.cache));
+  detail::sequence_image image = port.image_of(subject.start(run_of(70)));
+  REQUIRE(image.families.size() == 4);
+  const auto blocks = static_cast<std::int32_t>(subject.cache.statistics().blocks / 2);
+  for (auto& family : image.families) {
+    for (auto& entry : family.entries) entry.position += entry.position == 0 ? 0 : blocks * 16;
+  }
+  image.length += blocks * 16;
+  auto& entries = image.families[0].entries;
+  for (std::int32_t block = blocks; block > 0; --block) entries.insert(entries.begin() + 1, {block * 16});
+  CHECK(!port.open<store_error>(image));
+}
+
 // Every release must open these files. Never change them.
 TEST_CASE("the files of format version 1 open") {
   const scratch_folder folder;

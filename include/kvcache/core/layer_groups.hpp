@@ -46,6 +46,7 @@ class layer_groups {
  public:
   /// Each group gets `staging_parts` more, after all the others, for its staged keys. If
   /// `layers_apart` is not 0, a group has at most that many layers, and may hold other tokens than the rest.
+  /// A saved sequence records those groups, so another rule for them would need a new version of the stored format.
   [[gnu::cold]] constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;

@@ -28,10 +28,10 @@ class holdings {
       : families_(families_of(groups).begin(), families_of(groups).end()),
         block_size_(config.block_size),
         rewind_(config.limits.rewind),
+        row_entries_(row_entries(config)),
         rules_(config.limits.sequences),
         pool_(config, families_, std::move(eviction)),
-        tables_(groups.size(), config.limits.sequences, row_entries(config), static_cast<std::int32_t>(config.blocks)) {
-  }
+        tables_(groups.size(), config.limits.sequences, row_entries_, static_cast<std::int32_t>(config.blocks)) {}
 
   [[nodiscard]] const Eviction& eviction() const noexcept { return prefixes().queue().eviction(); }
   [[nodiscard]] std::span<const layer_family> families() const noexcept { return families_; }
@@ -43,7 +43,8 @@ class holdings {
   [[nodiscard]] retention_rule& rule(int sequence) noexcept { return rules_[sequence]; }
 
   [[nodiscard]] bool can_meet(const demand& wanted) const noexcept {
-    return wanted.blocks <= pool_.available_blocks() && wanted.table_room <= tables_.policy().room_left();
+    return wanted.blocks <= pool_.available_blocks() && wanted.table_room <= tables_.policy().room_left() &&
+           wanted.longest_row <= row_entries_;
   }
 
   /// The most that a sequence holds on its way to `length`, if it commits after every `chunk`.
@@ -341,6 +342,7 @@ class holdings {
   std::vector<layer_family> families_;
   std::int32_t block_size_;
   std::int32_t rewind_;
+  std::int32_t row_entries_;
   fixed_array<retention_rule> rules_;  // [sequence]
   block_pool<Eviction, Allocator> pool_;
   table_store<Table> tables_;

@@ -358,10 +358,12 @@ class manager {
            wanted.longest_row <= detail::ceil_div(config_.limits.tokens, config_.block_size);
   }
 
-  [[nodiscard]] bool grant(const detail::demand& wanted) const {
+  [[nodiscard]] bool grant(const detail::demand& wanted) {
     detail::require(within_token_limit(wanted), "the sequence would hold ", wanted.longest_row, " blocks of ",
                     config_.block_size, " tokens, which is more than limits.tokens (", config_.limits.tokens, ")");
-    return held_.can_meet(wanted);
+    const bool has_room = held_.can_meet(wanted);
+    if (!has_room) ++shortages_;
+    return has_room;
   }
 
   sequence_id start(detail::prefix_hit hit, const request_options& options, detail::caching_terms terms) {
@@ -406,6 +408,7 @@ class manager {
   detail::token_trails trails_;
   std::vector<detail::request_record> requests_;  // [sequence]
   std::uint64_t invalidations_ = 0;
+  std::uint64_t shortages_ = 0;  // which tell the tiers to give blocks back
   step_plan plan_;
   cache_statistics totals_;
 };

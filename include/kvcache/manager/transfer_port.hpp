@@ -40,6 +40,8 @@ class prefix_port {
   virtual ~prefix_port() = default;
 
   [[nodiscard]] virtual std::uint64_t invalidations() const = 0;
+  /// How often a call has found too little room.
+  [[nodiscard]] virtual std::uint64_t shortages() const = 0;
   [[nodiscard]] virtual std::int64_t available_blocks() const = 0;
   /// How many of a prompt's tokens the pool could serve, if it had them.
   [[nodiscard]] virtual std::int32_t reusable(std::size_t tokens, const request_options& options) const = 0;
@@ -61,6 +63,7 @@ class transfer_port final : public prefix_port {
   [[nodiscard]] const model_shape& model() const noexcept { return manager_.config_.model; }
   [[nodiscard]] std::span<const layer_family> families() const noexcept { return manager_.held_.families(); }
   [[nodiscard]] std::uint64_t invalidations() const override { return manager_.invalidations_; }
+  [[nodiscard]] std::uint64_t shortages() const override { return manager_.shortages_; }
   [[nodiscard]] std::int64_t available_blocks() const override { return pool().available_blocks(); }
 
   [[nodiscard]] std::int32_t reusable(std::size_t tokens, const request_options& options) const override {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -27,6 +28,8 @@ struct store_key {
   /// For `put`: how long the value lives, or 0 for no limit. For `contains`: a value with a limit lives at least
   /// this much longer.
   std::chrono::milliseconds time_to_live{};
+  /// For `get`: a store may cut a longer value to this size, rather than read it all.
+  std::size_t most_bytes = SIZE_MAX;
 };
 
 struct store_value {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -69,12 +70,12 @@ class disk_medium {
     std::deque<found_file> ahead;
     for (std::size_t index = 0; index < keys.size(); ++index, ahead.pop_front()) {
       while (ahead.size() < most_ahead && index + ahead.size() < keys.size()) {
-        const found_file& added = ahead.emplace_back(use({keys[index + ahead.size()].digest}));
+        const found_file& added = ahead.emplace_back(find(keys[index + ahead.size()]));
         if (added.file) ::posix_fadvise(added.file.descriptor(), 0, 0, POSIX_FADV_WILLNEED);
       }
       const found_file& next = ahead.front();
       if (!next.file) continue;
-      const std::size_t size = next.bytes > largest_value ? 0 : next.bytes;
+      const std::size_t size = std::min(next.bytes, keys[index].most_bytes);
       if (buffer_.size() < size) buffer_.resize(size);
       if (!read(index, next.file.read(std::span(buffer_).first(size), next.path))) ::unlink(next.path.c_str());
     }
@@ -82,7 +83,11 @@ class disk_medium {
 
   void contains(std::span<const store_key> keys, const store_found& found) {
     for (std::size_t index = 0; index < keys.size(); ++index) {
-      if (use(keys[index]).file) found(index);
+      const found_file each = find(keys[index]);
+      if (!each.file) continue;
+      const auto now = clock::now();
+      stamp(each.file.descriptor(), each.deadline ? std::max(*each.deadline, now + keys[index].time_to_live) : now);
+      found(index);
     }
   }
 
@@ -95,13 +100,14 @@ class disk_medium {
   }
 
  private:
-  static constexpr std::size_t largest_value = std::size_t{1} << 32U;
   static constexpr std::chrono::milliseconds least_pause{10'000};
+  static constexpr std::chrono::minutes longest_pause{10};  // another process may leave files that expire
 
   struct found_file {
     open_file file;
     std::string path;
     std::size_t bytes = 0;
+    std::optional<clock::time_point> deadline{};
   };
 
   [[nodiscard]] static std::uint64_t room_for(std::uint64_t bytes) noexcept { return round_up(bytes, 4096); }
@@ -126,14 +132,13 @@ class disk_medium {
     ::futimens(descriptor, times);
   }
 
-  [[nodiscard]] found_file use(const store_key& key) const {
+  [[nodiscard]] found_file find(const store_key& key) const {
     for (const bool is_timed : {false, true}) {
       found_file found{open_file::to_read(path_of(key, is_timed)), path_of(key, is_timed)};
       if (!found.file) continue;
       const struct stat status = found.file.status();
-      const auto now = clock::now();
-      if (is_timed && time_of(status.st_mtim) <= now) break;
-      stamp(found.file.descriptor(), is_timed ? std::max(time_of(status.st_mtim), now + key.time_to_live) : now);
+      if (is_timed) found.deadline = time_of(status.st_mtim);
+      if (is_timed && found.deadline <= clock::now()) break;
       found.bytes = static_cast<std::size_t>(status.st_size);
       return found;
     }
@@ -151,7 +156,7 @@ class disk_medium {
     std::vector<entry> entries;
     std::uint64_t total = 0;
     const auto now = clock::now();
-    next_sweep_ = clock::time_point::max();
+    next_sweep_ = now + longest_pause;
     for (const auto& file : std::filesystem::directory_iterator(folder_)) {
       const std::string path = file.path().string();
       const std::string_view name = std::string_view(path).substr(folder_.size() + 1);

@@ -64,14 +64,18 @@ class host_medium {
 
   void get(std::span<const store_key> keys, const store_reader& read) {
     for (std::size_t index = 0; index < keys.size(); ++index) {
-      const auto found = use({keys[index].digest});
+      const auto found = find(keys[index]);
       if (found != by_use_.end() && !read(index, bytes_of(*found))) drop(found);
     }
   }
 
   void contains(std::span<const store_key> keys, const store_found& found) {
     for (std::size_t index = 0; index < keys.size(); ++index) {
-      if (use(keys[index]) != by_use_.end()) found(index);
+      const auto held = find(keys[index]);
+      if (held == by_use_.end()) continue;
+      held->deadline = std::max(held->deadline, clock::now() + keys[index].time_to_live);
+      by_use_.splice(by_use_.end(), by_use_, held);
+      found(index);
     }
   }
 
@@ -102,13 +106,9 @@ class host_medium {
     for (std::size_t page = all_pages_; page-- > 0;) free_.push_back(memory + page * page_bytes_);
   }
 
-  [[nodiscard]] place use(const store_key& key) {
+  [[nodiscard]] place find(const store_key& key) {
     const auto found = index_.find(key.digest);
-    const auto now = clock::now();
-    if (found == index_.end() || found->second->deadline <= now) return by_use_.end();
-    found->second->deadline = std::max(found->second->deadline, now + key.time_to_live);
-    by_use_.splice(by_use_.end(), by_use_, found->second);
-    return found->second;
+    return found == index_.end() || found->second->deadline <= clock::now() ? by_use_.end() : found->second;
   }
 
   [[nodiscard]] std::span<const std::byte> bytes_of(const value& held) {

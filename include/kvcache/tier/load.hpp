@@ -36,7 +36,8 @@ class load : public transfer {
   std::size_t loaded_tokens = 0;
   bool is_done = false;
 
-  void start(prefix_port& port, std::span<const tier> tiers) {
+  /// False if no store was asked.
+  [[nodiscard]] bool start(prefix_port& port, std::span<const tier> tiers) {
     port.pin(prompt(), pinned);
     const std::vector<block_digest> prefixes = prefix_digests();
     items_ = std::vector<item>(prefixes.size() * kinds_.size());
@@ -57,20 +58,26 @@ class load : public transfer {
       each.digest = record_digest(prefixes[index / kinds_.size()], each.target.window);
       missing.push_back(&each);
     }
+    std::reverse(missing.begin(), missing.end());  // so that a store drops a prefix's tail before its head
+    bool has_asked = false;
     for (std::size_t index = 0; index < tiers.size() && !missing.empty(); ++index) {
       if (!tiers[index].health->may_read()) continue;
+      has_asked = true;
       tiers[index].contains(
           keys_of(missing),
           [self = itself.lock(), missing, index](std::size_t found) { missing[found]->holders |= 1U << index; },
           start_call(tiers[index], index));
     }
+    return has_asked;
   }
+
+  [[nodiscard]] bool holds_blocks() const noexcept { return is_reading_ || !pinned.empty(); }
 
   /// True when there is nothing more to wait for.
   [[nodiscard]] bool advance(prefix_port& port, std::span<const tier> tiers, std::chrono::milliseconds timeout,
                              std::chrono::milliseconds longest_load) {
     if (is_cancelled) return true;
-    if (clock::now() - started > longest_load) {
+    if (age() > longest_load) {
       for (std::size_t index = 0; index < calls_.size(); ++index) {
         if (is_waiting(tiers[index], index, timeout))
           tiers[index].health->report("too slow: a load took over " + std::to_string(longest_load.count()) + " ms",
@@ -93,21 +100,14 @@ class load : public transfer {
 
   /// After `close`.
   void finish(prefix_port& port, bool publishes) {
-    const auto has = [](const item& each) { return each.is_pinned || each.has_arrived; };
-    const std::size_t end = publishes ? longest(has) : 0;
-    std::vector<const lease*> loaded;
-    for (const item& each : std::span(items_).first(end * kinds_.size())) {
-      if (each.has_arrived) loaded.push_back(&each.target);
-    }
-    if (!loaded.empty()) {
-      port.publish(prompt(), media, terms_, loaded);
-      loaded_tokens = (end - had_) * static_cast<std::size_t>(io->block_size());
-    }
-    for (auto each = items_.rbegin(); each != items_.rend(); ++each) {
-      if (!each->target.bundles.empty()) port.give_back({&each->target, 1});
-    }
-    port.give_back(pinned);
     is_done = true;
+    try {
+      if (publishes) publish(port);
+    } catch (...) {
+      give_back(port);
+      throw;
+    }
+    give_back(port);
   }
 
  private:
@@ -128,7 +128,7 @@ class load : public transfer {
   struct call {
     std::atomic<bool> is_pending = false;
     std::atomic<bool> is_given_up = false;
-    std::atomic<clock::time_point> last_heard{};
+    clock::time_point asked{};
   };
 
   [[nodiscard]] std::size_t blocks() const noexcept { return items_.size() / kinds_.size(); }
@@ -156,22 +156,30 @@ class load : public transfer {
     return best;
   }
 
-  void for_each_needed(std::size_t end, const std::function<void(item&, const layer_kind&)>& visit) {
+  /// What to read so that the pool has `end` blocks. A prompt that ends there is admitted short of its last token, or
+  /// block, so its windows reach a block further back.
+  [[nodiscard]] std::vector<item*> to_read(std::size_t end) {
+    const bool ends_prompt = end * static_cast<std::size_t>(io->block_size()) == prompt().tokens.size();
+    std::vector<item*> wanted;
     for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
-      for (std::size_t block = std::min(end - 1, first_needed(end, kind)); block < end; ++block) {
-        if (item& each = items_[block * kinds_.size() + kind]; !each.is_pinned) visit(each, kinds_[kind]);
+      for (std::size_t block = std::min(end - 1, first_needed(ends_prompt ? end - 1 : end, kind)); block < end;
+           ++block) {
+        if (item& each = items_[block * kinds_.size() + kind]; each.holders != 0) wanted.push_back(&each);
       }
     }
+    return wanted;
   }
 
   void take_blocks(prefix_port& port) {
     const auto is_offered = [](const item& each) { return each.is_pinned || each.holders != 0; };
     for (std::size_t end = longest(is_offered); end > had_;) {
+      const std::vector<item*> items = to_read(end);
       std::int64_t wanted = 0;
-      for_each_needed(end, [&](item& /*each*/, const layer_kind& kind) { wanted += kind.groups; });
+      for (const item* each : items)
+        wanted += kinds_[static_cast<std::size_t>(each - items_.data()) % kinds_.size()].groups;
       if (wanted <= port.available_blocks()) {
         after = io->mark();
-        for_each_needed(end, [&](item& each, const layer_kind& /*kind*/) { port.fill(each.target); });
+        for (item* each : items) port.fill(each->target);
         return;
       }
       end = longest(is_offered, had_ + static_cast<std::size_t>(static_cast<std::int64_t>(end - had_) *
@@ -179,16 +187,36 @@ class load : public transfer {
     }
   }
 
-  [[nodiscard]] static std::vector<store_key> keys_of(std::span<item* const> items) {
+  void publish(prefix_port& port) {
+    const std::size_t end = longest([](const item& each) { return each.is_pinned || each.has_arrived; });
+    std::vector<const lease*> loaded;
+    for (const item& each : std::span(items_).first(end * kinds_.size())) {
+      if (each.has_arrived) loaded.push_back(&each.target);
+    }
+    if (loaded.empty()) return;
+    port.publish(prompt(), media, terms_, loaded);
+    loaded_tokens = (end - had_) * static_cast<std::size_t>(io->block_size());
+  }
+
+  void give_back(prefix_port& port) {
+    for (auto each = items_.rbegin(); each != items_.rend(); ++each) {
+      if (!each->target.bundles.empty()) port.give_back({&each->target, 1});
+    }
+    port.give_back(pinned);
+  }
+
+  [[nodiscard]] std::vector<store_key> keys_of(std::span<item* const> items) const {
     std::vector<store_key> keys;
-    for (const item* each : items) keys.push_back({each->digest});
+    for (const item* each : items)
+      keys.push_back({.digest = each->digest, .most_bytes = envelope_bytes + record_bytes(each->target.window)});
     return keys;
   }
 
   [[nodiscard]] store_done start_call(const tier& asked, std::size_t index) {
-    calls_[index].last_heard = clock::now();
+    calls_[index].asked = clock::now();
     calls_[index].is_pending = true;
     return [self = itself.lock(), health = asked.health, index](const std::string& error) {
+      health->hear();
       health->report(error, pause::all);
       self->calls_[index].is_pending = false;
     };
@@ -197,9 +225,9 @@ class load : public transfer {
   [[nodiscard]] bool is_waiting(const tier& asked, std::size_t index, std::chrono::milliseconds timeout) {
     call& made = calls_[index];
     if (!made.is_pending || made.is_given_up) return false;
-    if (clock::now() - made.last_heard.load() < timeout) return true;
+    if (clock::now() - asked.health->silent_from(made.asked) < timeout) return true;
     made.is_given_up = true;
-    asked.health->report("no answer in " + std::to_string(timeout.count()) + " ms", pause::all);
+    asked.health->report_silence(timeout);
     return false;
   }
 
@@ -222,9 +250,9 @@ class load : public transfer {
       const tier& source = tiers[index];
       source.get(
           keys_of(wanted[index]),
-          [self = itself.lock(), items = wanted[index], health = source.health, is_trusted = source.is_trusted, index](
+          [self = itself.lock(), items = wanted[index], health = source.health, is_trusted = source.is_trusted](
               std::size_t number, std::span<const std::byte> bytes) {
-            self->calls_[index].last_heard = clock::now();
+            health->hear();
             return self->is_cancelled || self->receive(*items[number], bytes, is_trusted, *health);
           },
           start_call(source, index));
@@ -249,6 +277,7 @@ class load : public transfer {
       });
     } catch (const newer_format& error) {
       report(error);
+      return has_its_checksum(bytes);
     } catch (const store_error& error) {
       report(error);
       return false;

@@ -23,6 +23,8 @@ class offload : public transfer {
 
   std::atomic<bool> is_copied = false;  ///< The pool is no longer needed.
 
+  [[nodiscard]] bool is_over() const noexcept { return is_copied || is_cancelled; }
+
   void run(std::span<const tier> tiers, std::chrono::milliseconds timeout) {
     try {
       std::vector<target> targets;
@@ -67,7 +69,7 @@ class offload : public transfer {
     void wait(int calls) {
       if (!is_open) return;
       is_open = store.health->wait_for_calls(calls, timeout);
-      if (!is_open) store.health->report("no answer in " + std::to_string(timeout.count()) + " ms", pause::all);
+      if (!is_open) store.health->report_silence(timeout);
       is_open = is_open && store.health->may_write();
     }
 

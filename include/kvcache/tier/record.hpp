@@ -35,7 +35,7 @@ static_assert(sizeof(record_header) == 64);
 
 inline constexpr std::size_t envelope_bytes = sizeof(record_header) + sizeof(std::uint64_t);
 
-/// It may be sound, so it is refused but never deleted.
+/// With the right checksum it is sound, so it is refused but not deleted.
 class newer_format : public store_error {
  public:
   using store_error::store_error;
@@ -68,6 +68,13 @@ class newer_format : public store_error {
   return header;
 }
 
+/// Every version ends with this checksum. `bytes` has at least a header.
+[[nodiscard]] inline bool has_its_checksum(std::span<const std::byte> bytes) noexcept {
+  std::uint64_t checksum = 0;
+  std::memcpy(&checksum, bytes.last(sizeof checksum).data(), sizeof checksum);
+  return checksum == XXH3_64bits(bytes.data(), bytes.size() - sizeof checksum);
+}
+
 struct record_view {
   std::span<const std::byte> payload;
   std::int64_t time_to_live_ms;
@@ -76,10 +83,7 @@ struct record_view {
 [[nodiscard]] inline record_view read_record(std::span<const std::byte> bytes, record_kind kind,
                                              const block_digest& digest, bool is_trusted = false) {
   const record_header header = read_header(bytes, bytes.size(), kind);
-  std::uint64_t checksum = 0;
-  std::memcpy(&checksum, bytes.last(sizeof checksum).data(), sizeof checksum);
-  require<store_error>(is_trusted || checksum == XXH3_64bits(bytes.data(), bytes.size() - sizeof checksum),
-                       "the record is damaged: its checksum is wrong");
+  require<store_error>(is_trusted || has_its_checksum(bytes), "the record is damaged: its checksum is wrong");
   require<store_error>(
       header.digest == digest,
       kind == record_kind::block

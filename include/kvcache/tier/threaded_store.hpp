@@ -25,7 +25,13 @@ class threaded_store {
     run([values = std::move(values)](Medium& medium) { medium.put(values); }, std::move(done));
   }
   void get(std::vector<store_key> keys, store_reader read, store_done done) {
-    run([keys = std::move(keys), read = std::move(read)](Medium& medium) { medium.get(keys, read); }, std::move(done));
+    store_reader until_closed = [&self = *state_, read = std::move(read)](std::size_t index,
+                                                                          std::span<const std::byte> bytes) {
+      self.require_open();
+      return read(index, bytes);
+    };
+    run([keys = std::move(keys), read = std::move(until_closed)](Medium& medium) { medium.get(keys, read); },
+        std::move(done));
   }
   void contains(std::vector<store_key> keys, store_found found, store_done done) {
     run([keys = std::move(keys), found = std::move(found)](Medium& medium) { medium.contains(keys, found); },
@@ -36,6 +42,10 @@ class threaded_store {
   struct state {
     explicit state(typename Medium::config_type&& config) : medium(std::move(config)) {}
 
+    void require_open() const {
+      if (queue.is_stopping()) throw store_error("the store was closed");
+    }
+
     Medium medium;
     std::string name = medium.name();
     work_queue queue{[this] { medium.tidy(); }};
@@ -45,7 +55,7 @@ class threaded_store {
     state_->queue.push([&self = *state_, call = std::move(call), done = std::move(done)] {
       std::string error;
       try {
-        if (self.queue.is_stopping()) throw store_error("the store was closed");
+        self.require_open();
         call(self.medium);
       } catch (const std::exception& failure) {
         error = failure.what();

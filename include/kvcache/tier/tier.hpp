@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -53,6 +55,16 @@ class tier_health {
     if (kind == pause::all) reads_from_ = writes_from_;
   }
 
+  void report_silence(std::chrono::milliseconds timeout) {
+    report("no answer in " + std::to_string(timeout.count()) + " ms", pause::all);
+  }
+
+  /// A store that answers any call is not silent: the others may be queued behind that one.
+  void hear() noexcept { last_heard_ = clock::now(); }
+  [[nodiscard]] clock::time_point silent_from(clock::time_point asked) const noexcept {
+    return std::max(asked, last_heard_.load());
+  }
+
   [[nodiscard]] bool may_read() const {
     const std::scoped_lock lock(mutex_);
     return clock::now() >= reads_from_;
@@ -70,11 +82,16 @@ class tier_health {
   void end_call() {
     const std::scoped_lock lock(mutex_);
     --calls_;
+    hear();
     ended_.notify_all();
   }
+  /// False if the store is silent for `timeout` first.
   [[nodiscard]] bool wait_for_calls(int most, std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
-    return ended_.wait_for(lock, timeout, [&] { return calls_ <= most; });
+    for (const auto asked = clock::now(); calls_ > most; ended_.wait_until(lock, silent_from(asked) + timeout)) {
+      if (clock::now() >= silent_from(asked) + timeout) return false;
+    }
+    return true;
   }
 
  private:
@@ -84,6 +101,7 @@ class tier_health {
   std::chrono::milliseconds rest_;
   clock::time_point reads_from_{};
   clock::time_point writes_from_{};
+  std::atomic<clock::time_point> last_heard_{};
   int calls_ = 0;
 };
 

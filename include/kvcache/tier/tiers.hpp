@@ -38,7 +38,7 @@ class prefix_load {
     if (load_) load_->is_cancelled = true;
   }
 
-  /// Only `tiers::poll` and `tiers::wait` change this.
+  /// After `fetch`, only `tiers::poll` and `tiers::wait` change this.
   [[nodiscard]] bool is_done() const noexcept { return !load_ || load_->is_done; }
   /// Once it is done: the tokens that it added to the cached prefix.
   [[nodiscard]] std::size_t loaded_tokens() const noexcept { return load_ ? load_->loaded_tokens : 0; }
@@ -97,8 +97,7 @@ class tiers {
         stores_.size());
     prefix_load handle(loads_.emplace_back(started));
     started->itself = started;
-    started->start(*port_, stores_);
-    poll();
+    if (!started->start(*port_, stores_)) end_load(loads_.size() - 1);
     return handle;
   }
 
@@ -118,20 +117,31 @@ class tiers {
     }
   }
 
-  /// Moves the transfers along, and gives back their blocks. Call it between steps. Returns whether any still holds
-  /// blocks.
+  /// Moves the transfers along, and gives back their blocks. Returns whether any is unfinished. It takes blocks too,
+  /// so never call it between a step's `prepare` and its last kernel.
   bool poll() {
-    std::erase_if(loads_, [&](const auto& each) {
-      if (!each->advance(*port_, stores_, config_.timeout, config_.longest_load) || !each->close()) return false;
-      each->finish(*port_, port_->invalidations() == invalidations_);
-      return true;
-    });
-    std::erase_if(offloads_, [&](const auto& each) {
-      if (!each->is_copied && !each->is_cancelled && is_in_the_way(*each)) give_up(*each);
-      if (!(each->is_copied || each->is_cancelled) || !each->close()) return false;
-      port_->give_back(each->pinned);
-      return true;
-    });
+    // A slow store may take its time, but not with blocks that the pool is short of.
+    const bool is_short = std::exchange(shortages_, port_->shortages()) != port_->shortages();
+    for (std::size_t index = 0; index < loads_.size();) {
+      detail::load& each = *loads_[index];
+      const auto longest =
+          is_short && each.holds_blocks() ? std::min(config_.timeout, config_.longest_load) : config_.longest_load;
+      if (each.advance(*port_, stores_, config_.timeout, longest) && each.close()) {
+        end_load(index);
+      } else {
+        ++index;
+      }
+    }
+    for (auto next = offloads_.begin(); next != offloads_.end();) {
+      detail::offload& each = **next;
+      if (is_short && !each.is_over() && each.age() > config_.timeout) give_up(each);
+      if (each.is_over() && each.close()) {
+        port_->give_back(each.pinned);
+        next = offloads_.erase(next);
+      } else {
+        ++next;
+      }
+    }
     return !loads_.empty() || !offloads_.empty();
   }
 
@@ -139,12 +149,8 @@ class tiers {
   void wait() {
     while (poll()) std::this_thread::sleep_for(std::chrono::microseconds(100));
     for (const detail::tier& each : stores_) {
-      for (int calls = 16; calls-- > 0 && each.health->may_read();) {
-        if (each.health->wait_for_calls(calls, config_.timeout)) continue;
-        each.health->report("no answer in " + std::to_string(config_.timeout.count()) + " ms",
-                            detail::tier_health::pause::all);
-        break;
-      }
+      if (each.health->may_read() && !each.health->wait_for_calls(0, config_.timeout))
+        each.health->report_silence(config_.timeout);
     }
   }
 
@@ -164,10 +170,11 @@ class tiers {
     return detail::prompt_of(tokens.first(static_cast<std::size_t>(port_->reusable(tokens.size(), options))), options);
   }
 
-  /// A slow store may take its time, but not with blocks that the pool is short of.
-  [[nodiscard]] bool is_in_the_way(const detail::offload& slow) const {
-    return std::chrono::steady_clock::now() - slow.started > config_.timeout &&
-           port_->available_blocks() < std::ssize(slow.pinned);
+  /// It leaves the list first, so that an exception cannot end it twice.
+  void end_load(std::size_t index) {
+    const auto ended = std::move(loads_[index]);
+    loads_.erase(loads_.begin() + static_cast<std::ptrdiff_t>(index));
+    ended->finish(*port_, port_->invalidations() == invalidations_);
   }
 
   void give_up(detail::offload& slow) {
@@ -182,6 +189,7 @@ class tiers {
   std::unique_ptr<detail::prefix_port> port_;
   std::shared_ptr<const detail::pool_io> io_;
   std::uint64_t invalidations_ = 0;
+  std::uint64_t shortages_ = 0;  // at the last `poll`
   bool has_started_ = false;
   std::vector<detail::tier> stores_;
   std::vector<std::shared_ptr<detail::load>> loads_;

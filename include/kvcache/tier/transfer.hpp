@@ -31,6 +31,8 @@ class transfer {
             media ? std::span<const media_range>(media->ranges) : std::span<const media_range>()};
   }
 
+  [[nodiscard]] std::chrono::nanoseconds age() const noexcept { return std::chrono::steady_clock::now() - started_; }
+
   /// One for each of the prompt's full blocks.
   [[nodiscard]] std::vector<block_digest> prefix_digests() const {
     std::vector<block_digest> digests(tokens_.size() / static_cast<std::size_t>(io->block_size()));
@@ -65,12 +67,12 @@ class transfer {
 
   std::shared_ptr<const pool_io> io;
   media_owner media;
-  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
   fence after;
   std::vector<lease> pinned;  ///< What the pool had of the prompt.
   std::atomic<bool> is_cancelled = false;
 
  private:
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::string salt_;
   std::string adapter_;
   std::vector<token_id> tokens_;
