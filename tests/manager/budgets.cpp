@@ -76,7 +76,8 @@ TEST_CASE("each ranking drops the block that it names") {
 
 TEST_CASE("lru forgets a block that was once popular, and lfu does not") {
   const auto attention = [](int query, int block) {
-    return (block == 4 ? query < 40 : (query + block) % 3 == 0) ? 1 : 0;
+    const bool is_attended = block == 4 ? query < 40 : (query + block) % 3 == 0;
+    return is_attended ? 1 : 0;
   };
   CHECK(kept_by<lru>(52, attention)[1] != 4);
   CHECK(kept_by<lfu>(52, attention)[1] == 4);
