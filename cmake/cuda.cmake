@@ -14,7 +14,7 @@ if(NOT CMAKE_CUDA_HOST_COMPILER)
   set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
 endif()
 enable_language(CUDA)
-set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # for host code: device code is always optimised
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 list(JOIN KVCACHE_WARNINGS "," host_warnings)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings}>")
