@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace kvcache {
 
@@ -16,7 +17,15 @@ class usage_error : public std::invalid_argument {
 namespace detail {
 
 [[gnu::noinline]] inline void append(std::string& message, std::string_view text) { message += text; }
-void append(std::string& message, std::integral auto number) { message += std::to_string(number); }
+[[gnu::noinline]] inline void append_number(std::string& message, bool is_negative, unsigned long long bits) {
+  if (is_negative) append(message, "-");
+  append(message, std::to_string(is_negative ? 0 - bits : bits));
+}
+template <std::integral Number>
+void append(std::string& message, Number number) {
+  append_number(message, std::is_signed_v<Number> && static_cast<long long>(number) < 0,
+                static_cast<unsigned long long>(number));
+}
 
 template <class Error = usage_error, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {

@@ -11,6 +11,10 @@
 
 namespace kvcache::detail {
 
+struct calls_free {
+  void operator()(void* memory) const noexcept { std::free(memory); }
+};
+
 /// Zeroed elements at a fixed address. It comes from calloc, so a large array sized for the worst
 /// case costs only the pages that are touched.
 template <class T>
@@ -19,12 +23,12 @@ class fixed_array {
  public:
   fixed_array() = default;
   explicit fixed_array(std::int64_t size)
-      : data_(static_cast<T*>(std::calloc(static_cast<std::size_t>(size > 0 ? size : 1), sizeof(T)))), size_(size) {
+      : data_(std::calloc(static_cast<std::size_t>(size > 0 ? size : 1), sizeof(T))), size_(size) {
     if (!data_) throw std::bad_alloc();
   }
 
-  [[nodiscard]] T* data() noexcept { return data_.get(); }
-  [[nodiscard]] const T* data() const noexcept { return data_.get(); }
+  [[nodiscard]] T* data() noexcept { return static_cast<T*>(data_.get()); }
+  [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(data_.get()); }
   [[nodiscard]] std::int64_t size() const noexcept { return size_; }
 
   [[nodiscard]] T& operator[](std::int64_t index) noexcept { return data()[checked(index)]; }
@@ -33,16 +37,12 @@ class fixed_array {
   [[nodiscard]] const T& operator[](block_id block) const noexcept { return (*this)[index_of(block)]; }
 
  private:
-  struct deleter {
-    void operator()(T* data) const noexcept { std::free(data); }
-  };
-
   [[nodiscard]] std::int64_t checked(std::int64_t index) const noexcept {
     assert(0 <= index && index < size_);
     return index;
   }
 
-  std::unique_ptr<T, deleter> data_;
+  std::unique_ptr<void, calls_free> data_;  // untyped, so that it is compiled once
   std::int64_t size_ = 0;
 };
 

@@ -45,7 +45,7 @@ class budget_keeper {
 
   /// Before a sequence's table rows grow to `entries`. The one call that may throw.
   void make_room(int sequence, std::int64_t entries) {
-    if (families_.empty()) return;
+    if (!budget_policy<Eviction>) return;
     const auto wanted = static_cast<std::size_t>(std::max(entries, budget_blocks_ + 1));
     if (wanted > worths_.capacity()) worths_.reserve(2 * wanted);
     for (const layer_family& family : families_) scores_of(sequence, family).make_room(wanted);
@@ -62,6 +62,7 @@ class budget_keeper {
 
   /// After a sequence's table rows have grown or shrunk.
   void follow(const auto& held, int sequence) noexcept {
+    if (!budget_policy<Eviction>) return;
     for (const layer_family& family : families_)
       scores_of(sequence, family).follow(held.tables().view(family.first_group), sequence);
   }
@@ -70,7 +71,7 @@ class budget_keeper {
   void ask(const auto& held, step_plan& plan) const {
     plan.masses = 0;
     plan.mass_positions.clear();
-    if (mass_groups_ == 0) return;
+    if (!budget_policy<Eviction> || mass_groups_ == 0) return;
     for (batch_row& row : plan.rows) {
       std::int64_t entries = 0;
       for (int group = 0; group < mass_groups_; ++group)

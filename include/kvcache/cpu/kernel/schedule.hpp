@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/plain_list.hpp"
 #include "kvcache/cpu/kernel/prefetcher.hpp"
 #include "kvcache/cpu/kernel/shared_prefixes.hpp"
 #include "kvcache/cpu/kernel/work_unit.hpp"
@@ -145,7 +146,7 @@ class schedule {
     const int heads = queries <= most_direct_queries ? most_heads : 1;
     for (int head = 0; head < shape_.kv_heads; head += heads) {
       for (std::int64_t first = 0; first < queries; first += step) {
-        work_unit& unit = units_.emplace_back(whole);
+        work_unit& unit = units_.push_back(whole);
         unit.first_head = head;
         unit.heads = std::min(heads, shape_.kv_heads - head);
         unit.first_query = first;
@@ -223,8 +224,8 @@ class schedule {
   }
 
   attention_shape shape_{};
-  std::vector<work_unit> units_;
-  std::vector<work_task> tasks_;
+  plain_list<work_unit> units_;
+  plain_list<work_task> tasks_;
   std::vector<std::atomic<int>> counters_;  // finished tasks of each unit, and then claimed tasks
   shared_prefixes prefixes_;
   growing_buffer memory_;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/plain_list.hpp"
 #include "kvcache/cpu/kernel/work_unit.hpp"
 #include "kvcache/cpu/page_buffer.hpp"
 
@@ -48,7 +48,7 @@ class shared_prefixes {
       return block(a, common) < block(b, common);
     };
     // A heap sort, because std::sort takes three times as long to compile.
-    for (auto end = candidates_.begin(); end != candidates_.end();)
+    for (auto* end = candidates_.begin(); end != candidates_.end();)
       std::push_heap(candidates_.begin(), ++end, is_before);
     std::sort_heap(candidates_.begin(), candidates_.end(), is_before);
 
@@ -124,8 +124,9 @@ class shared_prefixes {
   [[gnu::cold]] void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
     prefixes_.clear();
     queries_.clear();
-    if (candidates_.empty() || candidates_.back().saving == 0) return;
-    shares_.assign(static_cast<std::size_t>(rows.size()), {});
+    if (candidates_.empty() || candidates_[candidates_.size() - 1].saving == 0) return;
+    shares_.clear();
+    for (std::int64_t row = 0; row < rows.size(); ++row) shares_.push_back({});
     const std::int64_t stride = shape.state_stride();
     std::int64_t tokens = 0;
     for (const candidate& row : candidates_) tokens += rows[row.row].tokens;
@@ -150,10 +151,10 @@ class shared_prefixes {
     }
   }
 
-  std::vector<candidate> candidates_;
-  std::vector<prefix> prefixes_;
-  std::vector<sharing_query> queries_;
-  std::vector<share> shares_;  // [row]
+  plain_list<candidate> candidates_;
+  plain_list<prefix> prefixes_;
+  plain_list<sharing_query> queries_;
+  plain_list<share> shares_;  // [row]
   growing_buffer memory_;
 };
 
