@@ -45,10 +45,11 @@ class budget_keeper {
 
   /// Before a sequence's table rows grow to `entries`. The one call that may throw.
   void make_room(int sequence, std::int64_t entries) {
-    if (!budget_policy<Eviction>) return;
-    const auto wanted = static_cast<std::size_t>(std::max(entries, budget_blocks_ + 1));
-    if (wanted > worths_.capacity()) worths_.reserve(2 * wanted);
-    for (const layer_family& family : families_) scores_of(sequence, family).make_room(wanted);
+    if constexpr (budget_policy<Eviction>) {
+      const auto wanted = static_cast<std::size_t>(std::max(entries, budget_blocks_ + 1));
+      if (wanted > worths_.capacity()) worths_.reserve(2 * wanted);
+      for (const layer_family& family : families_) scores_of(sequence, family).make_room(wanted);
+    }
   }
 
   void fork(int parent, int child) noexcept {
@@ -62,31 +63,18 @@ class budget_keeper {
 
   /// After a sequence's table rows have grown or shrunk.
   void follow(const auto& held, int sequence) noexcept {
-    if (!budget_policy<Eviction>) return;
-    for (const layer_family& family : families_)
-      scores_of(sequence, family).follow(held.tables().view(family.first_group), sequence);
+    if constexpr (budget_policy<Eviction>) {
+      for (const layer_family& family : families_)
+        scores_of(sequence, family).follow(held.tables().view(family.first_group), sequence);
+    }
   }
 
   /// Gives each row of the plan its mass span.
   void ask(const auto& held, step_plan& plan) const {
     plan.masses = 0;
     plan.mass_positions.clear();
-    if (!budget_policy<Eviction> || mass_groups_ == 0) return;
-    for (batch_row& row : plan.rows) {
-      std::int64_t entries = 0;
-      for (int group = 0; group < mass_groups_; ++group)
-        entries = std::max<std::int64_t>(entries, held.tables().view(group).size(row.table_row));
-      entries = std::min(entries, most_entries(row.tokens));
-      const std::int64_t room = (most_masses_ - plan.masses) / (entries * mass_groups_);
-      row.mass = {.first = plan.masses / mass_groups_,
-                  .tokens = static_cast<std::int32_t>(std::min({std::int64_t{row.tokens}, watched_tokens, room})),
-                  .entries = static_cast<std::int32_t>(entries)};
-      plan.masses += row.mass.tokens * row.mass.entries * mass_groups_;
-      for (int group = 0; group < mass_groups_; ++group) {
-        const auto table = held.tables().view(group);
-        for (std::int32_t index = 0, size = table.size(row.table_row); index < entries; ++index)
-          plan.mass_positions.push_back(index < size ? table.entry(row.table_row, index).first_position : INT32_MAX);
-      }
+    if constexpr (budget_policy<Eviction>) {
+      if (mass_groups_ != 0) add_spans(held, plan);
     }
   }
 
@@ -132,6 +120,25 @@ class budget_keeper {
   }
 
  private:
+  void add_spans(const auto& held, step_plan& plan) const {
+    for (batch_row& row : plan.rows) {
+      std::int64_t entries = 0;
+      for (int group = 0; group < mass_groups_; ++group)
+        entries = std::max<std::int64_t>(entries, held.tables().view(group).size(row.table_row));
+      entries = std::min(entries, most_entries(row.tokens));
+      const std::int64_t room = (most_masses_ - plan.masses) / (entries * mass_groups_);
+      row.mass = {.first = plan.masses / mass_groups_,
+                  .tokens = static_cast<std::int32_t>(std::min({std::int64_t{row.tokens}, watched_tokens, room})),
+                  .entries = static_cast<std::int32_t>(entries)};
+      plan.masses += row.mass.tokens * row.mass.entries * mass_groups_;
+      for (int group = 0; group < mass_groups_; ++group) {
+        const auto table = held.tables().view(group);
+        for (std::int32_t index = 0, size = table.size(row.table_row); index < entries; ++index)
+          plan.mass_positions.push_back(index < size ? table.entry(row.table_row, index).first_position : INT32_MAX);
+      }
+    }
+  }
+
   [[nodiscard]] block_scores& scores_of(int sequence, const layer_family& family) noexcept {
     return scores_[static_cast<std::size_t>(sequence * std::ssize(families_) + family.index)];
   }
