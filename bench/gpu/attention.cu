@@ -1,230 +1,211 @@
-// Times `attend` on the GPU, beside the card's bandwidth and FlashInfer. Prints JSON, and a table on
-// standard error. With --smoke it runs the same steps on tiny sizes. docs/performance.md gives the method.
+// Times `attend` and `write` on the GPU, beside the card's bandwidth and FlashInfer. Prints a line of JSON for each
+// case as it ends, and a table on standard error. docs/performance.md gives the method.
 
-#include <algorithm>
-#include <cmath>
 #include <cstdio>
-#include <kvcache/cuda.cuh>
 #include <kvcache/interop/export_table.cuh>
-#include <optional>
+#include <random>
 #include <string>
+#include <string_view>
 
-#include "../shuffled_allocator.hpp"
 #include "flashinfer.cuh"
+#include "workload.cuh"
 
 namespace bench {
 namespace {
 
-using kvcache::detail::cuda::launch;
+using namespace kvcache;
 
-struct attention_case {
-  int sequences;
-  int context;
-  bool is_prefill;
+struct timed_case {
+  std::string kind;  // decode, ragged, prefill, latent or write
+  std::string format;
+  batch_shape shape;
 };
 
-struct settings {
-  std::int64_t rotation_bytes = std::int64_t{2} << 30U;
-  int rounds = 9;
-  int repeats = 10;
-  unsigned fill_blocks = 4096;
-  std::vector<attention_case> cases{{64, 4096, false}, {1, 32768, false}, {4, 4096, true}};
+struct setting {
+  cuda_context& gpu;
+  const race& track;
+  std::int64_t rotation_bytes;
 };
 
-/// Uniform noise of about unit variance, exact in f16.
-template <class T>
-__global__ void fill_with_noise(T* values, std::size_t count) {
-  for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += std::size_t{gridDim.x} * blockDim.x) {
-    std::uint64_t bits = (i + 1) * 0x9E37'79B9'7F4A'7C15U;
-    bits = (bits ^ (bits >> 31U)) * 0xBF58'476D'1CE4'E5B9U;
-    values[i] = T(static_cast<float>(kvcache::half(static_cast<float>(bits >> 40U) * 0x1p-24F * 3.5F - 1.75F)));
+template <class Storage>
+constexpr bool is_exportable = !scaled_format<typename Storage::second_format>;
+
+template <class Storage>
+[[maybe_unused]] paged_batch exported(const workload<Storage>& work, cuda_context& gpu) {
+  const auto layer = work.layer(0);
+  const std::int64_t rows = work.batch().rows.size();
+  using numbers = device_array<std::int32_t>;
+  paged_batch batch{.stream = gpu.stream(),
+                    .rows = static_cast<std::uint32_t>(rows),
+                    .query_heads = static_cast<std::uint32_t>(layer.query_heads),
+                    .kv_heads = static_cast<std::uint32_t>(layer.kv_heads),
+                    .block_size = static_cast<std::uint32_t>(layer.block_size),
+                    .is_fp8 = sizeof(*layer.first.codes) == 1,
+                    .indptr = numbers(rows + 1),
+                    .indices = numbers(layer.blocks),
+                    .last_page_len = numbers(rows),
+                    .qo_indptr = numbers(rows + 1),
+                    .kv_len_arr = numbers(rows),
+                    .first_strides = layer.first.strides,
+                    .second_strides = layer.second.strides,
+                    .planes = {}};
+  export_table(gpu, work.cache(), 0,
+               flashinfer_table{batch.indptr.span(), batch.indices.span(), batch.last_page_len.span(),
+                                batch.qo_indptr.span(), batch.kv_len_arr.span()});
+  for (int index = 0; index < work.layers(); ++index)
+    batch.planes.emplace_back(work.layer(index).first.codes, work.layer(index).second.codes);
+  return batch;
+}
+
+void report(const timed_case& one, const std::vector<contender>& contenders, const race_result& result, double bytes) {
+  const model_shape& model = one.shape.model;
+  double pairs = 0;
+  for (const int length : one.shape.lengths) pairs += one.shape.tokens * (length - (one.shape.tokens - 1) / 2.0);
+  const int widths = model.head_size + detail::value_size_of(model);
+  const double teraflops = one.kind == "write" ? 0 : 2 * pairs * model.query_heads * widths / result.seconds[0] / 1e12;
+  const double share = bytes / result.seconds[0] / result.bytes_a_second;
+  const auto sequences = one.shape.lengths.size();
+  const int context = std::ranges::max(one.shape.lengths);
+
+  std::printf(R"({"kind": "%s", "format": "%s", "query_heads": %d, "sequences": %zu, "context": %d, "tokens": %d, )"
+              R"("microseconds": %.2f, "card_gb_per_s": %.1f, "share_of_bandwidth": %.3f, "teraflops": %.1f)",
+              one.kind.c_str(), one.format.c_str(), model.query_heads, sequences, context, one.shape.tokens,
+              result.seconds[0] * 1e6, result.bytes_a_second / 1e9, share, teraflops);
+  std::fprintf(stderr, "%-8s%-13s%4d heads%4zu x %4d of %-6d%8.1f us%6.1f%% of %.0f GB/s%5.0f TFLOP/s", one.kind.c_str(),
+               one.format.c_str(), model.query_heads, sequences, one.shape.tokens, context, result.seconds[0] * 1e6,
+               share * 100, result.bytes_a_second / 1e9, teraflops);
+  if (contenders.size() == 1) {
+    std::puts(R"(, "flashinfer_microseconds": null})");
+  } else {
+    const auto best = static_cast<std::size_t>(std::min_element(result.seconds.begin() + 1, result.seconds.end()) -
+                                               result.seconds.begin());
+    std::printf(R"(, "flashinfer_microseconds": %.2f, "flashinfer_kernel": "%s", "speed_against_flashinfer": %.3f})" "\n",
+                result.seconds[best] * 1e6, contenders[best].name.c_str(), result.speeds[best]);
+    std::fprintf(stderr, "%6.2fx %s", result.speeds[best], contenders[best].name.c_str());
   }
+  std::fputs("\n", stderr);
+  std::fflush(stdout);
 }
 
-template <class T>
-device_array<T> noise(std::int64_t count, const settings& sizes, cudaStream_t stream) {
-  device_array<T> values(count);
-  launch(fill_with_noise<T>, {.blocks = dim3(sizes.fill_blocks), .threads = 256}, stream, values.data(),
-         values.span().size());
-  return values;
-}
-
-/// Each thread reads `Loads` chunks, all in flight at once.
-template <unsigned Loads>
-__global__ void read_all(uint4* chunks) {
-  uint4* mine = chunks + std::size_t{blockIdx.x} * blockDim.x * Loads + threadIdx.x;
-  unsigned folded = 0;
-#pragma unroll
-  for (std::size_t i = 0; i < Loads; ++i) {
-    const uint4 chunk = mine[i * blockDim.x];
-    folded ^= chunk.x ^ chunk.y ^ chunk.z ^ chunk.w;
-  }
-  if (folded == 0x1234'5678U) mine->x = 0;  // keeps the loads alive
-}
-
-/// The best of several ways to read memory, in bytes a second.
-double bandwidth(const device_array<kvcache::half>& memory, const settings& sizes, cudaStream_t stream) {
-  const std::size_t bytes = memory.span().size_bytes();
-  double best = 0;
-  for (const auto& pattern :
-       {std::pair(&read_all<2>, 2U), std::pair(&read_all<4>, 4U), std::pair(&read_all<16>, 16U)}) {
-    const replay read(stream, [&] {
-      launch(pattern.first,
-             {.blocks = dim3(static_cast<unsigned>(bytes / sizeof(uint4) / 256 / pattern.second)), .threads = 256},
-             stream, reinterpret_cast<uint4*>(memory.data()));
-    });
-    best = std::max(best, static_cast<double>(bytes) / read.seconds(sizes.repeats));
-  }
-  return best;
-}
-
-void require_close(const device_array<kvcache::half>& found, const device_array<float>& expected, const char* name) {
-  const std::vector<kvcache::half> values = found.download();
-  const std::vector<float> exact = expected.download();
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    error += std::pow(static_cast<float>(values[i]) - exact[i], 2);
-    size += std::pow(exact[i], 2);
-  }
-  if (!(std::sqrt(error / size) < 2e-3)) throw std::runtime_error(std::string(name) + " differs from the float kernel");
-}
-
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values.empty() ? 0 : values[values.size() / 2];
-}
-
-/// Writes random sequences into every layer, and returns the batch to be timed.
-template <class Cache>
-kvcache::batch_view fill(Cache& cache, kvcache::cuda_context& gpu, const attention_case& shape, const settings& sizes) {
-  const std::int64_t count = std::int64_t{shape.sequences} * shape.context * kv_heads * head_size;
-  const auto inputs = noise<kvcache::half>(2 * count, sizes, gpu.stream());
-  const auto write_all = [&] {
-    const kvcache::batch_view batch = cache.prepare(gpu.stream());
-    for (int layer = 0; layer < cache.view().layers(); ++layer)
-      kvcache::write(gpu, cache.view().layer(layer), batch, inputs.span(),
-                     inputs.span().last(static_cast<std::size_t>(count)));
-    gpu.synchronize();
-    return batch;
-  };
-  std::vector<kvcache::token_id> prompt(static_cast<std::size_t>(shape.context - (shape.is_prefill ? 0 : 1)));
-  for (int sequence = 0; sequence < shape.sequences; ++sequence) static_cast<void>(cache.admit(prompt).value());
-  const kvcache::batch_view prompts = write_all();
-  if (shape.is_prefill) return prompts;
-  for (const kvcache::sequence_id id : cache.plan().sequences) {
-    ++prompt[0];  // so that they share no block
-    cache.commit(id, prompt);
-    if (!cache.reserve(id, 1)) throw std::logic_error("the pool is too small");
-  }
-  return write_all();
-}
-
-template <class Format>
-void run(const char* format, const attention_case& shape, const settings& sizes, kvcache::cuda_context& gpu,
-         const device_array<kvcache::half>& probe) {
-  using cache_type = kvcache::cache<kvcache::kv<Format>, kvcache::lru, kvcache::cuda_backend, shuffled_allocator>;
-  kvcache::cache_config config{
-      .model = {.layers = 1, .query_heads = query_heads, .kv_heads = kv_heads, .head_size = head_size},
-      .block_size = std::is_same_v<Format, kvcache::f16> ? block_size : 32};
-  const int blocks = shape.sequences * shape.context / config.block_size;
-  const auto layer_bytes = static_cast<std::int64_t>(cache_type::block_bytes(config)) * blocks;
-  const auto layers = static_cast<int>(kvcache::detail::ceil_div(sizes.rotation_bytes, layer_bytes));
-  config.model.layers = layers;
-  config.pool_bytes = static_cast<std::size_t>(2 * layers * layer_bytes);  // half of it for staged keys
-  cache_type cache(config);
-  const kvcache::batch_view batch = fill(cache, gpu, shape, sizes);
-
-  const std::int64_t count = batch.tokens() * query_heads * head_size;
-  const auto queries = noise<kvcache::half>(count, sizes, gpu.stream());
-  const device_array<kvcache::half> output(count);
-  const device_array<float> expected(count);
-  kvcache::attend(gpu, cache.view().layer(0), batch, noise<float>(count, sizes, gpu.stream()).span(), expected.span());
-  const replay ours(gpu.stream(), [&] {
-    for (int layer = 0; layer < layers; ++layer)
-      kvcache::attend(gpu, cache.view().layer(layer), batch, queries.span(), output.span());
-  });
-
-  std::optional<replay> peer;
+template <class Storage>
+void time_write(const timed_case& one, const setting& at) {
+  const workload<Storage> work(at.gpu, one.shape, at.rotation_bytes);
+  std::vector<contender> contenders{{"kvcache", [&](int layer) { work.write(layer); }}};
 #ifdef KVCACHE_WITH_FLASHINFER
-  const device_array<kvcache::half> peer_output(count);
-  const device_array<std::int32_t> indptr(shape.sequences + 1);
-  const device_array<std::int32_t> indices(blocks);
-  const device_array<std::int32_t> last_page_len(shape.sequences);
-  decode_function decode;
-  if constexpr (std::is_same_v<Format, kvcache::f16>) {
-    if (!shape.is_prefill) {
-      const kvcache::flashinfer_table table{indptr.span(), indices.span(), last_page_len.span()};
-      kvcache::export_table(gpu, cache, 0, table);
-      decode =
-          plan_flashinfer(table, cache.view().layer(0).first.strides, queries.data(), peer_output.data(), gpu.stream());
-      peer.emplace(gpu.stream(), [&] {
-        for (int layer = 0; layer < layers; ++layer)
-          decode(cache.view().layer(layer).first.codes, cache.view().layer(layer).second.codes);
-      });
-      static_cast<void>(peer->seconds(1));
-      require_close(peer_output, expected, "FlashInfer");
-    }
+  std::optional<paged_batch> batch;
+  if constexpr (std::is_same_v<Storage, kv<f16>>) {
+    batch = exported(work, at.gpu);
+    contenders.push_back(flashinfer_write(*batch, work.first_inputs().data(), work.second_inputs().data()));
   }
 #endif
-
-  std::vector<double> times;
-  std::vector<double> peer_times;
-  std::vector<double> bandwidths;
-  for (int round = 0; round < sizes.rounds; ++round) {
-    bandwidths.push_back(bandwidth(probe, sizes, gpu.stream()));
-    times.push_back(ours.seconds(sizes.repeats) / layers);
-    if (peer) peer_times.push_back(peer->seconds(sizes.repeats) / layers);
-  }
-  require_close(output, expected, "the tuned kernel");
-
-  const char* kind = shape.is_prefill ? "prefill" : "decode";
-  const double share = static_cast<double>(layer_bytes) / median(times) / median(bandwidths);
-  const std::string peer_time = peer ? std::to_string(median(peer_times) * 1e6) : "null";
-  std::printf(R"({"kind": "%s", "format": "%s", "sequences": %d, "context": %d, "microseconds": %.2f, )"
-              R"("card_gb_per_s": %.1f, "share_of_bandwidth": %.3f, "flashinfer_microseconds": %s})",
-              kind, format, shape.sequences, shape.context, median(times) * 1e6, median(bandwidths) / 1e9, share,
-              peer_time.c_str());
-  std::fprintf(stderr, "%-8s%-5s%3d x %-6d%10.1f us %6.1f%% of %.0f GB/s", kind, format, shape.sequences, shape.context,
-               median(times) * 1e6, share * 100, median(bandwidths) / 1e9);
-  if (peer) std::fprintf(stderr, "   %.2fx FlashInfer's speed", median(peer_times) / median(times));
-  std::fputs("\n", stderr);
+  const double bytes = static_cast<double>(work.batch().tokens()) * work.token_bytes() +
+                       2 * static_cast<double>(work.second_inputs().size_bytes());
+  report(one, contenders, at.track.run(contenders, work.layers()), bytes);
 }
 
-void run_all(const settings& sizes) {
-  kvcache::cuda_context gpu;
-  cudaStream_t stream = nullptr;
-  must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  gpu.set_stream(stream);
-  const auto probe = noise<kvcache::half>(sizes.rotation_bytes / 2, sizes, stream);
-  const char* separator = "[";
-  for (const attention_case& shape : sizes.cases) {
-    std::puts(std::exchange(separator, ","));
-    run<kvcache::f16>("f16", shape, sizes, gpu, probe);
-    std::puts(separator);
-    run<kvcache::int8>("int8", shape, sizes, gpu, probe);
+/// Every contender's output is first checked against that of our kernel for floats.
+template <class Storage>
+void time_attend(const timed_case& one, const setting& at) {
+  const workload<Storage> work(at.gpu, one.shape, at.rotation_bytes);
+  const std::int64_t heads = work.batch().tokens() * one.shape.model.query_heads;
+  const std::int64_t count = heads * work.layer(0).key_size();
+  const auto queries = noise<kvcache::half>(count, 2, at.gpu.stream());
+  const device_array<kvcache::half> output(heads * work.layer(0).value_size());
+  const device_array<float> exact(std::ssize(output.span()));
+  attend(at.gpu, work.layer(0), work.batch(), noise<float>(count, 2, at.gpu.stream()).span(), exact.span());
+
+  std::vector<contender> contenders{
+      {"kvcache", [&](int layer) { attend(at.gpu, work.layer(layer), work.batch(), queries.span(), output.span()); }}};
+#ifdef KVCACHE_WITH_FLASHINFER
+  std::optional<paged_batch> batch;
+  if constexpr (is_exportable<Storage>) {
+    batch = exported(work, at.gpu);
+    for (const contender& peer : (Storage::is_latent ? flashinfer_latent : flashinfer_attention)(*batch, queries.data(), output.data()))
+      contenders.push_back(peer);
   }
-  std::puts("\n]");
-  must(cudaStreamDestroy(stream));
+#endif
+  const std::vector<float> expected = exact.download();
+  for (const contender& checked : contenders) {
+    if (const double error = error_of(checked, output, expected); !(error < 2e-3))
+      throw std::runtime_error(checked.name + " has a relative error of " + std::to_string(error));
+  }
+  report(one, contenders, at.track.run(contenders, work.layers()),
+         static_cast<double>(work.total(one.shape)) * work.token_bytes());
+}
+
+void run(const timed_case& one, const setting& at) {
+  const auto with = [&]<class Format>(Format /*format*/) {
+    (one.kind == "write" ? time_write<kv<Format>> : time_attend<kv<Format>>)(one, at);
+  };
+  if (one.kind == "latent") return time_attend<latent<f16>>(one, at);
+  if (one.format == "f16") return with(f16());
+  if (one.format == "int8") return with(int8());
+  if (one.format == "int4") return with(kvcache::int4());
+  one.format == "fp8-e4m3" ? with(fp8_e4m3()) : with(unscaled<fp8_e4m3>());
+}
+
+/// Sizes are divided by `shrink`.
+std::vector<timed_case> all_cases(int shrink) {
+  const model_shape grouped{.layers = 1, .query_heads = 32, .kv_heads = 8, .head_size = 128};
+  const auto batch = [&](int sequences, int context, int tokens, const model_shape& model) {
+    return batch_shape{model, std::vector(static_cast<std::size_t>(detail::ceil_div(sequences, shrink)), context / shrink),
+                       detail::ceil_div(tokens, shrink)};
+  };
+  batch_shape ragged = batch(64, 16384, 1, grouped);  // from 1/256 of the longest, evenly in the logarithm
+  for (double place = 0; int& length : ragged.lengths) length = 1 + static_cast<int>((length - 1) * std::exp2(-place++ / 8));
+  std::shuffle(ragged.lengths.begin(), ragged.lengths.end(), std::mt19937(1));
+
+  std::vector<timed_case> cases;
+  const auto add = [&](const char* kind, const batch_shape& shape) {
+    for (const char* format : {"f16", "int8", "fp8-e4m3", "fp8-unscaled", "int4"}) cases.push_back({kind, format, shape});
+  };
+  add("decode", batch(64, 4096, 1, grouped));
+  add("decode", batch(1, 32768, 1, grouped));
+  add("decode", batch(1, 1024, 1, grouped));
+  add("ragged", ragged);
+  add("prefill", batch(4, 4096, 4096, grouped));
+  add("prefill", batch(1, 8192, 512, grouped));
+  add("write", batch(4, 4096, 4096, grouped));
+  add("write", batch(64, 1000, 1, grouped));
+  for (const int heads : {16, 128}) {
+    const model_shape model{.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = 576, .value_size = 512};
+    cases.push_back({"latent", "f16", batch(64, 4096, 1, model)});
+    cases.push_back({"latent", "f16", batch(1, 32768, 1, model)});
+  }
+  return cases;
+}
+
+/// False if a case failed. The others still run.
+bool run_all(std::string_view wanted) {
+  const bool is_smoke = wanted == "--smoke";
+  const std::int64_t rotation_bytes = is_smoke ? 1 << 16 : std::int64_t{2} << 30U;
+  cuda_context gpu(cudaStreamPerThread);
+  const race track(gpu.stream(), rotation_bytes, is_smoke ? 1 : 7, is_smoke ? 1 : 5);
+  bool all_ran = true;
+  for (const timed_case& one : all_cases(is_smoke ? 256 : 1)) {
+    if (!is_smoke && !wanted.empty() && one.kind != wanted) continue;
+    try {
+      run(one, {gpu, track, rotation_bytes});
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "error: %s in %s: %s\n", one.kind.c_str(), one.format.c_str(), error.what());
+      all_ran = false;
+    }
+  }
+  return all_ran;
 }
 
 }  // namespace
 }  // namespace bench
 
 int main(int argc, char** argv) {
-  bench::settings sizes;
-  if (argc == 2 && std::string(argv[1]) == "--smoke") {
-    sizes = {.rotation_bytes = 1 << 19,
-             .rounds = 1,
-             .repeats = 1,
-             .fill_blocks = 1,
-             .cases = {{2, 96, false}, {1, 32, true}}};
-  } else if (argc != 1) {
-    std::fputs("usage: bench_gpu [--smoke]\n", stderr);
+  const std::string_view wanted = argc == 2 ? argv[1] : "";
+  constexpr std::string_view known[] = {"", "--smoke", "decode", "ragged", "prefill", "latent", "write"};
+  if (argc > 2 || std::ranges::find(known, wanted) == std::end(known)) {
+    std::fputs("usage: bench_gpu [decode | ragged | prefill | latent | write | --smoke]\n", stderr);
     return 2;
   }
   try {
-    bench::run_all(sizes);
+    return bench::run_all(wanted) ? 0 : 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     return 1;

@@ -19,7 +19,7 @@ class cpu_backend;
 
 namespace detail {
 
-/// What the tiers need of a cache's insides.
+/// What the tiers and `export_table` need of a cache's insides.
 struct cache_parts {
   static auto& manager(auto& cache) noexcept { return cache.as_manager(); }
   static auto& backend(auto& cache) noexcept { return cache.backend_; }
@@ -73,6 +73,7 @@ class cache : private manager<Eviction, Allocator, Table> {
       backend.apply(plan, std::forward<Arguments>(arguments)...);
     }
   batch_view prepare(Arguments&&... arguments) {
+    if constexpr (requires { backend_.check_device(arguments...); }) backend_.check_device(arguments...);
     if constexpr (requires { backend_.check(arguments...); }) backend_.check(arguments...);
     observe();
     batch_view batch = backend_.apply(base::prepare(), std::forward<Arguments>(arguments)...);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iterator>
 #include <span>
+#include <type_traits>
 
 #include "kvcache/core/host_device.hpp"
 
@@ -18,7 +19,7 @@ class array_ref {
 
   /// From a vector, an array or a span.
   template <class Range>
-    requires std::ranges::borrowed_range<Range> && requires(Range range) {
+    requires (!std::is_same_v<std::remove_cvref_t<Range>, array_ref>) && std::ranges::borrowed_range<Range> && requires(Range range) {
       { std::data(range) } -> std::convertible_to<T*>;
     }
   constexpr array_ref(Range&& range) noexcept : array_ref(std::data(range), std::ssize(range)) {}

@@ -48,6 +48,7 @@ enum class block_layout : std::uint8_t {
   token_major,      ///< [plane][token][head][channel]
   head_major,       ///< [head][plane][token][channel]
   transposed_keys,  ///< Like `head_major`, but keys are [channel][token].
+  joined_rows,      ///< [head][token][plane][channel], as in vLLM. The planes' codes must be of one size.
 };
 
 /// Give either `pool_bytes` or `memory`.

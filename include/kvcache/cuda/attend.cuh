@@ -28,19 +28,16 @@ template <class Layer>
   return cells;
 }
 
-}  // namespace detail::cuda
-
-/// `attend` on the context's stream, with every tensor and option in device memory. The output of a
-/// padding token is left as it was. The same batch gives the same bits on the same GPU, but a query's
-/// last bits depend on what else is in its batch.
-template <class Storage, class Table>
-void attend(cuda_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch,
-            input_tensor queries, output_tensor output, const attend_options& options = {}) {
-  using namespace detail::cuda;
+/// Checks the arguments of `attend`. If the batch has no rows, neither has the job.
+template <class Layer>
+[[nodiscard]] attention_job checked_job(cuda_context& context, const Layer& layer, const batch_view& batch,
+                                        const input_tensor& queries, const output_tensor& output,
+                                        const attend_options& options) {
+  const workspace& work = workspace_of(context);
   check_layer(layer);
-  detail::require_between("a batch's rows", batch.rows.size(), 0, workspace::most_rows);
-  const auto arguments = detail::check_attend(layer, batch.positions.size(), queries, output, options);
-  if (batch.rows.empty()) return;
+  require_between("a batch's rows", batch.rows.size(), 0, workspace::most_rows);
+  const auto arguments = check_attend(layer, batch.positions.size(), queries, output, options);
+  if (batch.rows.empty()) return {};
   require_reachable(batch.rows.data(), "the batch");
   require_reachable(arguments.queries.data, "queries");
   require_reachable(arguments.output.data, "output");
@@ -53,25 +50,41 @@ void attend(cuda_context& context, const layer_view<Storage, Table>& layer, cons
   if (!options.log_sum_exp.empty()) tokens = std::min(tokens, std::ssize(options.log_sum_exp) / layer.query_heads);
   if (!batch.positions.empty()) tokens = batch.positions.size();
 
-  const attention_job job{.arguments = arguments,
-                          .work = workspace_of(context),
+  return {.arguments = arguments,
+                          .work = work,
+                          .cells = clear_cells(context, layer, block_mass_of(batch, layer.group)),
+                          .rows = batch.rows,
+                          .tokens = tokens,
+                          .table_rows = layer.table.rows(),
+                          .has_sink_queries = !options.sink_queries.empty(),
+                          .is_aligned = has_aligned_rows(arguments.queries, layer.key_size()) &&
+                                        has_aligned_rows(arguments.sink_queries, layer.key_size()) &&
+                                        has_aligned_rows(arguments.output, layer.value_size()),
+                          .query_heads = layer.query_heads,
                           .kv_heads = layer.kv_heads,
-                          .group_size = layer.queries_per_kv_head(),
                           .value_size = layer.value_size(),
                           .window = layer.window,
-                          .staged_block = detail::staged_block_size(layer),
-                          .cells = clear_cells(context, layer, detail::block_mass_of(batch, layer.group))};
-  const row_choice all{.rows = batch.rows,
-                       .tokens = tokens,
-                       .has_sink_queries = !options.sink_queries.empty(),
-                       .masses = job.cells.mass.size};
-  launch_best(layer, job, all, context.stream());
-  if (all.masses == 0) return;
-  const std::int64_t depth = std::min<std::int64_t>(detail::ceil_div(all.masses, all.rows.size() * block_threads), 256);
+                          .staged_block = staged_block_size(layer)};
+}
+
+}  // namespace detail::cuda
+
+/// `attend` on the context's stream, with every tensor and option in device memory. The output of a
+/// padding token is left as it was. The same batch gives the same bits on the same GPU, but a query's
+/// last bits depend on what else is in its batch.
+template <class Storage, class Table>
+void attend(cuda_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch,
+            input_tensor queries, output_tensor output, const attend_options& options = {}) {
+  using namespace detail::cuda;
+  const attention_job job = checked_job(context, layer, batch, queries, output, options);
+  if (job.rows.empty()) return;
+  launch_attention(context, layer, job);
+  if (job.cells.mass.empty()) return;
+  const auto depth = std::min<std::int64_t>(detail::ceil_div(job.cells.mass.size, job.rows.size() * block_threads), 256);
   launch(
-      collect_mass<mass_cells>,
-      {.blocks = dim3(static_cast<unsigned>(all.rows.size()), static_cast<unsigned>(depth)), .threads = block_threads},
-      context.stream(), job.cells, all, layer.table.rows());
+      collect_mass<attention_job>,
+      {.blocks = dim3(static_cast<unsigned>(job.rows.size()), static_cast<unsigned>(depth)), .threads = block_threads},
+      context.stream(), job);
 }
 
 }  // namespace kvcache

@@ -20,13 +20,36 @@ inline constexpr element_type element_type_of<::__nv_bfloat16> = element_type::b
 
 namespace cuda {
 
-/// A kernel that followed a plain host pointer would end the whole CUDA context, and not say why.
+/// A kernel that followed a pointer to the host or to another device would end the whole CUDA context, and not say why.
 inline void require_reachable(const void* pointer, const char* name) {
   if (pointer == nullptr) return;
   cudaPointerAttributes attributes{};
   check(cudaPointerGetAttributes(&attributes, pointer), "could not query a pointer");
   require(attributes.type != cudaMemoryTypeUnregistered || device_attribute(cudaDevAttrPageableMemoryAccess) != 0, name,
           " is in host memory, which the GPU cannot reach");
+  if (attributes.type != cudaMemoryTypeDevice) return;
+  const int current = current_device();
+  require(attributes.device == current, name, " is on device ", attributes.device, ", but device ", current,
+          " is current");
+}
+
+/// `owner` was made on `device`.
+inline void require_current(int device, const char* owner) {
+  const int current = current_device();
+  require(device == current, owner, " belongs to device ", device, ", but device ", current, " is current");
+}
+
+/// CUDA does not tell the device of a stream that is being captured, or of any before version 12.8.
+inline void require_stream_on([[maybe_unused]] int device, [[maybe_unused]] cudaStream_t stream,
+                              [[maybe_unused]] const char* owner) {
+#if CUDART_VERSION >= 12080
+  // The default streams are those of whichever device is current.
+  if (stream == nullptr || stream == cudaStreamLegacy || stream == cudaStreamPerThread || is_capturing(stream)) return;
+  const relaxed_capture another_thread_may_be_capturing;
+  int found = 0;
+  check(cudaStreamGetDevice(stream, &found), "the stream cannot be used");
+  require(found == device, "the stream is on device ", found, ", but ", owner, " belongs to device ", device);
+#endif
 }
 
 template <class Layer>
@@ -37,7 +60,7 @@ void check_layer(const Layer& layer) {
 
 /// What only a kernel can find out, since batches and tables are in device memory. It skips the token
 /// or the row, and leaves one of these for the host to report.
-enum class fault : std::uint8_t { none, bad_slot, bad_row, bad_mass, missing_key, no_sink_queries };
+enum class fault : std::uint8_t { none, bad_slot, bad_row, bad_mass, missing_key, no_sink_queries, no_room, hole };
 
 [[nodiscard]] inline const char* describe(fault found) noexcept {
   switch (found) {
@@ -49,6 +72,10 @@ enum class fault : std::uint8_t { none, bad_slot, bad_row, bad_mass, missing_key
       return "attend skipped a batch row whose mass is outside its tokens or the batch's block_mass";
     case fault::missing_key:
       return "a table row has no valid block for a position that attend or gather was to read";
+    case fault::no_room:
+      return "export_table left every row empty, since the table's arrays had no room for the batch";
+    case fault::hole:
+      return "export_table left every row empty, since no table can express the hole that retention has left in one";
     default:
       return "a sequence has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the "
              "batch's sink_positions";

@@ -52,6 +52,10 @@ class cuda_backend {
   [[nodiscard]] const std::int32_t* table_words() const noexcept { return words_.get(); }
   [[nodiscard]] const layer_place* places() const noexcept { return data(places_); }
 
+  void check_device(cudaStream_t stream = nullptr) const {
+    detail::cuda::require_current(device_, "the cache");
+    detail::cuda::require_stream_on(device_, stream, "the cache");
+  }
   static void check(cudaStream_t stream = nullptr) {
     refuse_capture(stream,
                    "prepare cannot be captured, since every step has its own plan: capture the kernels over "
@@ -92,6 +96,7 @@ class cuda_backend {
 
   /// An event after all that is now on the stream of the latest `apply`.
   [[nodiscard]] detail::cuda::event mark() const {
+    detail::cuda::require_current(device_, "the cache");
     refuse_capture(stream_, "a transfer cannot be captured");
     detail::cuda::event reached = detail::cuda::make_event();
     detail::cuda::check(cudaEventRecord(reached.get(), stream_), "could not order a transfer");
@@ -109,15 +114,18 @@ class cuda_backend {
             .block_mass = {data(mass_), mass_.capacity}};
   }
 
+  /// Holds any plan.
+  friend batch_view largest_batch(const cuda_backend& backend) {
+    return backend.padded(static_cast<int>(backend.rows_.capacity), backend.positions_.capacity);
+  }
+
  private:
   static constexpr int line_words = table_edit::line_words;
   static constexpr std::size_t line_bytes = sizeof(table_edit::words);
   static constexpr int no_slot = 0xFF;  // each byte of −1
 
   static void refuse_capture(cudaStream_t stream, const char* reason) {
-    cudaStreamCaptureStatus status{};
-    detail::cuda::check(cudaStreamIsCapturing(stream, &status), "the cache cannot use its stream");
-    detail::require(status == cudaStreamCaptureStatusNone, reason);
+    detail::require(!detail::cuda::is_capturing(stream), reason);
   }
 
   /// The batch's arrays follow the tables in one array of words, so one kernel edits them all.
@@ -172,6 +180,7 @@ class cuda_backend {
   detail::cuda::staging_ring<block_copy> copies_{256};
   detail::cuda::mass_queue fetched_;
 
+  int device_ = detail::cuda::current_device();
   std::int64_t block_chunks_;
   int groups_;
   std::int64_t size_;  // in words

@@ -2,13 +2,37 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "kvcache/cuda/kernel/workspace.cuh"
 
 namespace kvcache {
+namespace detail::cuda {
 
-/// Where CUDA kernels run: a stream of the current device, and their scratch memory, 300 KiB for each
+/// What the current device makes of a kernel.
+struct kernel_fit {
+  int architecture = 0;     ///< That it was compiled for, such as 80.
+  int resident_blocks = 0;  ///< On a multiprocessor. 0 if there is too little shared memory.
+};
+
+[[nodiscard]] inline kernel_fit fit_kernel(const void* kernel, int threads, std::size_t most_shared_bytes) {
+  cudaFuncAttributes compiled{};
+  check(cudaFuncGetAttributes(&compiled, kernel), "kvcache's kernels were not compiled for this GPU");
+  kernel_fit fit{.architecture = compiled.ptxVersion};
+  const int room =
+      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_cast<int>(compiled.sharedSizeBytes);
+  if (static_cast<int>(most_shared_bytes) > room) return fit;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(most_shared_bytes)),
+        "could not give a kernel its shared memory");
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&fit.resident_blocks, kernel, threads, most_shared_bytes),
+        "could not size a launch");
+  return fit;
+}
+
+}  // namespace detail::cuda
+
+/// Where CUDA kernels run: a stream of the current device, and their scratch memory, 290 KiB for each
 /// multiprocessor, and more when attention mass is first asked for. It serves any number of caches, and must outlive
 /// the graphs captured with it.
 ///
@@ -18,15 +42,15 @@ class cuda_context {
  public:
   explicit cuda_context(cudaStream_t stream = nullptr) : stream_(stream) {
     using namespace detail::cuda;
+    check_stream();
     found_[0] = fault::none;
     work_.found = found_.get();
     work_.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-    allocate(work_.row_ends, workspace::most_rows);
-    allocate(work_.tiles, work_.most_tiles());
-    allocate(work_.cost_ends, work_.most_tiles());
-    allocate(work_.tile_count, 1);
-    allocate(work_.splits, work_.most_blocks());
+    allocate(work_.arrivals, work_.most_blocks());
     allocate(work_.partials, work_.partial_floats());
+    constexpr const char* failure = "could not set up a cuda_context";
+    check(cudaMemset(work_.arrivals, 0, static_cast<std::size_t>(work_.most_blocks()) * sizeof(unsigned)), failure);
+    check(cudaStreamSynchronize(nullptr), failure);  // the engine's stream need not wait for the default one
   }
 
   [[nodiscard]] cudaStream_t stream() const noexcept { return stream_; }
@@ -35,13 +59,27 @@ class cuda_context {
 
   /// Waits for the stream, and throws whatever went wrong in it.
   void synchronize() {
+    const detail::cuda::relaxed_capture another_thread_may_be_capturing;
     detail::cuda::check(cudaStreamSynchronize(stream_), "work on the CUDA stream failed");
     report();
   }
 
+  /// Every launch starts with this, which throws if the context cannot be used.
   friend const detail::cuda::workspace& workspace_of(cuda_context& context) {
+    detail::cuda::require_current(context.device_, "the cuda_context");
+    context.check_stream();
     context.report();
     return context.work_;
+  }
+
+  /// Asks CUDA only the first time, so a kernel must always come with the same sizes.
+  template <class... Parameters>
+  friend detail::cuda::kernel_fit fit_of(cuda_context& context, void (*kernel)(Parameters...), int threads,
+                                         std::size_t most_shared_bytes) {
+    const auto* address = reinterpret_cast<const void*>(kernel);
+    const auto known = context.fits_.find(address);
+    if (known != context.fits_.end()) return known->second;
+    return context.fits_[address] = detail::cuda::fit_kernel(address, threads, most_shared_bytes);
   }
 
   /// Scratch memory that only grows. What it outgrows is kept, since a graph may still use it.
@@ -62,6 +100,8 @@ class cuda_context {
     array = reinterpret_cast<T*>(memory_.back().get());
   }
 
+  void check_stream() const { detail::cuda::require_stream_on(device_, stream_, "the cuda_context"); }
+
   void report() const {
     const detail::cuda::fault found = *work_.found;
     if (found == detail::cuda::fault::none) return;
@@ -70,9 +110,11 @@ class cuda_context {
   }
 
   cudaStream_t stream_;
+  int device_ = detail::cuda::current_device();
   detail::cuda::pinned_memory<detail::cuda::fault> found_ = detail::cuda::allocate_pinned<detail::cuda::fault>(1);
   std::vector<detail::cuda::device_memory<std::byte>> memory_;
   detail::cuda::workspace work_{};
+  std::map<const void*, detail::cuda::kernel_fit> fits_;
   float* scratch_ = nullptr;
   std::int64_t scratch_floats_ = 0;
 };

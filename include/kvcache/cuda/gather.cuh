@@ -33,6 +33,7 @@ template <class Storage, class Table>
 void gather(cuda_context& context, const layer_view<Storage, Table>& layer, std::int32_t table_row,
             position_range positions, output_tensor first, output_tensor second) {
   using namespace detail::cuda;
+  const workspace& work = workspace_of(context);
   check_layer(layer);
   detail::validate(positions);
   detail::require_between("table_row", table_row, 0, layer.table.rows() - 1);
@@ -42,7 +43,7 @@ void gather(cuda_context& context, const layer_view<Storage, Table>& layer, std:
   require_reachable(planes.first.data, "the first tensor");
   require_reachable(planes.second.data, "the second tensor");
   launch(gather_rows<layer_view<Storage, Table>>, warp_for_each(tokens * layer.kv_heads), context.stream(), layer,
-         table_row, positions, planes, workspace_of(context).found);
+         table_row, positions, planes, work.found);
 }
 
 }  // namespace kvcache

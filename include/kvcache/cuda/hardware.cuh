@@ -1,6 +1,6 @@
 #pragma once
 
-// The instructions that C++ cannot express. All but the first two need sm_80.
+// The instructions that C++ cannot express. Those from `copy_async` on need sm_80.
 
 #include <cuda_runtime.h>
 
@@ -23,14 +23,41 @@ namespace kvcache::detail::cuda {
   return x;
 }
 
+/// From sm_90 on, a kernel may be launched while the one before it still runs. This waits until that one's results
+/// can be read, and lets the next one be launched.
+__device__ inline void await_earlier_kernels() noexcept {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Counts one of `expected` arrivals, and tells whether it was the last, which leaves the counter at 0. The last to
+/// arrive sees all that the others wrote before they did.
+[[nodiscard]] __device__ inline bool arrives_last(unsigned* counter, unsigned expected) noexcept {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
+  return before == expected - 1;
+}
+
 [[nodiscard]] __device__ inline std::uint32_t shared_address(const void* pointer) noexcept {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts to copy 16 aligned bytes from global to shared memory. Those after the first `read` become zeros.
-__device__ inline void copy_async(void* to, const void* from, int read) noexcept {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(read)
-               : "memory");
+/// Starts to copy 8 or 16 aligned bytes from global to shared memory. If they are not wanted, nothing is read and
+/// the target becomes zeros.
+template <int Bytes = 16>
+__device__ void copy_async(void* to, const void* from, bool is_wanted) noexcept {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(is_wanted ? 16 : 0)
+                 : "memory");
+  } else {
+    static_assert(Bytes == 8);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(is_wanted ? 8 : 0)
+                 : "memory");
+  }
 }
 
 /// Closes a group of this thread's copies.
@@ -57,6 +84,12 @@ __device__ void load_matrices(std::uint32_t (&words)[4], const void* row) noexce
                  : "r"(shared_address(row))
                  : "memory");
   }
+}
+
+/// Transposes an 8 × 8 matrix that lies in the lanes as `load_matrices` leaves it.
+[[nodiscard]] __device__ inline std::uint32_t transpose(std::uint32_t word) noexcept {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 /// sums (16 × 8) += a (16 × 16) · b (16 × 8), on a tensor core. Lane 4g + t holds columns 2t and 2t + 1:
@@ -97,6 +130,19 @@ template <class Operand>
                                                                   std::uint32_t c) noexcept {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+/// Bytes `low` and `high` of a word, as two signed 16-bit integers.
+[[nodiscard]] __device__ inline std::uint32_t extend_signs(std::uint32_t word, unsigned low, unsigned high) noexcept {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0x8080U | high * 0x1100U | low * 0x11U));
+  return word;
+}
+
+/// (word & mask) ^ flip in one instruction, where the compiler would take two.
+[[nodiscard]] __device__ inline std::uint32_t mask_and_flip(std::uint32_t word, std::uint32_t mask,
+                                                            std::uint32_t flip) noexcept {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flip));
+  return word;
 }
 
 }  // namespace kvcache::detail::cuda

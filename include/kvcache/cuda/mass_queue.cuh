@@ -32,7 +32,9 @@ class mass_queue {
 
   /// Empty unless the oldest has arrived.
   std::span<const float> pop() noexcept {
-    if (popped_ == pushed_ || cudaEventQuery(slots_[popped_ % depth].arrived.get()) != cudaSuccess) return {};
+    if (popped_ == pushed_) return {};
+    const relaxed_capture another_thread_may_be_capturing;
+    if (cudaEventQuery(slots_[popped_ % depth].arrived.get()) != cudaSuccess) return {};
     const slot& oldest = slots_[popped_++ % depth];
     return {oldest.values.get(), oldest.size};
   }

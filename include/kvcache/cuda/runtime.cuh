@@ -84,7 +84,8 @@ template <class T>
   return event(made);
 }
 
-/// While one lives, its thread may allocate even though a stream is being captured.
+/// While one lives, its thread may allocate, and query or wait for events, even though a stream is being captured.
+/// Otherwise those calls invalidate the capture, even another thread's.
 class relaxed_capture {
  public:
   relaxed_capture() noexcept { cudaThreadExchangeStreamCaptureMode(&other_); }
@@ -96,10 +97,17 @@ class relaxed_capture {
   cudaStreamCaptureMode other_ = cudaStreamCaptureModeRelaxed;
 };
 
+[[nodiscard]] inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream, &status), "the stream cannot be used");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 struct launch_shape {
   dim3 blocks;
   int threads = 0;
   std::size_t shared_bytes = 0;
+  bool starts_early = false;  ///< Only for a kernel that is compiled for sm_90, and calls `await_earlier_kernels`.
 };
 
 template <class... Parameters>
@@ -110,6 +118,11 @@ void launch(void (*kernel)(Parameters...), const launch_shape& shape, cudaStream
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = shape.starts_early ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "could not launch a kvcache kernel");
 }
 

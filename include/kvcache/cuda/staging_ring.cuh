@@ -57,6 +57,7 @@ class staging_ring {
   static constexpr std::int64_t segments = 64;
 
   Record* acquire() {
+    const relaxed_capture another_thread_may_be_capturing;
     if (cudaEventQuery(read_[next_].get()) != cudaSuccess)
       check(cudaEventSynchronize(read_[next_].get()), "earlier work on the cache's stream failed");
     return memory_.get() + static_cast<std::int64_t>(next_) * segment_records_;

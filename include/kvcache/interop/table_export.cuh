@@ -1,106 +1,94 @@
 #pragma once
 
-#include <thrust/execution_policy.h>
-#include <thrust/tabulate.h>
-#include <thrust/transform_scan.h>
-
-#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <type_traits>
-#include <utility>
 
+#include "kvcache/cache.hpp"
 #include "kvcache/cuda/cuda_context.cuh"
-#include "kvcache/interop/exported_values.cuh"
+#include "kvcache/interop/export_kernel.cuh"
 
 namespace kvcache::detail::cuda {
 
-/// Lends Thrust the workspace, so that it allocates nothing.
-struct lent_memory {
-  using value_type = char;
-  char* next;
-  std::ptrdiff_t left;
-
-  char* allocate(std::ptrdiff_t bytes) {
-    bytes = round_up(bytes, 256);
-    require(bytes <= left, "Thrust asked for ", bytes, " bytes of scratch memory, but there are ", left);
-    left -= bytes;
-    return std::exchange(next, next + bytes);
-  }
-  static void deallocate(char* /*memory*/, std::size_t /*bytes*/) noexcept {}
-};
-
-/// One call of `export_table`: the checks and the steps that the forms share.
-template <class Layer>
+/// One call of `export_table`: the checks that the forms share, and the launch. A captured call is for plans that
+/// are yet to come, so only its kernel checks those.
+template <class Cache>
 class table_export {
  public:
-  using storage = typename Layer::storage;
-  static constexpr bool is_latent = storage::is_latent;
+  using layer_type = typename Cache::view_type::layer_type;
+  using storage = typename layer_type::storage;
 
   /// Refuses what none of the forms can express.
-  table_export(cuda_context& context, const auto& cache, int layer_index, const char* form)
-      : stream_(context.stream()), scratch_(scratch_of(workspace_of(context))), form_(form) {
-    const step_plan& plan = cache.plan();
-    source.layer = cache.view().layer(layer_index);
-    source.batch = cache.padded_batch(static_cast<int>(plan.rows.size()), std::ssize(plan.positions));
-    source.rows = {source.layer.window, source.layer.block_size};
-
+  table_export(cuda_context& context, const Cache& cache, int layer_index, const char* form)
+      : layer(cache.view().layer(layer_index)),
+        batch_(largest_batch(cache_parts::backend(cache))),
+        stream_(context.stream()),
+        found_(workspace_of(context).found),
+        form_(form) {
+    require_reachable(batch_.rows.data(), "the cache");
     using format = typename storage::first_format;
     refuse_unless(element_format<format> && !scaled_format<format> && !staged_format<format> && !nibble_format<format>,
                   "a format with scales: only f32, f16, bf16 and unscaled fp8");
     refuse_unless(std::is_same_v<format, typename storage::second_format>, "keys and values in different formats");
-    refuse_unless(source.layer.first.strides.channel == 1 && source.layer.second.strides.channel == 1,
-                  "transposed keys: use the head_major or token_major layout");
-    for (const batch_row& row : plan.rows) {
-      refuse_unless(
-          !row.has_holes && (row.retention.window == 0 || row.length <= row.retention.sinks + row.retention.window),
-          "the hole that retention has left in sequence ", row.table_row);
-      total_pages += source.rows(row);
-      longest_row = greater(longest_row, source.rows(row));
+    refuse_unless(layer.first.strides.channel == 1 && layer.second.strides.channel == 1,
+                  "transposed keys: use another layout");
+    arrays.rows = workspace::most_rows;
+    if (is_capturing(stream_)) return;
+    for (const batch_row& row : cache.plan().rows) {
+      const exported_row part = exported_row::of(row, layer.window, layer.block_size);
+      refuse_unless(!part.has_hole, "the hole that retention has left in sequence ", row.table_row);
+      ++rows_;
+      tokens += row.tokens;
+      pages += part.pages;
+      longest_row_ = greater(longest_row_, part.pages);
     }
   }
 
   void refuse_unless(bool holds, auto... what) const { require(holds, form_, "'s table cannot express ", what...); }
 
-  [[nodiscard]] std::int64_t rows() const noexcept { return source.batch.rows.size(); }
-
   template <class T>
-  static void require_room(std::span<T> array, const char* name, std::int64_t needed) {
+  [[nodiscard]] static array_ref<T> with_room(std::span<T> array, const char* name, std::int64_t needed) {
     require(std::ssize(array) >= needed, name, " has ", array.size(), " elements, but the batch needs ", needed);
     require_reachable(array.data(), name);
+    return {array.data(), std::ssize(array)};
   }
 
-  void require_dense_room(std::span<std::int32_t> table, int row_size) const {
-    require(row_size >= longest_row, "row_size (", row_size, ") is less than the ", longest_row,
+  /// An array with an element for each row, and `more`.
+  [[nodiscard]] array_ref<std::int32_t> for_rows(std::span<std::int32_t> array, const char* name, int more = 0) {
+    arrays.rows = lesser(arrays.rows, std::ssize(array) - more);
+    return with_room(array, name, rows_ + more);
+  }
+  /// The same for one that may be left out.
+  [[nodiscard]] array_ref<std::int32_t> if_given(std::span<std::int32_t> array, const char* name, int more = 0) {
+    return array.empty() ? array_ref<std::int32_t>() : for_rows(array, name, more);
+  }
+
+  void set_block_table(std::span<std::int32_t> table, int row_size) {
+    require(row_size >= longest_row_, "row_size (", row_size, ") is less than the ", longest_row_,
             " blocks of the longest row");
-    require_room(table, "block_table", rows() * row_size);
+    arrays.pages = with_room(table, "block_table", rows_ * row_size);
+    arrays.row_size = row_size;
+    if (row_size > 0) arrays.rows = lesser(arrays.rows, std::ssize(table) / row_size);
   }
 
-  /// Sets element i to `element(i)`, unless the array was left out.
-  template <class T, class Element>
-  void fill(std::span<T> array, std::int64_t count, Element element) {
-    if (!array.empty()) thrust::tabulate(policy(), array.data(), array.data() + count, element);
+  void run() const {
+    launch(export_rows<layer_type>, {.blocks = dim3(static_cast<unsigned>(arrays.rows + 1)), .threads = block_threads},
+           stream_, layer, batch_, arrays, found_);
   }
 
-  void fill_page_starts(std::span<std::int32_t> starts) {
-    check(cudaMemsetAsync(starts.data(), 0, sizeof(std::int32_t), stream_), "could not export a table");
-    thrust::transform_inclusive_scan(policy(), source.batch.rows.begin(), source.batch.rows.end(), starts.data() + 1,
-                                     source.rows, add());
-  }
-
-  exported_values<Layer> source{};
-  std::int64_t total_pages = 0;
-  std::int32_t longest_row = 0;
+  layer_type layer;
+  exported_arrays arrays;
+  // Of the latest plan.
+  std::int64_t tokens = 0;
+  std::int64_t pages = 0;
 
  private:
-  static lent_memory scratch_of(const workspace& work) noexcept {
-    return {reinterpret_cast<char*>(work.partials), work.partial_floats() * std::int64_t{sizeof(float)}};
-  }
-  auto policy() { return thrust::cuda::par_nosync(scratch_).on(stream_); }
-
+  batch_view batch_;
   cudaStream_t stream_;
-  lent_memory scratch_;
+  volatile fault* found_;
   const char* form_;
+  std::int64_t rows_ = 0;
+  std::int32_t longest_row_ = 0;
 };
 
 }  // namespace kvcache::detail::cuda

@@ -50,17 +50,20 @@ template <table_view View>
 
 namespace detail {
 
-/// The *key numbers* of some positions. Those count the tokens of a row's blocks in order, and so skip no hole.
+/// The *key number* of a position. Those count the tokens of a row's blocks in order, and so skip no hole.
+template <table_view View>
+[[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t keys_before(const View& table, std::int32_t row, std::int32_t position,
+                                                           std::int32_t block_size) noexcept {
+  const std::int32_t index = find_entry(table, row, position, block_size);
+  return index * block_size +
+         (index == table.size(row) ? 0 : greater(position - table.entry(row, index).first_position, 0));
+}
+
 template <table_view View>
 [[nodiscard]] KVCACHE_HOST_DEVICE position_range key_numbers(const View& table, std::int32_t row,
                                                              position_range positions,
                                                              std::int32_t block_size) noexcept {
-  const auto keys_before = [&](std::int32_t position) {
-    const std::int32_t index = find_entry(table, row, position, block_size);
-    return index * block_size +
-           (index == table.size(row) ? 0 : greater(position - table.entry(row, index).first_position, 0));
-  };
-  return {keys_before(positions.begin), keys_before(positions.end)};
+  return {keys_before(table, row, positions.begin, block_size), keys_before(table, row, positions.end, block_size)};
 }
 
 }  // namespace detail

@@ -11,7 +11,7 @@ namespace kvcache::detail {
 
 /// Where everything is inside a block. A block is one run of bytes: its group's layers in turn, each
 /// cut into sections (one a head, or one in all if token-major) of first-plane codes, second-plane
-/// codes and then their scales.
+/// codes and then their scales. With `joined_rows`, the two planes' codes alternate token by token.
 template <storage_policy Storage>
 class pool_layout {
   using first_format = typename Storage::first_format;
@@ -34,8 +34,12 @@ class pool_layout {
     first_.width = Storage::is_latent ? value_size : model.head_size;
     second_.width = Storage::is_latent ? model.head_size - value_size : value_size;
 
-    append_codes<first_format>(first_);
-    append_codes<second_format>(second_);
+    if (layout == block_layout::joined_rows) {
+      append_joined_codes();
+    } else {
+      first_.codes = append(row_bytes<first_format>(first_) * block_size_);
+      second_.codes = append(row_bytes<second_format>(second_) * block_size_);
+    }
     append_scales<first_format>(first_);
     append_scales<second_format>(second_);
     layer_bytes_ = section_bytes_ * (model.kv_heads / section_heads_);
@@ -101,9 +105,20 @@ class pool_layout {
   }
 
   template <class Format>
-  constexpr void append_codes(plane_offsets& plane) noexcept {
-    plane.codes =
-        append(std::int64_t{sizeof(typename Format::code)} * packing<Format>::units(plane.width) * block_size_);
+  [[nodiscard]] static constexpr std::int64_t row_bytes(const plane_offsets& plane) noexcept {
+    return std::int64_t{sizeof(typename Format::code)} * packing<Format>::units(plane.width);
+  }
+  [[nodiscard]] constexpr std::int64_t joined_row_bytes() const noexcept {
+    return row_bytes<first_format>(first_) + row_bytes<second_format>(second_);
+  }
+
+  constexpr void append_joined_codes() {
+    constexpr std::size_t first_size = sizeof(typename packing<first_format>::stored);
+    constexpr std::size_t second_size = sizeof(typename packing<second_format>::stored);
+    require(first_size == second_size, "joined_rows needs codes of one size, but the planes' have ", first_size, " and ",
+            second_size, " bytes");
+    first_.codes = append(joined_row_bytes() * block_size_);
+    second_.codes = first_.codes + row_bytes<first_format>(first_);
   }
 
   template <class Format>
@@ -133,6 +148,7 @@ class pool_layout {
     view.codes = reinterpret_cast<decltype(view.codes)>(pool + offsets.codes);
     view.strides = strides(sizeof(*view.codes), std::int64_t{view.units()} * packing<Format>::unit_size,
                            is_key && !grouped_format<Format>);
+    if (layout_ == block_layout::joined_rows) view.strides.token = joined_row_bytes() / std::int64_t{sizeof(*view.codes)};
     if constexpr (scaled_format<Format> || staged_format<Format>) {
       view.scales = reinterpret_cast<decltype(view.scales)>(pool + offsets.scales);
       view.scale_strides = strides(sizeof(*view.scales), scales_a_head<Format>(offsets), false);

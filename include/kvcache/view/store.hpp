@@ -29,6 +29,11 @@ KVCACHE_HOST_DEVICE void store_unit(const plane_view<Format>& plane, token_place
   }
 }
 
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE token_place place_of_slot(const Layer& layer, std::int64_t slot) noexcept {
+  return {static_cast<block_id>(slot / layer.block_size), static_cast<int>(slot % layer.block_size)};
+}
+
 /// Where the batch's `token` is staged, or would be at another `offset` of its block.
 template <class Layer>
 [[nodiscard]] KVCACHE_HOST_DEVICE token_place staged_place(const Layer& layer, const batch_view& batch,
@@ -39,16 +44,12 @@ template <class Layer>
 }
 
 /// Calls `write(plane, place, tensor)` for each plane that a token is written to.
-#ifdef __NVCC__  // `write` is for the host or the device, as its caller is.
-#pragma nv_exec_check_disable
-#endif
 template <class Layer, class Write>
-KVCACHE_HOST_DEVICE void for_each_plane(const Layer& layer, const batch_view& batch,
+void for_each_plane(const Layer& layer, const batch_view& batch,
                                         const plane_tensors<const void>& planes, std::int64_t token,
                                         const Write& write) {
   constexpr bool is_latent = Layer::storage::is_latent;
-  const std::int64_t slot = batch.slot(token, layer.group);
-  const token_place place{static_cast<block_id>(slot / layer.block_size), static_cast<int>(slot % layer.block_size)};
+  const token_place place = place_of_slot(layer, batch.slot(token, layer.group));
   write(layer.value_plane(), place, is_latent ? planes.first : planes.second);
   if constexpr (staged_storage<typename Layer::storage>) {
     write(layer.staging.keys, staged_place(layer, batch, token, place.offset),
@@ -80,6 +81,19 @@ template <class Layer>
   return batch.slot(token, layer.group) % layer.block_size == layer.block_size - 1 && has_slots(layer, batch, token);
 }
 
+/// Of one channel of a block's keys, which are added in order.
+struct key_bounds {
+  float least = 1e5F;
+  float most = -1e5F;
+  bool are_finite = true;
+
+  KVCACHE_HOST_DEVICE void add(float key) noexcept {
+    least = lesser(least, key);
+    most = greater(most, key);
+    are_finite = are_finite && is_finite_rank(magnitude_rank(key));
+  }
+};
+
 /// Quantizes the staged keys of the block that the batch's `token` fills. If a truncation reopens the
 /// block, that happens again from the same staged keys.
 template <class Layer>
@@ -97,16 +111,10 @@ KVCACHE_HOST_DEVICE void seal_unit(const Layer& layer, const batch_view& batch, 
           visit(first + i, static_cast<float>(key[i * staged.strides.token]));
       }
     };
-    float least = 1e5F;
-    float most = -1e5F;
-    bool are_finite = true;
-    for_each_key([&](int /*offset*/, float key) {
-      least = lesser(least, key);
-      most = greater(most, key);
-      are_finite = are_finite && is_finite_rank(magnitude_rank(key));
-    });
+    key_bounds bounds;
+    for_each_key([&](int /*offset*/, float key) { bounds.add(key); });
 
-    const auto range = channel_range<format>::covering(least, most, are_finite);
+    const auto range = channel_range<format>::covering(bounds.least, bounds.most, bounds.are_finite);
     const std::int64_t index = plane.scale_strides.at(block, head, 0) + channel;
     plane.scales[index] = range.step;
     plane.centres[index] = range.centre;

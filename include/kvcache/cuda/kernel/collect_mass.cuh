@@ -3,16 +3,17 @@
 #include <cstdint>
 
 #include "kvcache/cuda/hardware.cuh"
-#include "kvcache/cuda/kernel/list_tiles.cuh"
+#include "kvcache/cuda/kernel/attention_job.cuh"
 
 namespace kvcache::detail::cuda {
 
 /// Adds the shares that the cells hold to `block_mass`. The grid has a column for each row of the batch, whose
 /// threads take a token and an entry at a time, so every sum has a fixed order.
-template <class Cells>
-__global__ void __launch_bounds__(block_threads) collect_mass(Cells cells, row_choice choice, int table_rows) {
-  const batch_row row = choice.rows[blockIdx.x];
-  if (row.tokens == 0 || fault_in(row, choice, table_rows) != fault::none) return;
+template <class Job>
+__global__ void __launch_bounds__(block_threads) collect_mass(Job job) {
+  const mass_cells& cells = job.cells;
+  const batch_row row = job.rows[blockIdx.x];
+  if (row.tokens == 0 || job.fault_in(row) != fault::none) return;
   const std::int64_t masses = std::int64_t{row.mass.tokens} * row.mass.entries;
   for (std::int64_t index = std::int64_t{blockIdx.y} * block_threads + thread_index(); index < masses;
        index += std::int64_t{gridDim.y} * block_threads) {

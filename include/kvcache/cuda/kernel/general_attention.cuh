@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "kvcache/cuda/hardware.cuh"
-#include "kvcache/cuda/kernel/work_list.cuh"
+#include "kvcache/cuda/kernel/merge.cuh"
 
 namespace kvcache::detail::cuda {
 
@@ -12,27 +12,27 @@ template <class Layer>
 class general_attention {
   static constexpr int most_queries = 8;
 
+  static constexpr int step_keys = warp_threads;
+  static constexpr int most_floats = 10 << 10;
+
   struct shared_state {
-    key_run keys[warp_threads];
+    alignas(chunk_bytes) float floats[most_floats];  // the softmaxes, and then the queries: [query][key size]
+    key_run keys[step_keys];
     position_range visible[most_queries];
-    float weights[most_queries][warp_threads];  // logits at first
-    float maximum[most_queries];
-    float sum[most_queries];
+    float weights[most_queries][step_keys];  // logits at first
     float correction[most_queries];
-    // Followed by the queries, [query][key size], and the weighted values, [query][value size].
   };
 
  public:
+  static constexpr int architecture = 0;
   static constexpr int threads = block_threads;
-  static constexpr int step_keys = warp_threads;
+  static constexpr int resident_blocks = 4;
+  static constexpr int overhead_keys = step_keys;
+  static constexpr int least_keys = 4 * step_keys;
+  static constexpr std::size_t shared_bytes = sizeof(shared_state);
 
   [[nodiscard]] static int tile_queries(const Layer& layer) noexcept {
-    constexpr int most_floats = 10 << 10;
-    return lesser(most_floats / (layer.key_size() + layer.value_size()), most_queries);
-  }
-  [[nodiscard]] static std::size_t shared_bytes(const Layer& layer) noexcept {
-    return sizeof(shared_state) +
-           sizeof(float) * static_cast<std::size_t>(tile_queries(layer) * (layer.key_size() + layer.value_size()));
+    return lesser(most_floats / (layer.key_size() + partial_softmaxes::floats_for(layer.value_size())), most_queries);
   }
 
   __device__ general_attention(const Layer& layer, const attention_job& job, const piece& part) noexcept
@@ -41,49 +41,45 @@ class general_attention {
         piece_(part),
         queries_(part.tile.queries),
         shared_(*static_cast<shared_state*>(shared_memory())),
-        query_values_(reinterpret_cast<float*>(&shared_ + 1)),
-        sums_(query_values_ + queries_ * layer.key_size()) {}
+        softmaxes_{shared_.floats, partial_softmaxes::floats_for(job.value_size)},
+        query_values_(softmaxes_.maximum_and_sum(queries_)) {}
 
   __device__ void run() {
-    for (int i = thread_index(); i < queries_ * job_.value_size; i += threads) sums_[i] = 0;
-    if (thread_index() < queries_) {
-      shared_.maximum[thread_index()] = initial_maximum;
-      shared_.sum[thread_index()] = 0;
-    }
+    for (int i = thread_index(); i < queries_ * softmaxes_.query_floats; i += threads)
+      shared_.floats[i] = i % softmaxes_.query_floats == 0 ? initial_maximum : 0;
+    const position_range steps = piece_.template steps<step_keys>();
+    key_part part{};
 #pragma unroll 1
-    for (int part = 0; part < (staged_storage<typename Layer::storage> ? 4 : 2); ++part)
-      attend_keys(static_cast<key_part>(part));
+    for (int number = steps.begin; number < steps.end; ++number) {
+      const key_step step = piece_.template step<step_keys>(number);
+      __syncthreads();
+      if (number == steps.begin || step.part != part) read_queries(step.part);
+      part = step.part;
+      attend(step);
+    }
     __syncthreads();
-    for (int query = warp_index(); query < queries_; query += block_warps)
-      piece_.hand_in(job_, query, shared_.maximum[query], shared_.sum[query], &sums_[query * job_.value_size]);
+    merger<threads, 1, 4>(job_, piece_).hand_in(1, [&](int /*index*/) { return softmaxes_; });
   }
 
  private:
-  __device__ void attend_keys(key_part part) {
-    const position_range keys = piece_.keys(job_, part);
-    if (keys.empty()) return;
-    read_queries(part);
-    for (int first = first_strip_key(keys); first < keys.end; first += step_keys) {
-      __syncthreads();
-      if (const int key = first + thread_index(); thread_index() < step_keys) {
-        shared_.keys[thread_index()] = keys.contains(key)
-                                           ? locate(layer_, job_, piece_.tile.row.table_row, key / layer_.block_size,
-                                                    key % layer_.block_size, is_staged(part))
-                                           : key_run{};
-      }
-      __syncthreads();
-      score();
-      __syncthreads();
-      update_softmax(part, first);
-      __syncthreads();
-      accumulate();
+  __device__ void attend(const key_step& step) {
+    if (const int key = step.first + thread_index(); thread_index() < step_keys) {
+      shared_.keys[thread_index()] = step.keys.contains(key)
+                                         ? locate(layer_, job_, piece_.tile.row.table_row, key, is_staged(step.part))
+                                         : key_run{};
     }
+    __syncthreads();
+    score();
+    __syncthreads();
+    update_softmax(step.part, step.first);
+    __syncthreads();
+    accumulate();
   }
 
   __device__ void read_queries(key_part part) {
-    const auto& tensor = is_sinks(part) ? job_.arguments.sink_queries : job_.arguments.queries;
+    const auto& tensor = job_.queries_for(part);
     for (int query = warp_index(); query < queries_; query += block_warps) {
-      const query_place place = job_.place_of(piece_.tile, piece_.kv_head, query);
+      const query_place place = job_.place_of(piece_.tile, query);
       for (int i = lane_index(); i < layer_.key_size(); i += warp_threads)
         query_values_[query * layer_.key_size() + i] = tensor.get(place.token, place.head, i) * job_.arguments.scale;
       if (lane_index() == 0) shared_.visible[query] = job_.visible_to(piece_.tile, query, part);
@@ -97,7 +93,7 @@ class general_attention {
       if (!place.is_held()) continue;
       float products[most_queries]{};
       for (int i = lane_index(); i < layer_.key_size(); i += warp_threads) {
-        const float value = layer_.key(place, piece_.kv_head, i);
+        const float value = layer_.key(place, piece_.tile.kv_head, i);
 #pragma unroll
         for (int query = 0; query < most_queries; ++query) {
           if (query < queries_) products[query] += value * query_values_[query * layer_.key_size() + i];
@@ -121,15 +117,16 @@ class general_attention {
       float logit = masked_logit;
       if (key.place.is_held() && shared_.visible[query].contains(key.position))
         logit = cap != 0 ? cap * ::tanhf(weight / cap) : weight;
-      const float old_maximum = shared_.maximum[query];
+      float* const running = softmaxes_.maximum_and_sum(query);
+      const float old_maximum = running[0];
       const float maximum = reduce_lanes(greater(old_maximum, logit), take_greater());
       weight = fast_exp2(logit - maximum);
-      if (piece_.tile.reports_mass) report_mass(query, part, first_key + lane_index(), maximum, weight);
+      if (piece_.reports_mass) report_mass(query, part, first_key + lane_index(), maximum, weight);
       const float sum = reduce_lanes(weight, add());
       if (lane_index() != 0) continue;
-      shared_.maximum[query] = maximum;
+      running[0] = maximum;
       shared_.correction[query] = fast_exp2(old_maximum - maximum);
-      shared_.sum[query] = shared_.sum[query] * shared_.correction[query] + sum;
+      running[1] = running[1] * shared_.correction[query] + sum;
     }
   }
 
@@ -137,7 +134,7 @@ class general_attention {
     const mass_cells& cells = job_.cells;
     for (int distance = 1; distance < cells.keys; distance *= 2) weight += __shfl_xor_sync(all_lanes, weight, distance);
     if (key % cells.keys == 0)
-      cells.note(piece_.tile.row, job_.first_cell(piece_.tile, piece_.kv_head, query), part, key, maximum, weight);
+      cells.note(piece_.tile.row, job_.first_cell(piece_.tile, job_.place_of(piece_.tile, query)), part, key, maximum, weight);
   }
 
   /// A thread for each channel.
@@ -146,7 +143,7 @@ class general_attention {
       float added[most_queries]{};
       for (int key = 0; key < step_keys; ++key) {
         if (!shared_.keys[key].place.is_held()) continue;
-        const float value = layer_.value(shared_.keys[key].place, piece_.kv_head, i);
+        const float value = layer_.value(shared_.keys[key].place, piece_.tile.kv_head, i);
 #pragma unroll
         for (int query = 0; query < most_queries; ++query) {
           if (query < queries_) added[query] += shared_.weights[query][key] * value;
@@ -155,7 +152,7 @@ class general_attention {
 #pragma unroll
       for (int query = 0; query < most_queries; ++query) {
         if (query >= queries_) break;
-        float& sum = sums_[query * job_.value_size + i];
+        float& sum = softmaxes_.values(query)[i];
         sum = sum * shared_.correction[query] + added[query];
       }
     }
@@ -166,13 +163,8 @@ class general_attention {
   const piece& piece_;
   int queries_;
   shared_state& shared_;
+  partial_softmaxes softmaxes_;
   float* query_values_;
-  float* sums_;
 };
-
-template <class Layer>
-__global__ void __launch_bounds__(block_threads, 4) attend_in_general(Layer layer, attention_job job) {
-  attend_stretch<general_attention<Layer>>(layer, job);
-}
 
 }  // namespace kvcache::detail::cuda

@@ -1,120 +1,157 @@
 #pragma once
 
+// Chooses the attention kernels for a layer. The launches depend on the batch's size and not on its contents, so a
+// graph can replay them.
+
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 
+#include "kvcache/cuda/cuda_context.cuh"
+#include "kvcache/cuda/kernel/decode_attention.cuh"
 #include "kvcache/cuda/kernel/general_attention.cuh"
-#include "kvcache/cuda/kernel/list_tiles.cuh"
-#include "kvcache/cuda/kernel/merge.cuh"
-#include "kvcache/cuda/kernel/tuned_attention.cuh"
+#include "kvcache/cuda/kernel/prefill_attention.cuh"
 
 namespace kvcache::detail::cuda {
 
-/// Lists, attends and merges the chosen rows. The launches depend on the batch's size and not on its
-/// contents, so a graph can replay them.
-template <class Attention, class Layer>
-void launch_attention(void (*kernel)(Layer, attention_job), const Layer& layer, attention_job job,
-                      const row_choice& choice, cudaStream_t stream) {
-  job.tile_queries = Attention::tile_queries(layer);
-  job.step_keys = Attention::step_keys;
+/// The bits that a key and a value have for each channel.
+template <class Storage>
+inline constexpr int channel_bits =
+    16 / operands<typename Storage::first_format>::packing + 16 / operands<typename Storage::second_format>::packing;
 
-  const std::size_t shared_bytes = Attention::shared_bytes(layer);
-  constexpr std::size_t granted_unasked = 47 << 10;
-  if (shared_bytes > granted_unasked) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
-          "the GPU has too little shared memory for attend");
-  }
-  int resident = 0;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, Attention::threads, shared_bytes),
-        "could not size a launch of attend");
-  const auto blocks = static_cast<unsigned>(std::min<std::int64_t>(
-      {std::int64_t{resident} * job.work.multiprocessors, job.work.most_blocks(),
-       job.work.partial_floats() / (std::int64_t{2} * job.tile_queries * job.partial_floats())}));
-
-  const std::int64_t most_tiles = choice.rows.size() + choice.tokens * job.group_size / job.tile_queries;
-  for (std::int64_t first_tile = 0; first_tile < most_tiles; first_tile += job.work.most_tiles()) {
-    launch(list_tiles<decltype(layer.table)>, {.blocks = dim3(1), .threads = block_threads}, stream, layer.table,
-           layer.block_size, job, choice, first_tile);
-    launch(kernel, {.blocks = dim3(blocks), .threads = Attention::threads, .shared_bytes = shared_bytes}, stream, layer,
-           job);
-    launch(merge_pieces<attention_job>,
-           {.blocks = dim3(blocks, static_cast<unsigned>(ceil_div(job.tile_queries, block_warps))),
-            .threads = block_threads},
-           stream, job);
-  }
-}
+// The shapes were tuned on an H100. All but the widest for latent attention fit in the 99 KiB of shared memory that
+// every GPU from sm_80 on has.
 
 template <class Storage, int Width>
-inline constexpr int token_bytes = 2 * Width / operands<typename Storage::first_format>::packing +
-                                   2 * Width / operands<typename Storage::second_format>::packing;
-
-/// For decoding, which waits on memory: lone warps that never wait for each other, 8 KiB a step.
-template <class Storage, int Width>
-inline constexpr tuning narrow{
+inline constexpr decode_tuning for_decode{
     .width = Width,
-    .warps = 1,
-    .tiles = 1,
-    .step_keys = lesser(greater(8192 / token_bytes<Storage, Width> / strip_keys, 1), 4) * strip_keys,
-    .stages = 3};
+    .warps = Width * channel_bits<Storage> > 4096 ? 2 : 4,
+    .step_keys = Width * channel_bits<Storage> > 2048 ? 16 : 32,
+    .stages = 2,
+    .resident_blocks = Width <= 128 ? 3 : 2};
 
-/// For prefill, which waits on arithmetic: as many queries for each key as registers allow.
-template <int Width>
-inline constexpr tuning wide{
-    .width = Width, .warps = 4, .tiles = Width <= 128 ? 2 : 1, .step_keys = Width <= 64 ? 64 : 32, .stages = 2};
+template <int KeyWidth, int ValueWidth>
+inline constexpr prefill_tuning for_prefill{.first_width = KeyWidth,
+                                            .second_width = ValueWidth,
+                                            .query_warps = 4,
+                                            .channel_warps = 1,
+                                            .tiles = ValueWidth <= 128 ? 2 : 1,
+                                            .step_keys = KeyWidth <= 128 ? 64 : 32,
+                                            .stages = 2,
+                                            .resident_blocks = 2};
 
-/// Whether `data` is a run of whole 16-byte chunks in every head of every block.
-template <class T>
-[[nodiscard]] bool is_aligned(const T* data, const plane_strides& strides) noexcept {
-  constexpr std::int64_t chunk = sizeof(uint4) / sizeof(T);
-  return reinterpret_cast<std::uintptr_t>(data) % sizeof(uint4) == 0 && strides.head % chunk == 0 &&
-         strides.block % chunk == 0;
+inline constexpr prefill_tuning for_16_latent_heads{.first_width = 512,
+                                                    .second_width = 64,
+                                                    .query_warps = 1,
+                                                    .channel_warps = 4,
+                                                    .tiles = 1,
+                                                    .step_keys = 16,
+                                                    .stages = 4,
+                                                    .resident_blocks = 2};
+
+/// The sums of 64 heads take half of a multiprocessor's registers.
+inline constexpr prefill_tuning for_64_latent_heads{.first_width = 512,
+                                                    .second_width = 64,
+                                                    .query_warps = 4,
+                                                    .channel_warps = 2,
+                                                    .tiles = 1,
+                                                    .step_keys = 32,
+                                                    .stages = 2,
+                                                    .resident_blocks = 1};
+
+/// Whether the GPU can run a kernel, as it was compiled.
+template <class Attention, class Layer>
+[[nodiscard]] bool can_run(cuda_context& context) {
+  const kernel_fit fit = fit_of(context, attention_kernel<Attention, Layer>, Attention::threads, Attention::shared_bytes);
+  return fit.architecture >= Attention::architecture && fit.resident_blocks > 0;
 }
 
-template <class Format>
-[[nodiscard]] bool has_aligned_rows(const plane_view<Format>& plane) noexcept {
-  return plane.strides.channel == 1 && plane.strides.token * std::int64_t{sizeof(*plane.codes)} % 16 == 0 &&
-         is_aligned(plane.codes, plane.strides) && is_aligned(plane.scales, plane.scale_strides) &&
-         (!scaled_format<Format> || plane.scale_strides.token == 1);
+template <class Attention, class Layer>
+void launch_kernel(cuda_context& context, const Layer& layer, attention_job job) {
+  job.tile_queries = Attention::tile_queries(layer);
+  const int heads = layer.queries_per_kv_head();
+  const int groups = ceil_div(heads, job.tile_queries);
+  job.group_size = heads % groups == 0 ? heads / groups : heads;
+  job.groups = layer.query_heads / job.group_size;
+
+  const auto kernel = attention_kernel<Attention, Layer>;
+  const kernel_fit fit = fit_of(context, kernel, Attention::threads, Attention::shared_bytes);
+  const auto blocks = static_cast<unsigned>(std::min<std::int64_t>(
+      {std::int64_t{fit.resident_blocks} * job.work.multiprocessors, job.work.most_blocks(),
+       job.work.partial_floats() / (2 * job.tile_queries * partial_softmaxes::floats_for(job.value_size))}));
+  launch(kernel,
+         {.blocks = dim3(blocks),
+          .threads = Attention::threads,
+          .shared_bytes = Attention::shared_bytes,
+          .starts_early = fit.architecture >= 90},
+         context.stream(), layer, job);
 }
 
-/// False, having launched nothing, unless the tuned kernels of this width suit the layer and the GPU.
-template <int Width, class Layer>
-[[nodiscard]] bool launch_tuned(const Layer& layer, const attention_job& job, row_choice choice, cudaStream_t stream) {
-  using few = tuned_attention<Layer, narrow<typename Layer::storage, Width>>;
-  using many = tuned_attention<Layer, wide<Width>>;
-  if (layer.first.width != Width || layer.second.width != Width) return false;
-  cudaFuncAttributes compiled{};
-  check(cudaFuncGetAttributes(&compiled, attend_on_tensor_cores<few>), "attend was not compiled for this GPU");
-  if (compiled.ptxVersion < 80) return false;
-
+/// Rows of up to `few_tokens` tokens take the kernel `Few`, and the others `Many`, if the GPU can run it. False, having
+/// launched nothing, if it cannot run `Few`.
+template <class Few, class Many, class Layer>
+[[nodiscard]] bool launch_pair(cuda_context& context, const Layer& layer, attention_job job, int few_tokens) {
+  if (!can_run<Few, Layer>(context)) return false;
   // With a token a row this is a decode step, and one kernel will do.
-  constexpr std::int64_t most_narrow_queries = 32;
-  const bool is_decode = choice.tokens <= choice.rows.size();
-  if (!is_decode || job.group_size > most_narrow_queries) {
-    row_choice longer = choice;
-    longer.least_queries = most_narrow_queries + 1;
-    launch_attention<many>(attend_on_tensor_cores<many>, layer, job, longer, stream);
-    choice.most_queries = most_narrow_queries;
+  const bool is_decode = job.tokens <= job.rows.size();
+  if ((!is_decode || few_tokens == 0) && can_run<Many, Layer>(context)) {
+    attention_job longer = job;
+    longer.least_tokens = few_tokens + 1;
+    launch_kernel<Many>(context, layer, longer);
+    job.most_tokens = few_tokens;
   }
-  launch_attention<few>(attend_on_tensor_cores<few>, layer, job, choice, stream);
+  if (job.most_tokens > 0) launch_kernel<Few>(context, layer, job);
   return true;
 }
 
-template <class Layer>
-void launch_best(const Layer& layer, const attention_job& job, const row_choice& choice, cudaStream_t stream) {
+template <int KeyWidth, int ValueWidth, class Layer>
+[[nodiscard]] bool launch_for_widths(cuda_context& context, const Layer& layer, const attention_job& job) {
   using storage = typename Layer::storage;
-  if constexpr (!storage::is_latent && tensor_core_format<typename storage::first_format> &&
-                tensor_core_format<typename storage::second_format>) {
-    // Float queries ask for float accuracy, which tensor cores do not have.
-    const bool suits = job.arguments.queries.type != element_type::f32 && layer.block_size >= strip_keys &&
-                       (layer.block_size & (layer.block_size - 1)) == 0 && has_aligned_rows(layer.first) &&
-                       has_aligned_rows(layer.second) && layer.staging.part_tokens % strip_keys == 0;
-    if (suits && (launch_tuned<64>(layer, job, choice, stream) || launch_tuned<128>(layer, job, choice, stream) ||
-                  launch_tuned<256>(layer, job, choice, stream)))
-      return;
+  if (layer.first.width > KeyWidth || layer.second.width > ValueWidth) return false;
+  // The decode kernel reads the keys again for each 8 queries, which pays for longer the smaller they are. Two groups
+  // of one token read them together.
+  const int heads = layer.queries_per_kv_head();
+  const int few_tokens = std::max(8 * (32 / channel_bits<storage>) / heads, heads <= 16 ? 1 : 0);
+  return launch_pair<decode_attention<Layer, for_decode<storage, KeyWidth <= 128 ? KeyWidth : 256>>,
+                     prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth>>>(context, layer, job, few_tokens);
+}
+
+/// Whether a plane's strips can be copied in chunks. A row of 4-bit codes may end in half of one.
+template <class Format>
+[[nodiscard]] bool has_aligned_strips(const plane_view<Format>& plane) noexcept {
+  const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;
+  if (!has_aligned_rows(plane, has_half_chunks ? chunk_bytes / 2 : chunk_bytes)) return false;
+  const plane_strides& strides = plane.scale_strides;
+  return !(scaled_format<Format> || staged_format<Format>) ||
+         (is_multiple(plane.scales, chunk_bytes) && (staged_format<Format> || strides.token == 1) &&
+          (strides.block | strides.head) * std::int64_t{sizeof(*plane.scales)} % chunk_bytes == 0);
+}
+
+template <class Layer>
+[[nodiscard]] bool launch_on_tensor_cores(cuda_context& context, const Layer& layer, const attention_job& job) {
+  // Float queries ask for float accuracy, which tensor cores do not have.
+  const bool suits = job.arguments.queries.type != element_type::f32 &&
+                     job.arguments.sink_queries.type != element_type::f32 && job.is_aligned &&
+                     layer.block_size >= strip_keys && (layer.block_size & (layer.block_size - 1)) == 0 &&
+                     has_aligned_strips(layer.first) && has_aligned_strips(layer.second) &&
+                     layer.staging.part_tokens % strip_keys == 0;
+  if (!suits) return false;
+  if constexpr (Layer::storage::is_latent) {
+    return layer.first.width <= for_16_latent_heads.first_width && layer.second.width <= for_16_latent_heads.second_width &&
+           launch_pair<prefill_attention<Layer, for_16_latent_heads>, prefill_attention<Layer, for_64_latent_heads>>(
+               context, layer, job, 32 / layer.queries_per_kv_head());
+  } else {
+    return launch_for_widths<64, 64>(context, layer, job) || launch_for_widths<128, 128>(context, layer, job) ||
+           launch_for_widths<192, 128>(context, layer, job) || launch_for_widths<256, 256>(context, layer, job);
   }
-  launch_attention<general_attention<Layer>>(attend_in_general<Layer>, layer, job, choice, stream);
+}
+
+template <class Layer>
+void launch_attention(cuda_context& context, const Layer& layer, const attention_job& job) {
+  using storage = typename Layer::storage;
+  if constexpr (tensor_core_format<typename storage::first_format> && tensor_core_format<typename storage::second_format>) {
+    if (launch_on_tensor_cores(context, layer, job)) return;
+  }
+  launch_kernel<general_attention<Layer>>(context, layer, job);
 }
 
 }  // namespace kvcache::detail::cuda

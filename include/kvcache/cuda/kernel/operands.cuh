@@ -1,65 +1,91 @@
 #pragma once
 
-// From a format's codes, as `load_matrices` leaves them in registers, to the operands of a tensor core.
+// From a format's codes, in registers, to the operands of a tensor core.
 
 #include <cstdint>
 #include <type_traits>
 
 #include "kvcache/core/float8.hpp"
 #include "kvcache/cuda/hardware.cuh"
-#include "kvcache/storage/storage_format.hpp"
+#include "kvcache/storage/fp8.hpp"
+#include "kvcache/storage/packing.hpp"
 
 namespace kvcache::detail::cuda {
 
-/// A format whose every code fits the operand type: one of the 16-bit floats, or a byte or less with scales.
+template <class Code>
+concept float8_code = std::is_same_v<Code, float8_e4m3> || std::is_same_v<Code, float8_e5m2>;
+
+/// A format whose every code fits the operand type: a float of 8 or 16 bits, or a byte or less with scales.
 template <class Format>
 concept tensor_core_format =
     element_format<Format> &&
     (std::is_same_v<typename Format::code, half> || std::is_same_v<typename Format::code, bfloat16> ||
+     float8_code<typename Format::code> ||
      (sizeof(typename Format::code) == 1 &&
       (staged_format<Format> || (scaled_format<Format> && Format::largest_code <= 65504))));
+
+/// The same 16 bits in both halves of a word.
+[[nodiscard]] __device__ constexpr std::uint32_t both(std::uint32_t bits) noexcept { return bits | bits << 16U; }
+
+/// Bytes `low` and `high` of a word, which are numbers of type `Byte`, as two `half`s.
+template <class Byte>
+[[nodiscard]] __device__ std::uint32_t widen(std::uint32_t word, unsigned low, unsigned high) noexcept {
+  constexpr std::uint32_t one = both(0x3C00);
+  if constexpr (std::is_same_v<Byte, std::int8_t>) {
+    // From 1,024 up, halves count in ones. This is (1,024 + 128 + code) − 1,152.
+    return multiply_add_halves(__byte_perm(word ^ 0x8080'8080U, 0x64, 0x4040U | high << 8U | low), one, both(0xE480));
+  } else if constexpr (std::is_same_v<Byte, short_half>) {
+    return __byte_perm(word, 0, 0x4040U | high << 8U | low) << 7U;
+  } else if constexpr (std::is_same_v<Byte, float8_e5m2>) {
+    return __byte_perm(word, 0, 0x0404U | high << 12U | low << 4U);
+  } else if constexpr (std::is_same_v<Byte, float8_e4m3>) {
+    // Moved into place, with its sign copied upward, it is 256 times too small. NaN becomes 480.
+    const std::uint32_t moved = extend_signs(word, low, high) << 7U & both(0xBF80);
+    return multiply_add_halves(moved, both(0x5C00), both(0x8000));
+  } else {
+    const auto decode = [&](unsigned byte) {
+      return static_cast<float>(bit_cast<Byte>(static_cast<std::uint8_t>(word >> 8 * byte)));
+    };
+    return pack<half>(decode(low), decode(high));
+  }
+}
 
 template <tensor_core_format Format>
 struct operands {
   using code = typename Format::code;
   using type = std::conditional_t<std::is_same_v<code, bfloat16>, bfloat16, half>;
 
-  /// The codes in each 16-bit element of a matrix.
+  /// The codes in 16 bits.
   static constexpr int packing = nibble_format<Format> ? 4 : 2 / sizeof(code);
+  /// The codes in a byte. Field 1 has the second half of a head's channels.
+  static constexpr int fields = nibble_format<Format> ? 2 : 1;
 
-  /// A product takes 16 channels a *slice*, in two halves of 8. Packed codes come out of order, so the
-  /// queries and the output are put in the same order instead.
-  template <int Width>
-  [[nodiscard]] __device__ static int channel(int slice, int upper, int column) noexcept {
-    const int index = ((slice / packing * 2 + upper) * 8 + column) * packing + slice % packing;
-    return nibble_format<Format> ? index / 2 + index % 2 * (Width / 2) : index;
-  }
-
-  /// Code number `index` of each half of the word, as two operands.
-  [[nodiscard]] __device__ static std::uint32_t pair(std::uint32_t word, int index) noexcept {
-    word >>= 16 / packing * index;
-    if constexpr (packing == 1) {
-      return word;
-    } else if constexpr (std::is_same_v<code, std::int8_t>) {
-      // From 1,024 up, halves count in ones. For a byte, this is (1,024 + 128 + code) − 1,152.
-      constexpr std::uint32_t bias = both(nibble_format<Format> ? 0x6408 : 0x6480);
-      return multiply_add_halves((word & both(nibble_format<Format> ? 0xF : 0xFF)) ^ bias, both(0x3C00),
-                                 bias | both(0x8000));
-    } else if constexpr (std::is_same_v<code, float8_e5m2>) {
-      return (word & both(0xFF)) << 8U;
-    } else if constexpr (std::is_same_v<code, float8_e4m3>) {
-      // As a half it is 256 times too small. A NaN is in the scale, never in a code.
-      return multiply_add_halves((word & both(0x80)) << 8U | (word & both(0x7F)) << 7U, both(0x5C00), 0);
+  /// The codes in bytes `low` and `high` of a word, as two operands.
+  [[nodiscard]] __device__ static std::uint32_t pair(std::uint32_t word, unsigned low, unsigned high,
+                                                     [[maybe_unused]] int field) noexcept {
+    if constexpr (nibble_format<Format>) {
+      // (1,024 + 8 + code) − 1,032, or from the upper four bits (1,024 + 16 × (8 + code)) ÷ 16 − 72.
+      const std::uint32_t bytes = high == low + 2 ? word >> 8 * low : __byte_perm(word, 0, high << 8U | low);
+      if (field == 0) return multiply_add_halves(mask_and_flip(bytes, both(0xF), both(0x6408)), both(0x3C00), both(0xE408));
+      return multiply_add_halves(mask_and_flip(bytes, both(0xF0), both(0x6480)), both(0x2C00), both(0xD480));
+    } else if constexpr (std::is_same_v<code, float8_e4m3> && !scaled_format<Format>) {
+      // With no scale to hold a NaN, a code may be one. Only its 480 overflows when multiplied by 140.
+      const std::uint32_t values = widen<code>(word, low, high);
+      return multiply_add_halves(multiply_add_halves(values, both(0x5860), 0), 0, values);
     } else {
-      const auto decode = [&](unsigned shift) {
-        return static_cast<float>(bit_cast<code>(static_cast<std::uint8_t>(word >> shift)));
-      };
-      return pack<type>(decode(0), decode(16));
+      return widen<code>(word, low, high);
     }
   }
+};
 
- private:
-  __device__ static constexpr std::uint32_t both(std::uint32_t bits) noexcept { return bits | bits << 16U; }
+/// What the codes of two adjacent channels of staged keys stand for.
+struct range_pair {
+  std::uint32_t steps;
+  std::uint32_t centres;
+
+  [[nodiscard]] __device__ std::uint32_t decode(std::uint32_t codes) const noexcept {
+    return multiply_add_halves(codes, steps, centres);
+  }
 };
 
 }  // namespace kvcache::detail::cuda

@@ -1,99 +1,139 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "kvcache/cuda/kernel/operands.cuh"
-#include "kvcache/cuda/kernel/work_list.cuh"
-#include "kvcache/storage/fp8.hpp"
+#include "kvcache/cuda/kernel/strip_list.cuh"
+#include "kvcache/cuda/kernel/vectors.cuh"
 
 namespace kvcache::detail::cuda {
 
-/// One step's keys or values in shared memory, still as codes.
-template <tensor_core_format Format, int Width, int Keys>
-class shared_plane {
-  using code = typename Format::code;
-  static constexpr int chunk_codes = sizeof(uint4) / sizeof(code);
-  static constexpr int row_chunks = packing<Format>::units(Width) / chunk_codes;
-  static constexpr int strips = Keys / strip_keys;
-  using scale_type = typename scale_of<Format>::type;
-  using operand = operands<Format>;
+/// The order of the four 8 × 8 matrices in 16 rows of two chunks.
+enum class matrix_order : std::uint8_t { down_first, across_first };
+
+/// Rows of 16-byte chunks in shared memory. They are swizzled, so that a column of 8 covers every memory bank.
+template <int Rows, int Chunks>
+class shared_matrix {
+  static constexpr unsigned period = std::gcd(Chunks, 8);
 
  public:
-  /// `load` takes two 16-byte chunks of each row at a time.
-  static constexpr int chunk_pairs = row_chunks / 2;
+  [[nodiscard]] __device__ uint4& at(unsigned row, unsigned chunk) noexcept {
+    return chunks_[row * Chunks + chunk / period * period + ((chunk ^ row / (8 / period)) % period)];
+  }
 
-  /// Starts to copy a strip, with all `Threads`. Rows outside `present` become zeros, since a stale NaN
-  /// would survive a weight of 0.
-  template <int Threads>
-  __device__ void fill(int strip, const plane_view<Format>& plane, token_place place, int head,
-                       position_range present) noexcept {
-    constexpr int rows_a_pass = Threads / row_chunks;
-    const int first_row = thread_index() / row_chunks;
-    const int chunk = thread_index() % row_chunks;
-    const code* from = plane.row(place.block, head, place.offset + first_row) + chunk * chunk_codes;
+  template <matrix_order Order, bool Transposed = false>
+  __device__ void load(std::uint32_t (&words)[4], unsigned first_row, unsigned chunk_pair) noexcept {
+    const unsigned lane = threadIdx.x % warp_threads;
+    const unsigned row = Order == matrix_order::down_first ? lane % 16 : lane % 8 + lane / 16 * 8;
+    const unsigned chunk = Order == matrix_order::down_first ? lane / 16 : lane / 8 % 2;
+    load_matrices<Transposed>(words, &at(row, 2 * chunk_pair + chunk) + first_row * Chunks);
+  }
+
+ private:
+  uint4 chunks_[Rows * Chunks];
+};
+
+/// What a format stores beside the codes of some strips.
+template <class Format, int Width, int Strips>
+struct plane_scales {};
+
+template <scaled_format Format, int Width, int Strips>
+struct plane_scales<Format, Width, Strips> {
+  alignas(chunk_bytes) typename scale_of<Format>::type scales[Strips][strip_keys];
+};
+
+template <staged_format Format, int Width, int Strips>
+struct plane_scales<Format, Width, Strips> {
+  alignas(chunk_bytes) typename Format::step steps[Strips][Width];
+  typename Format::centre centres[Strips][Width];
+
+  /// Those of 2 × `Pairs` channels.
+  template <int Pairs>
+  __device__ void read_ranges(range_pair (&ranges)[Pairs], int strip, int channel) const noexcept {
+    const auto read = [&]<class T>(const T* first, int pair) {
+      const auto words = bit_cast<vector<std::uint32_t, Pairs * sizeof(T) / 2>>(load_vector<2 * Pairs>(first));
+      if constexpr (sizeof(T) == 2) {
+        return words.at[pair];
+      } else {
+        return widen<T>(words.at[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1);
+      }
+    };
 #pragma unroll
-    for (int pass = 0; pass < strip_keys; pass += rows_a_pass, from += rows_a_pass * plane.strides.token) {
-      if (rows_a_pass > strip_keys && first_row >= strip_keys) break;
-      copy_async(&chunks_[strip * strip_keys + first_row + pass][chunk], from,
-                 present.contains(first_row + pass) ? 16 : 0);
+    for (int i = 0; i < Pairs; ++i) ranges[i] = {read(&steps[strip][channel], i), read(&centres[strip][channel], i)};
+  }
+};
+
+/// One step's keys or values in shared memory, as they are stored. A head may be narrower than `Width`.
+template <tensor_core_format Format, int Width, int Keys>
+struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
+  using format = Format;
+  using code = typename Format::code;
+  static constexpr int width = Width;
+  static constexpr int chunks = packing<Format>::units(Width) * int{sizeof(code)} / chunk_bytes;
+
+  shared_matrix<Keys, chunks> codes;
+
+  /// Starts to copy the codes of strip `index`, with `Threads` threads. Absent keys and channels become zeros, since a
+  /// stale NaN would survive a weight of 0.
+  template <int Threads, class Alike>
+    requires std::is_same_v<typename Alike::code, code>
+  __device__ void fill_codes(int index, const plane_view<Alike>& plane, token_place place, int head,
+                             unsigned present) noexcept {
+    constexpr unsigned across = row_threads<Threads>;
+    constexpr unsigned down = Threads / across;
+    const unsigned first_row = threadIdx.x % Threads / across;
+    const unsigned first_chunk = threadIdx.x % across;
+    const int row_bytes = (nibble_format<Format> ? plane.width / 2 : plane.width * int{sizeof(code)}) -
+                          static_cast<int>(first_chunk) * chunk_bytes;
+    const std::int64_t stride = plane.strides.token * std::int64_t{sizeof(code)};
+    const auto* from = reinterpret_cast<const std::byte*>(plane.row(place.block, head, place.offset)) +
+                       (first_row * stride + first_chunk * chunk_bytes);
+    if (down > strip_keys && first_row >= strip_keys) return;
+    const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;
+
+    const auto copy_all = [&](auto copy) {
+#pragma unroll
+      for (int chunk = 0; chunk < chunks; chunk += across) {
+        const unsigned wanted = chunk * chunk_bytes < row_bytes ? present >> first_row : 0;
+#pragma unroll
+        for (int row = 0; row < strip_keys; row += down) {
+          copy(reinterpret_cast<std::byte*>(&codes.at(first_row + row, first_chunk + chunk) + index * strip_keys * chunks),
+               from + row * stride + chunk * chunk_bytes, (wanted >> row & 1U) != 0, row_bytes - chunk * chunk_bytes);
+        }
+      }
+    };
+    if (!has_half_chunks) {
+      copy_all([](std::byte* to, const std::byte* source, bool is_wanted, int /*left*/) { copy_async(to, source, is_wanted); });
+    } else {
+      copy_all([](std::byte* to, const std::byte* source, bool is_wanted, int left) {
+        copy_async<8>(to, source, is_wanted);
+        copy_async<8>(to + 8, source + 8, is_wanted && left > 8);
+      });
     }
+  }
+
+  /// The same for the strip's scales, or for its block's ranges.
+  template <int Threads>
+  __device__ void fill_scales([[maybe_unused]] int index, [[maybe_unused]] const plane_view<Format>& plane,
+                              [[maybe_unused]] token_place place, [[maybe_unused]] int head) noexcept {
     if constexpr (scaled_format<Format> || staged_format<Format>) {
-      constexpr int chunk_scales = sizeof(uint4) / sizeof(scale_type);
-      const int first = thread_index() * chunk_scales;
-      if (first >= strip_scales) return;
-      const int count = present.end <= 0
-                            ? 0
-                            : lesser(greater((scaled_format<Format> ? present.end : Width) - first, 0), chunk_scales);
-      const std::int64_t index = plane.scale_strides.at(place.block, head, place.offset) + first;
-      copy_async(&scales_[strip][first], plane.scales + index, count * int{sizeof(scale_type)});
-      if constexpr (staged_format<Format>)
-        copy_async(&centres_[strip][first], plane.centres + index, count * int{sizeof(scale_type)});
-    }
-  }
-
-  /// Two channels of a key, from a word that `load` gave, as operands. They are in one half of a slice.
-  [[nodiscard]] __device__ std::uint32_t key_pair(std::uint32_t word, [[maybe_unused]] int strip, int slice,
-                                                  [[maybe_unused]] int upper) const noexcept {
-    const std::uint32_t codes = operand::pair(word, slice % operand::packing);
-    if constexpr (staged_format<Format>) {
-      const int channel = operand::template channel<Width>(slice, upper, lane_index() % 4 * 2);
-      return multiply_add_halves(codes, pair_at(&scales_[strip][channel]), pair_at(&centres_[strip][channel]));
-    } else {
-      return codes;
-    }
-  }
-
-  /// Four matrices: the strip's first 8 rows and then its last 8, in the first chunk and then the second.
-  template <bool Transposed>
-  __device__ void load(std::uint32_t (&words)[4], int strip, int chunk_pair) const noexcept {
-    load_matrices<Transposed>(words,
-                              &chunks_[strip * strip_keys + lane_index() % 16][2 * chunk_pair + lane_index() / 16]);
-  }
-
-  [[nodiscard]] __device__ float scale([[maybe_unused]] int key) const noexcept {
-    if constexpr (scaled_format<Format>) {
-      return static_cast<float>(scales_[key / strip_keys][key % strip_keys]);
-    } else {
-      return 1;
+      constexpr int chunk_scales = chunk_bytes / sizeof(*plane.scales);
+      const int first = thread_index() % Threads * chunk_scales;
+      const std::int64_t at = plane.scale_strides.at(place.block, head, 0) + first;
+      if constexpr (scaled_format<Format>) {
+        if (first < strip_keys) copy_async(&this->scales[index][first], plane.scales + at + place.offset, true);
+      } else if (first < Width) {
+        static_assert(Width <= Threads * chunk_scales);
+        copy_async(&this->steps[index][first], plane.scales + at, first < plane.width);
+        copy_async(&this->centres[index][first], plane.centres + at, first < plane.width);
+      }
     }
   }
 
  private:
-  static constexpr int strip_scales = staged_format<Format> ? Width : strip_keys;
-
-  /// The steps or centres of a lane's two channels, which are two apart, as `half`s.
-  template <class T>
-  [[nodiscard]] __device__ static std::uint32_t pair_at(const T* first) noexcept {
-    if constexpr (std::is_same_v<T, float8_e4m3>) {
-      return operands<fp8_e4m3>::pair(first[0].bits | std::uint32_t{first[2].bits} << 16U, 0);
-    } else {
-      return static_cast<half>(first[0]).bits | std::uint32_t{static_cast<half>(first[2]).bits} << 16U;
-    }
-  }
-
-  uint4 chunks_[Keys][row_chunks + 1];  // padded, so that a column of 8 chunks covers every memory bank
-  scale_type scales_[scaled_format<Format> || staged_format<Format> ? strips : 1][strip_scales];
-  typename scale_of<Format>::centre centres_[staged_format<Format> ? strips : 1][staged_format<Format> ? Width : 1];
+  template <int Threads>
+  static constexpr unsigned row_threads = std::gcd(std::gcd(chunks, Threads), 8 * ceil_div(Threads, 128));
 };
 
 }  // namespace kvcache::detail::cuda

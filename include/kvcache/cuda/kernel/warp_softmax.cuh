@@ -2,140 +2,173 @@
 
 #include <cstdint>
 
-#include "kvcache/cuda/kernel/operands.cuh"
-#include "kvcache/cuda/kernel/threads.cuh"
-#include "kvcache/view/attend_options.hpp"
+#include "kvcache/cuda/kernel/strip_list.cuh"
+#include "kvcache/cuda/kernel/warp_matrix.cuh"
 
 namespace kvcache::detail::cuda {
 
-// In a tensor core's result, a lane holds two adjacent columns of one row, and the same of the row 8 on.
-// The four lanes of a *quad* share their rows.
-[[nodiscard]] __device__ inline int quad_index() noexcept { return lane_index() / 4; }
-[[nodiscard]] __device__ inline int first_column() noexcept { return lane_index() % 4 * 2; }
-
-template <class Operation>
-[[nodiscard]] __device__ float reduce_quad(float value, Operation operation) noexcept {
-  value = operation(value, __shfl_xor_sync(all_lanes, value, 1));
-  return operation(value, __shfl_xor_sync(all_lanes, value, 2));
-}
-
-/// 16 × `Tiles` rows of 8 × `Groups` floats, in a warp's registers.
-template <int Tiles, int Groups>
-struct warp_matrix {
-  static constexpr int lane_rows = 2 * Tiles;
-  static constexpr int lane_columns = 2 * Groups;
-
-  float fragments[Tiles][Groups][4]{};
-
-  /// One of the calling lane's elements, and its column in the whole.
-  __device__ float& operator()(int row, int column) noexcept {
-    return fragments[row / 2][column / 2][row % 2 * 2 + column % 2];
-  }
-  [[nodiscard]] __device__ static int column_of(int column) noexcept {
-    return column / 2 * 8 + first_column() + column % 2;
-  }
-};
-
 /// The running softmax of a warp's queries, and their weighted values.
-template <tensor_core_format Format, int Width, int Tiles>
+template <class Logits, class Values, int StepKeys, bool HasValueScales>
 class warp_softmax {
-  using operand = operands<Format>;
-  using values_type = warp_matrix<Tiles, Width / 8>;
+  static constexpr int queries = Logits::lane_queries;
+  static constexpr int strips = StepKeys / strip_keys;
+  static constexpr int strip_columns = Logits::lane_columns / strips;
 
  public:
-  static constexpr int lane_rows = values_type::lane_rows;
-  static constexpr int lane_columns = values_type::lane_columns;
-
-  __device__ warp_softmax() noexcept {
+  /// The warp's queries start at the tile's `first_query`.
+  __device__ warp_softmax(const attention_job& job, const piece& part, int first_query) noexcept
+      : job_(job), piece_(part), first_query_(first_query) {
 #pragma unroll
     for (float& maximum : maximum_) maximum = initial_maximum;
   }
 
-  /// Takes in one step: its masked logits, which it overwrites, and its values in shared memory.
-  template <int Groups, class Plane>
-  __device__ void add_step(warp_matrix<Tiles, Groups>& logits, Plane& values) noexcept {
-    weigh(logits, values);
+  /// Turns the products of step `number` into the weights of its values' codes. `value_scale(column)` is 0 for an
+  /// absent key.
+  template <class ValueScale>
+  __device__ void weigh(Logits& logits, const strip* step, int number, bool reports_mass,
+                        [[maybe_unused]] ValueScale value_scale) noexcept {
+    const float scale = cap(logits);
+    bool is_plain = true;
 #pragma unroll
-    for (int strip = 0; strip < Groups / 2; ++strip) accumulate(logits, values, strip);
+    for (int i = 0; i < strips; ++i) is_plain &= step[i].is_plain;
+    std::uint64_t hidden = 0;
+    if (!is_plain) {
+      hidden = hidden_keys(step);
+      hide(logits, hidden, -INFINITY);
+    }
+
+    float greatest_scale = 0;
+    if constexpr (HasValueScales) {
+#pragma unroll
+      for (int key = 0; key < Logits::lane_columns; ++key)
+        greatest_scale = ::fmaxf(greatest_scale, ::fabsf(value_scale(key)));
+    }
+    make_room(logits, scale, greatest_scale);
+    for_each(logits, [&](float& logit, int query, int /*key*/) {
+      logit = fast_exp2(logit * scale - maximum_[query]);
+      sum_[query] += logit;
+    });
+    if (reports_mass) report_mass(logits, number);
+    if constexpr (HasValueScales) {
+      const float per_unit = __fdividef(1, unit_);
+      for_each(logits, [&](float& weight, int /*query*/, int key) { weight *= value_scale(key) * per_unit; });
+      if (!is_plain) hide(logits, hidden, 0);  // whose scales may be NaN
+    }
   }
 
-  [[nodiscard]] __device__ float maximum(int row) const noexcept { return maximum_[row]; }
+  [[nodiscard]] __device__ Values& values() noexcept { return values_; }
+  /// What the values are to be multiplied by.
+  [[nodiscard]] __device__ float unit() const noexcept { return HasValueScales ? unit_ : 1; }
+  [[nodiscard]] __device__ float maximum(int query) const noexcept { return maximum_[query]; }
   /// The whole warp must call it.
-  [[nodiscard]] __device__ float sum(int row) const noexcept { return reduce_quad(sum_[row], add()); }
-  [[nodiscard]] __device__ float value(int row, int column) noexcept {
-    return scaled_format<Format> ? values_(row, column) / headroom * unit_ : values_(row, column);
-  }
-  [[nodiscard]] __device__ static int channel_of(int column) noexcept {
-    return operand::template channel<Width>(column / 4, column / 2 % 2, first_column() + column % 2);
-  }
+  [[nodiscard]] __device__ float sum(int query) const noexcept { return Logits::reduce(sum_[query], add()); }
 
  private:
-  // A value's scale goes into its weight, which is then rounded to 16 bits. So that small scales do not
-  // underflow, they count in units of the largest so far, which is put near the top of the range.
-  static constexpr float headroom = 0x1p15F;
+  // Sums are rescaled only when a logit passes the running maximum by this much, which soon becomes rare.
+  static constexpr float slack = 3;
+  // A value's scale goes into its weight, which is then rounded to 16 bits. So that small scales do not underflow,
+  // they count in a unit that puts the greatest so far near the top of the range.
+  static constexpr float greatest_in_units = 0x1p12F;
 
-  template <int Groups, class Plane>
-  __device__ void weigh(warp_matrix<Tiles, Groups>& logits, const Plane& values) noexcept {
-    const float old_unit = unit_;
-    if constexpr (scaled_format<Format>) {
-#pragma unroll
-      for (int key = 0; key < 2 * Groups; ++key) unit_ = ::fmaxf(unit_, ::fabsf(values.scale(logits.column_of(key))));
-      unit_ = reduce_quad(unit_, take_greater());
-    }
-    const float per_unit = scaled_format<Format> ? __fdividef(1, unit_) : 1;
+  /// Returns the positive factor that the logits still lack.
+  [[nodiscard]] __device__ float cap(Logits& logits) const noexcept {
+    const float scale = job_.arguments.scale;
+    const float limit = job_.arguments.soft_cap;
+    if (limit == 0 && scale > 0) return scale;
+    const float rate = __fdividef(2 * log2_e * scale, limit);
+    for_each(logits, [&](float& logit, int /*query*/, int /*key*/) {
+      logit = limit == 0 ? logit * scale : limit - __fdividef(2 * limit, fast_exp2(logit * rate) + 1);
+    });
+    return 1;
+  }
 
+  /// A bit for each of the lane's logits. The loop is not unrolled, since few steps need it.
+  [[nodiscard]] __device__ std::uint64_t hidden_keys(const strip* step) const noexcept {
+    static_assert(queries * Logits::lane_columns <= 64);
+    std::uint64_t hidden = 0;
+#pragma unroll 1
+    for (int query = queries - 1; query >= 0; --query) {
+      const position_range visible = job_.visible_to(
+          piece_.tile, lesser(first_query_ + Logits::query_of(query), piece_.tile.queries - 1), step[0].part);
+      std::uint32_t bits = 0;
 #pragma unroll
-    for (int row = 0; row < lane_rows; ++row) {
-      float maximum = maximum_[row];
-#pragma unroll
-      for (int key = 0; key < 2 * Groups; ++key) maximum = ::fmaxf(maximum, logits(row, key));
-      maximum = reduce_quad(maximum, take_greater());
-      float correction = fast_exp2(maximum_[row] - maximum);
-      maximum_[row] = maximum;
-      sum_[row] *= correction;
-#pragma unroll
-      for (int key = 0; key < 2 * Groups; ++key) {
-        float& weight = logits(row, key);
-        weight = fast_exp2(weight - maximum);
-        sum_[row] += weight;
-        // A masked key's scale may be NaN.
-        if (scaled_format<Format> && weight > 0) weight *= values.scale(logits.column_of(key)) * (per_unit * headroom);
+      for (int column = 0; column < Logits::lane_columns; ++column) {
+        const strip& keys = step[column / strip_columns];
+        const int key = Logits::column_of(column % strip_columns);
+        bits |= keys.present != 0 && visible.contains(keys.position + key) ? 0 : 1U << column;
       }
-      if constexpr (scaled_format<Format>) correction *= old_unit == unit_ ? 1 : old_unit * per_unit;
+      hidden = hidden << Logits::lane_columns | bits;
+    }
+    return hidden;
+  }
+
+  __device__ static void hide(Logits& logits, std::uint64_t hidden, float value) noexcept {
+    for_each(logits, [&](float& logit, int query, int key) {
+      logit = (hidden >> (query * Logits::lane_columns + key) & 1U) != 0 ? value : logit;
+    });
+  }
+
+  /// Raises the maxima and the unit, if this step's weights would otherwise be too large.
+  __device__ void make_room(Logits& logits, float scale, float greatest_scale) noexcept {
+    float greatest[queries];
+    bool is_needed = HasValueScales && greatest_scale > unit_ * (1.5F * greatest_in_units);
 #pragma unroll
-      for (int column = 0; column < lane_columns; ++column) values_(row, column) *= correction;
+    for (int query = 0; query < queries; ++query) {
+      greatest[query] = logits(query, 0);
+#pragma unroll
+      for (int key = 1; key < Logits::lane_columns; ++key) greatest[query] = ::fmaxf(greatest[query], logits(query, key));
+      greatest[query] *= scale;
+      is_needed |= greatest[query] - slack > maximum_[query];
+    }
+    if (__any_sync(all_lanes, is_needed ? 1 : 0) == 0) return;
+
+    float unit_correction = 1;
+    if constexpr (HasValueScales) {
+      const float unit = ::fmaxf(unit_, Logits::reduce(greatest_scale, take_greater()) / greatest_in_units);
+      unit_correction = unit == unit_ ? 1 : __fdividef(unit_, unit);
+      unit_ = unit;
+    }
+#pragma unroll
+    for (int query = 0; query < queries; ++query) {
+      const float maximum = Logits::reduce(::fmaxf(maximum_[query], greatest[query]), take_greater());
+      const float correction = fast_exp2(maximum_[query] - maximum);
+      maximum_[query] = maximum;
+      sum_[query] *= correction;
+#pragma unroll
+      for (int column = 0; column < Values::lane_columns; ++column) values_(query, column) *= correction * unit_correction;
     }
   }
 
-  template <int Groups, class Plane>
-  __device__ void accumulate(const warp_matrix<Tiles, Groups>& weights, Plane& values, int strip) noexcept {
-    std::uint32_t packed[Tiles][4];
+  /// A strip is a cell.
+  __device__ void report_mass(Logits& weights, int number) const noexcept {
+    const key_step step = piece_.template step<StepKeys>(number);
 #pragma unroll
-    for (int i = 0; i < 4 * Tiles; ++i) {
-      const float (&four)[4] = weights.fragments[i / 4][2 * strip + i / 2 % 2];
-      packed[i / 4][i % 4] = pack<typename operand::type>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
-    }
+    for (int query = 0; query < queries; ++query) {
+      // Each of the lanes that share the query keeps the sum of one strip, and they note them together.
+      const int own_strip = Logits::column_of(0) / (8 / strips) % strips;
+      float own_sum = 0;
 #pragma unroll
-    for (int chunks = 0; chunks < Plane::chunk_pairs; ++chunks) {
-      std::uint32_t words[4];
-      values.template load<true>(words, strip, chunks);
+      for (int index = 0; index < strips; ++index) {
+        float sum = 0;
 #pragma unroll
-      for (int group = 0; group < 2 * operand::packing; ++group) {
-        const std::uint32_t low = operand::pair(words[group % 2 * 2], group / 2);
-        const std::uint32_t high = operand::pair(words[group % 2 * 2 + 1], group / 2);
-#pragma unroll
-        for (int tile = 0; tile < Tiles; ++tile) {
-          multiply_add<typename operand::type>(values_.fragments[tile][2 * operand::packing * chunks + group],
-                                               packed[tile], low, high);
-        }
+        for (int key = 0; key < strip_columns; ++key) sum += weights(query, index * strip_columns + key);
+        sum = Logits::reduce(sum, add());
+        own_sum = index == own_strip ? sum : own_sum;
       }
+      const int number_in_tile = first_query_ + Logits::query_of(query);
+      if (number_in_tile >= piece_.tile.queries || Logits::column_of(0) % (8 / strips) != 0) continue;
+      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, job_.place_of(piece_.tile, number_in_tile)),
+                      step.part, step.first + own_strip * strip_keys, maximum_[query], own_sum);
     }
   }
 
-  values_type values_;
-  float maximum_[lane_rows];
-  float sum_[lane_rows]{};  // over this lane's keys
-  float unit_ = 1e-30F;
+  const attention_job& job_;
+  const piece& piece_;
+  int first_query_;
+  Values values_;
+  float maximum_[queries];
+  float sum_[queries]{};  // over this lane's keys
+  float unit_ = 1e-34F;
 };
 
 }  // namespace kvcache::detail::cuda

@@ -1,0 +1,285 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kvcache/cuda/kernel/merge.cuh"
+#include "kvcache/cuda/kernel/shared_plane.cuh"
+#include "kvcache/cuda/kernel/warp_softmax.cuh"
+
+namespace kvcache::detail::cuda {
+
+struct decode_tuning {
+  int width;  ///< The widest keys and values that it takes.
+  int warps;
+  int step_keys;
+  int stages;  ///< Steps in a warp's shared memory: one is computed while the others arrive.
+  int resident_blocks;
+};
+
+/// Attention for up to 8 queries, which waits on memory. The warps take the steps in turn, and never wait for each
+/// other. Codes stream through shared memory as they are stored, and become operands in registers.
+template <class Layer, decode_tuning Tuning>
+class decode_attention {
+  using key_format = typename Layer::storage::first_format;
+  using value_format = typename Layer::storage::second_format;
+  using key_operand = operands<key_format>;
+  using value_operand = operands<value_format>;
+
+  static constexpr int width = Tuning.width;
+  static constexpr int stages = Tuning.stages;
+  static constexpr int queries = 8;
+  static constexpr int strips = Tuning.step_keys / strip_keys;
+  static constexpr int slices = width / 16;  // a product takes 16 channels
+  static constexpr int query_floats = partial_softmaxes::floats_for(width);
+
+  using list_type = strip_list<Tuning.step_keys>;
+  using logits_type = key_major<Tuning.step_keys>;
+  using values_type = key_major<width>;
+  static_assert(stages <= list_type::batch);
+
+  struct stage {
+    shared_plane<key_format, width, Tuning.step_keys> keys;
+    shared_plane<value_format, width, Tuning.step_keys> values;
+  };
+
+  struct warp_state {
+    union {
+      stage ring[stages];
+      float results[queries * query_floats];
+    };
+    list_type list;
+  };
+
+ public:
+  static constexpr int architecture = 80;
+  static constexpr int threads = Tuning.warps * warp_threads;
+  static constexpr int resident_blocks = Tuning.resident_blocks;
+  static constexpr int overhead_keys = 2 * Tuning.warps * Tuning.step_keys;
+  static constexpr int least_keys = 128;
+  static constexpr std::size_t shared_bytes = Tuning.warps * sizeof(warp_state);
+
+  [[nodiscard]] static int tile_queries(const Layer& /*layer*/) noexcept { return queries; }
+
+  __device__ decode_attention(const Layer& layer, const attention_job& job, const piece& part) noexcept
+      : layer_(layer), job_(job), piece_(part), own_(state_of(warp_index())), softmax_(job, part, 0) {}
+
+  __device__ void run() {
+    position_range steps = piece_.template steps<Tuning.step_keys>();
+    steps.begin += warp_index();
+    const int turns = ceil_div(greater(steps.end - steps.begin, 0), Tuning.warps);
+    const int head = piece_.tile.kv_head;
+    const bool reports_mass = piece_.reports_mass;
+
+    bool has_sink_queries = false;
+    read_queries(key_part::recent);
+#pragma unroll 1
+    for (int ahead = 0, free = 0; ahead < turns + stages - 1; ++ahead) {
+      if (ahead % list_type::batch == 0) own_.list.look_up(layer_, job_, piece_, steps, Tuning.warps, ahead);
+      __syncwarp();
+      if (ahead < turns) fetch(own_.ring[free], own_.list.of(ahead), head);
+      commit_copies();
+      free = free + 1 == stages ? 0 : free + 1;
+
+      const int turn = ahead - (stages - 1);
+      if (turn < 0) continue;
+      const strip* step = own_.list.of(turn);
+      if (is_sinks(step->part) != has_sink_queries) read_queries(step->part);
+      has_sink_queries = is_sinks(step->part);
+      attend(own_.ring[free], step, head, steps.begin + turn * Tuning.warps, reports_mass);
+    }
+    write_results();
+  }
+
+ private:
+  [[nodiscard]] __device__ static warp_state& state_of(int warp) noexcept {
+    return static_cast<warp_state*>(shared_memory())[warp];
+  }
+
+  /// Packed codes come out of `load_matrices` in an order of their own, so the queries are put in that order too.
+  /// This is the first of the lane's two channels in one half of a slice, or −1 past the end of the head.
+  [[nodiscard]] __device__ int key_channel(int slice, int upper) const noexcept {
+    const int units = layer_.first.width / key_operand::fields;
+    const int unit = key_operand::packing == 1 ? 16 * slice + 8 * upper + fragment_column()
+                                               : slice / key_operand::fields * 16 + 2 * fragment_column() + 2 * upper;
+    return unit < units ? slice % key_operand::fields * units + unit : -1;
+  }
+
+  /// The channel of one of the lane's weighted values, or −1.
+  [[nodiscard]] __device__ int value_channel(int column) const noexcept {
+    const int units = layer_.second.width / value_operand::fields;
+    const int slice = column / 2;
+    const int unit = value_operand::packing == 1 ? values_type::column_of(column)
+                                                 : slice / value_operand::fields * 16 + 2 * fragment_row() + column % 2;
+    return unit < units ? slice % value_operand::fields * units + unit : -1;
+  }
+
+  [[nodiscard]] __device__ static std::uint32_t pair_at(const half* row, int channel) noexcept {
+    return channel < 0 ? 0 : *reinterpret_cast<const std::uint32_t*>(row + channel);
+  }
+
+  /// Queries past the tile's last repeat it, and are never written out.
+  __device__ void read_queries(key_part part) noexcept {
+    const auto& tensor = job_.queries_for(part);
+    const query_place place = job_.place_of(piece_.tile, lesser(fragment_row(), piece_.tile.queries - 1));
+    const half* row = static_cast<const half*>(tensor.data) + place.token * tensor.strides.token + place.head * tensor.strides.head;
+#pragma unroll
+    for (int i = 0; i < 2 * slices; ++i) queries_[i / 2][i % 2] = pair_at(row, key_channel(i / 2, i % 2));
+    if (tensor.type == element_type_of<typename key_operand::type>) return;
+#pragma unroll
+    for (int i = 0; i < 2 * slices; ++i)
+      queries_[i / 2][i % 2] = as_operands<typename key_operand::type>(queries_[i / 2][i % 2], tensor.type);
+  }
+
+  /// Staged keys have one set of ranges for each block.
+  [[nodiscard]] __device__ bool starts_block(int index) const noexcept {
+    return index == 0 || (index * strip_keys & (layer_.block_size - 1)) == 0;
+  }
+
+  __device__ void fetch(stage& target, const strip* step, int head) const noexcept {
+#pragma unroll
+    for (int index = 0; index < strips; ++index) {
+      const strip keys = step[index];
+      const token_place place = keys.place(layer_.block_size);
+      target.keys.template fill_codes<warp_threads>(index, layer_.first, place, head, keys.present);
+      if (!staged_format<key_format> || starts_block(index))
+        target.keys.template fill_scales<warp_threads>(index, layer_.first, place, head);
+      target.values.template fill_codes<warp_threads>(index, layer_.second, place, head, keys.present);
+      target.values.template fill_scales<warp_threads>(index, layer_.second, place, head);
+    }
+  }
+
+  __device__ void attend(stage& codes, const strip* step, int head, int number, bool reports_mass) noexcept {
+    logits_type logits;
+    const bool reads_staging = staged_format<key_format> && is_staged(step->part);
+    if (reads_staging) score_staged(logits, step, head);
+    await_copies<stages - 1>();
+    __syncwarp();
+    if (!reads_staging) score(logits, codes);
+    if constexpr (scaled_format<key_format>) {
+      for_each(logits, [&](float& logit, int /*query*/, int column) { logit *= scale_at(codes.keys, column); });
+    }
+
+    float scales[logits_type::lane_columns]{};
+    if constexpr (scaled_format<value_format>) {
+#pragma unroll
+      for (int column = 0; column < logits_type::lane_columns; ++column)
+        scales[column] = step[column / 2].has(logits_type::column_of(column % 2)) ? scale_at(codes.values, column) : 0;
+    }
+    softmax_.weigh(logits, step, number, reports_mass, [&](int column) { return scales[column]; });
+#pragma unroll
+    for (int index = 0; index < strips; ++index) accumulate(logits.fragments[index], codes, index);
+  }
+
+  template <class Plane>
+  [[nodiscard]] __device__ static float scale_at(const Plane& plane, int column) noexcept {
+    return static_cast<float>(plane.scales[column / 2][logits_type::column_of(column % 2)]);
+  }
+
+  __device__ void score(logits_type& logits, stage& codes) const noexcept {
+    constexpr int packing = key_operand::packing;
+#pragma unroll
+    for (int chunks = 0; chunks < slices / packing; ++chunks) {
+      [[maybe_unused]] range_pair ranges[packing][2];
+#pragma unroll
+      for (int index = 0; index < strips; ++index) {
+        std::uint32_t words[4];
+        codes.keys.codes.template load<matrix_order::down_first>(words, index * strip_keys, chunks);
+        if constexpr (staged_format<key_format>) {
+          if (starts_block(index)) {
+#pragma unroll
+            for (int i = 0; i < packing; ++i)
+              codes.keys.read_ranges(ranges[i], index, greater(key_channel(chunks * packing + i, 0), 0));
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < packing; ++i) {
+          std::uint32_t keys[4];
+#pragma unroll
+          for (unsigned k = 0; k < 4; ++k) {
+            if constexpr (packing == 1) {
+              keys[k] = words[k];
+            } else {
+              keys[k] = key_operand::pair(words[i / key_operand::fields * 2 + k % 2], k / 2 * 2, k / 2 * 2 + 1,
+                                          i % key_operand::fields);
+            }
+            if constexpr (staged_format<key_format>) keys[k] = ranges[i][k / 2].decode(keys[k]);
+          }
+          const auto& query = queries_[chunks * packing + i];
+          multiply_add<typename key_operand::type>(logits.fragments[index], keys, query[0], query[1]);
+        }
+      }
+    }
+  }
+
+  /// The few keys that are still in f16 go straight from global memory to registers.
+  __device__ void score_staged(logits_type& logits, const strip* step, int head) const noexcept {
+    const key_staging& staging = layer_.staging;
+#pragma unroll
+    for (int index = 0; index < strips; ++index) {
+      const half* row = staging.keys.row(step[index].staged, head,
+                                         (step[index].position & (staging.part_tokens - 1)) + fragment_row());
+#pragma unroll
+      for (int slice = 0; slice < slices; ++slice) {
+        const int channel = greater(key_channel(slice, 0), 0);
+        const auto upper = bit_cast<uint2>(load_vector<4>(row + channel));
+        const auto lower = bit_cast<uint2>(load_vector<4>(row + 8 * staging.keys.strides.token + channel));
+        multiply_add<half>(logits.fragments[index], {upper.x, lower.x, upper.y, lower.y}, queries_[slice][0],
+                           queries_[slice][1]);
+      }
+    }
+  }
+
+  __device__ void accumulate(const float (&weights)[4], stage& codes, int index) noexcept {
+    using operand = typename value_operand::type;
+    constexpr int packing = value_operand::packing;
+    const std::uint32_t early = transpose(pack<operand>(weights[0], weights[1]));
+    const std::uint32_t late = transpose(pack<operand>(weights[2], weights[3]));
+#pragma unroll
+    for (int chunks = 0; chunks < slices / packing; ++chunks) {
+      std::uint32_t words[4];
+      codes.values.codes.template load<matrix_order::across_first, true>(words, index * strip_keys, chunks);
+#pragma unroll
+      for (int i = 0; i < packing; ++i) {
+        std::uint32_t values[4];
+#pragma unroll
+        for (unsigned k = 0; k < 4; ++k) {
+          if constexpr (packing == 1) {
+            values[k] = words[k];
+          } else {
+            values[k] = value_operand::pair(words[k / 2 * 2 + i / value_operand::fields], k % 2, k % 2 + 2,
+                                            i % value_operand::fields);
+          }
+        }
+        multiply_add<operand>(softmax_.values().fragments[chunks * packing + i], values, early, late);
+      }
+    }
+  }
+
+  __device__ void write_results() {
+    __syncwarp();
+    const partial_softmaxes own{own_.results, query_floats};
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const vector<float, 2> head{{softmax_.maximum(query), softmax_.sum(query)}};
+      if (values_type::is_first()) store_vector(own.maximum_and_sum(values_type::query_of(query)), head);
+    }
+    for_each(softmax_.values(), [&](float value, int query, int column) {
+      if (const int channel = value_channel(column); channel >= 0)
+        own.values(values_type::query_of(query))[channel] = value * softmax_.unit();
+    });
+    __syncthreads();
+    merger<threads, 1, 16>(job_, piece_).hand_in(Tuning.warps, [](int warp) {
+      return partial_softmaxes{state_of(warp).results, query_floats};
+    });
+  }
+
+  const Layer& layer_;
+  const attention_job& job_;
+  const piece& piece_;
+  warp_state& own_;
+  std::uint32_t queries_[slices][2];
+  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>> softmax_;
+};
+
+}  // namespace kvcache::detail::cuda
