@@ -36,3 +36,13 @@ if(KVCACHE_BUILD_CUDA)
     target_compile_definitions(bench_gpu PRIVATE KVCACHE_WITH_FLASHINFER)
   endif()
 endif()
+
+if(TARGET emulator)
+  kvcache_emulate(bench_emulated bench_gpu)
+  add_test(NAME "emulated/the GPU benchmark" COMMAND bench_emulated --smoke)
+  set_tests_properties("emulated/the GPU benchmark" PROPERTIES LABELS emulated)
+
+  add_executable(bench_instructions gpu/instructions.cu)
+  target_link_libraries(bench_instructions PRIVATE kvcache::cuda emulator)
+  set_target_properties(bench_instructions PROPERTIES CUDA_ARCHITECTURES 80-virtual CUDA_RUNTIME_LIBRARY None)
+endif()

@@ -1,7 +1,7 @@
 # Settings for the project's own CUDA programs.
 
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
   set(KVCACHE_EXAMPLE_ARCHITECTURES 80) # half the build time; later GPUs compile its PTX
   # The tests make machine code for both from one PTX, which is the slow half of the work.
   set(KVCACHE_TEST_ARCHITECTURES OFF)
@@ -15,6 +15,11 @@ if(NOT CMAKE_CUDA_HOST_COMPILER)
 endif()
 enable_language(CUDA)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+# The emulator reads each program's PTX for compute_80.
+if(KVCACHE_BUILD_TESTS)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--no-compress>)
+endif()
 
 list(JOIN KVCACHE_WARNINGS "," host_warnings)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings}>")

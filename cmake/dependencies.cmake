@@ -41,7 +41,6 @@ list(APPEND missing_packages ${kvcache_missing})
 # These builds are old enough to link against the libstdc++ of g++ 12.
 if(KVCACHE_BUILD_TESTS)
   kvcache_find(Catch2 3 catch2=3.5.4)
-  kvcache_find_plain(boost_context boost/context/fiber.hpp boost_context libboost=1.82.0 libboost-headers=1.82.0 libboost-devel=1.82.0)
 endif()
 if(KVCACHE_BUILD_BENCHMARKS)
   kvcache_find(benchmark 1.7 benchmark=1.8.4)

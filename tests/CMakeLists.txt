@@ -84,8 +84,8 @@ kvcache_add_script(decode "the real model" decode/test_real_model.py)
 set_tests_properties("decode/the real model" PROPERTIES RUN_SERIAL ON)
 
 add_subdirectory(tier)
-add_subdirectory(emulator)
 add_subdirectory(cuda)
+add_subdirectory(emulator)
 
 add_test(NAME "examples/quickstart" COMMAND kvcache-quickstart)
 set_tests_properties("examples/quickstart" PROPERTIES LABELS examples PASS_REGULAR_EXPRESSION "a: 0 .*a: 99 .*b: 0 ")

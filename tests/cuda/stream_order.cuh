@@ -3,6 +3,7 @@
 #include <kvcache/conformance/backend.hpp>
 
 #include "cuda/engine.cuh"
+#include "emulator/emulator.hpp"
 
 namespace test::stream_order_cases {
 
@@ -127,8 +128,12 @@ TEST_CASE_METHOD(budgeted, "a captured step reports attention to a budget, which
   CHECK(cache.table().entry(id.index, find_entry(cache.table(), id.index, 8, 4)).first_position == 8);
 }
 
-#ifdef KVCACHE_EMULATED
+inline void skip_on_a_gpu() {
+  if (!emulator::is_present()) SKIP("this needs the emulator");
+}
+
 TEST_CASE_METHOD(budgeted, "a steady step under a budget neither allocates nor waits") {
+  skip_on_a_gpu();
   const auto run_step = [&](const kvcache::batch_view& batch) { run_layer(batch); };
   decode_to(24, run_step);
   context.synchronize();
@@ -138,6 +143,7 @@ TEST_CASE_METHOD(budgeted, "a steady step under a budget neither allocates nor w
 }
 
 TEST_CASE_METHOD(engine, "a step neither allocates nor waits") {
+  skip_on_a_gpu();
   const emulator::counts before = emulator::counted();
   const auto id = cache.admit(run_of(21)).value().id;
   for (int step = 0; step < 4; ++step) {
@@ -149,17 +155,17 @@ TEST_CASE_METHOD(engine, "a step neither allocates nor waits") {
 }
 
 TEST_CASE("code compiled for a GPU before sm_80 takes the general kernel") {
+  skip_on_a_gpu();
   const auto output_for = [](int version) {
     engine run;
     REQUIRE(run.cache.admit(run_of(20)));
-    const int usual = std::exchange(emulator::ptx_version, version);
+    const int usual = std::exchange(emulator::settings().ptx_version, version);
     run.run_layers(run.prepare(run.cache));
-    emulator::ptx_version = usual;
+    emulator::settings().ptx_version = usual;
     return run.download(run.outputs);
   };
   const double difference = error_of(output_for(80), converted<double>(output_for(75)));
   CHECK((1e-5 < difference && difference < 1e-3));
 }
-#endif
 
 }  // namespace test::stream_order_cases

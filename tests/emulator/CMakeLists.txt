@@ -1,40 +1,40 @@
-# Not instrumented: the memory that it touches for a kernel goes through memcpy, which is checked anyway.
-add_library(emulator STATIC instructions.cpp runtime.cpp threads.cpp)
-target_include_directories(emulator BEFORE PUBLIC include ..)
-target_link_libraries(emulator PUBLIC kvcache::kvcache PRIVATE boost_context)
-target_compile_options(emulator PRIVATE -O2 -fno-builtin-memcpy -fno-builtin-memset INTERFACE -Wno-unknown-pragmas)
-
-add_executable(planted_bugs planted_bugs.cpp)
-target_link_libraries(planted_bugs PRIVATE emulator sanitizers)
-
-function(kvcache_plant finding)
-  foreach(bug IN LISTS ARGN)
-    add_test(NAME "emulated/planted ${bug}" COMMAND planted_bugs ${bug})
-    set_tests_properties("emulated/planted ${bug}" PROPERTIES
-      LABELS emulated PASS_REGULAR_EXPRESSION "the sound program passes.*${finding}")
-  endforeach()
-endfunction()
-kvcache_plant("wrong result"
-  missing_barrier missing_commit missing_wait missing_warp_barrier reused_staging stale_shared_memory wrong_stream)
-kvcache_plant("divergent" divergent_barrier divergent_warp)
-kvcache_plant("misaligned" misaligned_copy)
-if(KVCACHE_SANITIZE)
-  kvcache_plant("(overflow|out of bounds|use-after-poison)" dynamic_overrun global_overrun host_reads_device static_overrun)
+add_custom_target(emulated_tests)
+if(NOT KVCACHE_BUILD_CUDA)
+  add_test(NAME "emulated/not built" COMMAND ${CMAKE_COMMAND} -E echo "skipped: it needs nvcc, and KVCACHE_BUILD_CUDA")
+  set_tests_properties("emulated/not built" PROPERTIES LABELS emulated SKIP_REGULAR_EXPRESSION skipped)
+  return()
 endif()
 
-set(decode_on_cuda ${PROJECT_SOURCE_DIR}/examples/decode/on_cuda.cu)
-set_source_files_properties(../cuda/all_cases.cu ../cuda/transfers.cu ${decode_on_cuda} PROPERTIES LANGUAGE CXX)
+# Objects, because a weak reference would not pull them out of an archive.
+add_library(emulator OBJECT
+  instructions/accesses.cpp instructions/bits.cpp instructions/collectives.cpp instructions/conversions.cpp
+  instructions/floats.cpp instructions/instructions.cpp instructions/integers.cpp instructions/matrices.cpp
+  instructions/moves.cpp
+  machine/block_memory.cpp machine/global_memory.cpp machine/grid.cpp machine/warp.cpp
+  ptx/decode.cpp ptx/module.cpp ptx/reconvergence.cpp ptx/statement.cpp ptx/symbols.cpp
+  runtime/device_calls.cpp runtime/kernel_calls.cpp runtime/memory_calls.cpp runtime/stream.cpp runtime/stream_calls.cpp)
+target_include_directories(emulator PUBLIC ..)
+target_include_directories(emulator SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(emulator PUBLIC Threads::Threads)
+# Integers wrap, floats are rounded where the PTX says, and loops over lanes become vector code.
+target_compile_options(emulator PRIVATE
+  -O2 ${KVCACHE_NATIVE_FLAGS} -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
-add_executable(test_emulated ../cuda/all_cases.cu ../cuda/transfers.cu)
-target_include_directories(test_emulated PRIVATE include ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(test_emulated PRIVATE emulator kvcache::tiers kernel_cases reference sanitizers)
+# Links the objects of a CUDA program a second time, with the emulator in place of the CUDA runtime.
+function(kvcache_emulate name program)
+  get_target_property(libraries ${program} LINK_LIBRARIES)
+  add_executable(${name} $<TARGET_OBJECTS:${program}>)
+  target_link_libraries(${name} PRIVATE ${libraries} emulator)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+  add_dependencies(emulated_tests ${name})
+endfunction()
+
+kvcache_emulate(test_emulated test_gpu)
 kvcache_add_cases(test_emulated emulated)
 
-add_executable(decode_emulated ${decode_on_cuda})
-target_include_directories(decode_emulated PRIVATE include)
-target_compile_options(decode_emulated PRIVATE -O0)
-target_link_libraries(decode_emulated PRIVATE emulator decode)
+kvcache_emulate(decode_emulated kvcache-decode)
 kvcache_add_script(emulated "kvcache-decode" decode/test_cuda.py $<TARGET_FILE:decode_emulated>)
 
-add_custom_target(emulated_tests)
-add_dependencies(emulated_tests planted_bugs test_emulated decode_emulated)
+kvcache_emulate(own_kernel_emulated kvcache-own-kernel)
+add_test(NAME "emulated/own kernel example" COMMAND own_kernel_emulated)
+set_tests_properties("emulated/own kernel example" PROPERTIES LABELS emulated)
