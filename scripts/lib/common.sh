@@ -50,6 +50,9 @@ find_build_tools() {
   if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
 }
 
+# Has the CUDA programs built wherever there is nvcc, even without a GPU.
+want_nvcc() { if has nvcc; then export KVCACHE_CUDA=${KVCACHE_CUDA:-ON}; fi; }
+
 # Arguments go to CMake. CUDA programs are built where there is a GPU, or as KVCACHE_CUDA (ON or OFF) says.
 configure() {
   find_build_tools

@@ -7,9 +7,9 @@ endif()
 
 # Objects, because a weak reference would not pull them out of an archive.
 add_library(emulator OBJECT
-  instructions/accesses.cpp instructions/bits.cpp instructions/collectives.cpp instructions/conversions.cpp
-  instructions/floats.cpp instructions/instructions.cpp instructions/integers.cpp instructions/matrices.cpp
-  instructions/moves.cpp
+  instructions/accesses.cpp instructions/bits.cpp instructions/collectives.cpp instructions/comparisons.cpp
+  instructions/conversions.cpp instructions/floats.cpp instructions/instructions.cpp instructions/integers.cpp
+  instructions/matrices.cpp instructions/moves.cpp
   machine/block_memory.cpp machine/global_memory.cpp machine/grid.cpp machine/warp.cpp
   ptx/decode.cpp ptx/module.cpp ptx/reconvergence.cpp ptx/statement.cpp ptx/symbols.cpp
   runtime/device_calls.cpp runtime/kernel_calls.cpp runtime/memory_calls.cpp runtime/stream.cpp runtime/stream_calls.cpp)
@@ -38,3 +38,5 @@ kvcache_add_script(emulated "kvcache-decode" decode/test_cuda.py $<TARGET_FILE:d
 kvcache_emulate(own_kernel_emulated kvcache-own-kernel)
 add_test(NAME "emulated/own kernel example" COMMAND own_kernel_emulated)
 set_tests_properties("emulated/own kernel example" PROPERTIES LABELS emulated)
+
+add_subdirectory(checks)

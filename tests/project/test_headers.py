@@ -24,25 +24,35 @@ def compile_text(source, *flags):
 def reached_from(header):
     """The library's headers that `header` includes on every platform, itself among them."""
     text = re.sub(r"^#if.*?^#endif", "", (ROOT / "include" / header).read_text(encoding="utf-8"), flags=re.M | re.S)
-    return frozenset([header]).union(*map(reached_from, re.findall(r'#include "(.*\.(?:hpp|cuh))"', text)))
+    return frozenset([header]).union(*map(reached_from, re.findall(r'#include "(.*\.hpp)"', text)))
 
 
 class Alone(unittest.TestCase):
     def test_every_header_compiles_alone(self):
         """Each starts from the precompiled form of the largest header that it includes anyway. This takes clang."""
         include = ROOT / "include"
-        headers = [str(path.relative_to(include)) for kind in ("*.hpp", "*.cuh") for path in include.rglob(kind)]
+        headers = [str(path.relative_to(include)) for path in include.rglob("*.hpp")]
         headers.sort(key=lambda header: (len(reached_from(header)), header))
-        emulator = [f"-I{ROOT / 'tests/emulator/include'}", f"-I{ROOT / 'tests'}", "-Wno-unknown-pragmas"]
         with tempfile.TemporaryDirectory() as folder:
             for number, header in enumerate(headers):
                 source = Path(folder, f"{number}.hpp")
                 source.write_text(f"#include <{header}>\n", encoding="utf-8")
-                command = [COMPILER, *emulator, *FLAGS, "-x", "c++-header", source, "-o", f"{source}.pch"]
+                command = [COMPILER, *FLAGS, "-x", "c++-header", source, "-o", f"{source}.pch"]
                 if included := reached_from(header) - {header}:
                     start = ["-include-pch", f"{folder}/{max(map(headers.index, included))}.hpp.pch"]
                     if subprocess.run(command + start, capture_output=True, check=False).returncode == 0:
                         continue  # clang 14 can lose a macro along the chain, so a failure is tried afresh
+                result = subprocess.run(command, capture_output=True, text=True, check=False)
+                self.assertEqual(result.returncode, 0, result.stderr)
+
+    @unittest.skipUnless(shutil.which("nvcc"), "nvcc is not installed")
+    def test_every_cuda_header_compiles_alone(self):
+        flags = ["-std=c++20", f"-I{ROOT / 'include'}", "-isystem", ROOT / "build/deps/include", "-arch=compute_80"]
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "alone.cu")
+            for header in (ROOT / "include").rglob("*.cuh"):
+                source.write_text(f'#include "{header}"\n', encoding="utf-8")
+                command = ["nvcc", *flags, "--Werror=all-warnings", "--ptx", source, "-o", f"{source}.ptx"]
                 result = subprocess.run(command, capture_output=True, text=True, check=False)
                 self.assertEqual(result.returncode, 0, result.stderr)
 

@@ -102,8 +102,8 @@ action decode_atomic(statement& from) {
   const register_id first = from.take_register();
   const update<T> change = take_update<T>(from);
   take_ordering(from);
+  if (from.take("L2::cache_hint")) from.take_register();  // which `cas` cannot have
   const register_id second = from.operands_left() != 0 ? from.take_register() : first;
-  from.take("L2::cache_hint");
   return [=](warp& on, lane_mask active) {
     per_lane<T> old{};
     for_each_lane(active, [&](std::size_t lane) {

@@ -78,10 +78,14 @@ s64 whole_to_integer(double whole, data_type to, unsigned from_bits) {
 
 template <class Format>
 action narrow_floats(statement& from, data_type to) {
-  from.require("rn");
-  if (!to.is_pair()) return lanewise<float>(from, [](float a) { return Format::narrow(a); });
-  return lanewise<float, float>(
-      from, [](float high, float low) { return Format::narrow(high) << 16U | Format::narrow(low); });
+  const u32 step_back = from.take("rz") ? 1 : 0;
+  if (step_back == 0) from.require("rn");
+  const auto narrow = [=](float a) {
+    const u32 nearest = Format::narrow(a);
+    return nearest - (std::fabs(Format::widen(nearest)) > std::fabs(a) ? step_back : 0);
+  };
+  if (!to.is_pair()) return lanewise<float>(from, narrow);
+  return lanewise<float, float>(from, [=](float high, float low) { return narrow(high) << 16U | narrow(low); });
 }
 
 /// `widen` turns the source register, read as `From`, into a float or a double.

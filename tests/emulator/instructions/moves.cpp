@@ -1,7 +1,6 @@
-// Instructions that pass values on unchanged, compare them, or choose between them.
+// Instructions that pass values on unchanged, or choose between them.
 
 #include "emulator/instructions/lanewise.hpp"
-#include "emulator/instructions/numbers.hpp"
 
 namespace emulator {
 namespace {
@@ -53,44 +52,6 @@ action decode_address(statement& from) {
   return lanewise<u64>(from, [step = from.take("to") ? -base : base](u64 address) { return address + step; });
 }
 
-/// A relation is the set of these outcomes for which it holds.
-enum outcome : u8 { less = 1, equal = 2, greater = 4, unordered = 8 };
-
-u32 take_relation(statement& from) {
-  static constexpr std::pair<std::string_view, u32> relations[] = {{"eq", equal},
-                                                                   {"ne", less | greater},
-                                                                   {"lt", less},
-                                                                   {"le", less | equal},
-                                                                   {"gt", greater},
-                                                                   {"ge", greater | equal},
-                                                                   {"lo", less},
-                                                                   {"ls", less | equal},
-                                                                   {"hi", greater},
-                                                                   {"hs", greater | equal},
-                                                                   {"equ", unordered | equal},
-                                                                   {"neu", unordered | less | greater},
-                                                                   {"ltu", unordered | less},
-                                                                   {"leu", unordered | less | equal},
-                                                                   {"gtu", unordered | greater},
-                                                                   {"geu", unordered | greater | equal},
-                                                                   {"num", less | equal | greater},
-                                                                   {"nan", unordered}};
-  for (const auto& [name, outcomes] : relations) {
-    if (from.take(name)) return outcomes;
-  }
-  fail("unknown relation of setp");
-}
-
-template <class T, class Read>
-action compare(statement& from, Read read) {
-  return lanewise<T, T>(from, [=, relation = take_relation(from)](T first, T second) {
-    const auto a = read(first);
-    const auto b = read(second);
-    const u32 found = (a < b ? u32{less} : 0U) | (a == b ? u32{equal} : 0U) | (a > b ? u32{greater} : 0U);
-    return (relation & (found != 0 ? found : u32{unordered})) != 0 ? 1U : 0U;
-  });
-}
-
 }  // namespace
 
 action decode_move(statement& from) {
@@ -98,17 +59,6 @@ action decode_move(statement& from) {
   if (from.opcode() == "cvta") return decode_address(from);
   if (from.opcode() != "selp") return {};
   return from.take_type().bits == 64 ? decode_select<u64>(from) : decode_select<u32>(from);
-}
-
-action decode_comparison(statement& from) {
-  if (from.opcode() != "setp") return {};
-  const data_type type = from.take_type();
-  if (type.is_integer()) return with_integer(type, [&]<class T>(T) { return compare<T>(from, std::identity()); });
-  if (type.kind == family::f16) return compare<u32>(from, [](u32 a) { return f16::widen(a); });
-  if (type.kind != family::real) fail("unknown type for setp");
-  if (type.bits == 64) return compare<double>(from, std::identity());
-  return compare<float>(from,
-                        [rules = float_rules<float>(from.take("ftz"), false)](float a) { return rules.operand(a); });
 }
 
 }  // namespace emulator

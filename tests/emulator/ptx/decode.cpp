@@ -77,6 +77,8 @@ class decoder {
         take_scope(text);
       } else if (text.peek() == ".pragma") {
         text.skip_past(';');
+      } else if (text.peek() == ".loc") {
+        text.skip_past('\n');
       } else if (text.peek().starts_with(".reg")) {
         take_registers(text);
       } else if (text.peek().starts_with('.')) {
