@@ -1,5 +1,5 @@
-// Counts the PTX instructions of a decode step, in the emulator. These are counts, and say nothing certain of speed.
-// It prints a line of JSON for each format:
+// Counts the PTX instructions with which one long sequence decodes a token, on the emulator's three multiprocessors.
+// These are counts, and say nothing certain of speed. It prints a line of JSON for each format:
 //
 //   per_kib             warp instructions of `attend` for each KiB of the layer's blocks, scales included. Every
 //                       instruction that a warp reaches counts, even if its predicate is false, except for moves.
@@ -56,7 +56,7 @@ void count(const char* format, std::span<const kvcache::half> inputs, std::span<
   const std::vector<kvcache::token_id> prompt(context - 1);
   const kvcache::sequence_id id = cache.admit(prompt).value().id;
   const kvcache::batch_view prefill = cache.prepare(gpu.stream());
-  for (const int layer : {0, 1}) kvcache::write(gpu, cache.view().layer(layer), prefill, inputs, inputs);
+  kvcache::write(gpu, cache.view().layer(1), prefill, inputs, inputs);  // what the first layer holds does not matter
   cache.commit(id, prompt);
   if (!cache.reserve(id, 1)) throw std::logic_error("the pool is too small");
 

@@ -6,7 +6,7 @@
 
 namespace test {
 
-__global__ void try_integers(findings& all) {
+static __global__ void try_integers(findings& all) {
   all.expect(PTX("mul.hi.s32 %0, %1, %2", ~0U, 2, 0), ~0U);
   all.expect(PTX("mad.hi.u32 %0, %1, %2, %3", ~0U, 2, 5), 6);
   all.expect(PTX("div.s32 %0, %1, %2", -7U, 2, 0), -3U);
@@ -20,7 +20,7 @@ __global__ void try_integers(findings& all) {
 }
 TEST_CASE("integer instructions keep their signs and limits") { check_kernel(try_integers); }
 
-__global__ void try_bits(findings& all) {
+static __global__ void try_bits(findings& all) {
   all.expect(PTX("prmt.b32 %0, %1, %2, %3", 0x3322'1180, 0x7766'5544, 0x98'8471), 0xFF44'7711);
   all.expect(PTX("lop3.b32 %0, %1, %2, %3, 0xEA", 0x1234, 0x0F0F, 0x6400), 0x6604);
   all.expect(PTX("shf.l.wrap.b32 %0, %1, %2, %3", 0xAB00'0000, 0x12, 40), 0x12AB);
@@ -44,7 +44,7 @@ constexpr std::uint32_t two = 0x4000'0000;
 constexpr std::uint32_t minus = 0x8000'0000;
 constexpr std::uint32_t not_a_number = 0x7FFF'FFFF;
 
-__global__ void try_floats(findings& all) {
+static __global__ void try_floats(findings& all) {
   all.expect(PTX("add.rp.f32 %0, %1, %2", one, 1, 0), one + 1);
   all.expect(PTX("add.rn.f32 %0, %1, %2", one, 1, 0), one);
   all.expect(PTX("fma.rz.f32 %0, %1, %2, %3", one, one, minus | 1), one - 1);
@@ -66,7 +66,7 @@ __global__ void try_floats(findings& all) {
 }
 TEST_CASE("float instructions round, flush and treat NaN as told") { check_kernel(try_floats); }
 
-__global__ void try_halves(findings& all) {
+static __global__ void try_halves(findings& all) {
   all.expect(PTX("add.f16x2 %0, %1, %2", 0x7BFF'0001, 0x7BFF'03FF, 0), 0x7C00'0400);
   all.expect(PTX("sub.f16x2 %0, %1, %2", 0x6405'3C00, 0x6400'4000, 0), 0x4500'BC00);
   all.expect(PTX("mul.f16x2 %0, %1, %2", 0x0003'4000, 0x3800'C200, 0), 0x0002'C600);
@@ -79,7 +79,7 @@ __global__ void try_halves(findings& all) {
 }
 TEST_CASE("pairs of halves are rounded once") { check_kernel(try_halves); }
 
-__global__ void try_conversions(findings& all) {
+static __global__ void try_conversions(findings& all) {
   all.expect(PTX("cvt.rn.f16x2.f32 %0, %1, %2", 0x477F'F000, 0x33C0'0000, 0), 0x7C00'0002);
   all.expect(PTX("cvt.rz.f16x2.f32 %0, %1, %2", 0x477F'F000, 0x33C0'0000, 0), 0x7BFF'0001);
   all.expect(PTX("cvt.rn.bf16x2.f32 %0, %1, %2", 0x3F80'8000, 0x3F81'8000, 0), 0x3F80'3F82);

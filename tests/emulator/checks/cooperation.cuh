@@ -6,7 +6,7 @@
 
 namespace test {
 
-__global__ void try_warps(findings& all) {
+static __global__ void try_warps(findings& all) {
   const unsigned lane = threadIdx.x;
   all.expect(__shfl_up_sync(~0U, lane, 3, 8), lane % 8 < 3 ? lane : lane - 3);
   all.expect(__shfl_down_sync(~0U, lane, 3, 8), lane % 8 > 4 ? lane : lane + 3);
@@ -20,7 +20,7 @@ __global__ void try_warps(findings& all) {
 }
 TEST_CASE("lanes exchange values within their segments and masks") { check_kernel(try_warps); }
 
-__global__ void try_divergence(findings& all) {
+static __global__ void try_divergence(findings& all) {
   __shared__ unsigned passed[32];
   const unsigned lane = threadIdx.x;
   unsigned turns = 0;
@@ -38,7 +38,7 @@ __global__ void try_divergence(findings& all) {
 }
 TEST_CASE("lanes that diverge meet again") { check_kernel(try_divergence); }
 
-__global__ void try_barriers(findings& all) {
+static __global__ void try_barriers(findings& all) {
   __shared__ unsigned passed;
   const unsigned me = threadIdx.x;
   all.expect(static_cast<unsigned>(__syncthreads_count(me % 3 == 0 ? 1 : 0)), 32);
@@ -54,9 +54,9 @@ __global__ void try_barriers(findings& all) {
 }
 TEST_CASE("a barrier counts votes, and a named one holds only its own warps") { check_kernel(try_barriers, 96); }
 
-__device__ unsigned counters[3] = {5, 0, 9};
+static __device__ unsigned counters[3] = {5, 0, 9};
 
-__global__ void try_atomics(findings& all) {
+static __global__ void try_atomics(findings& all) {
   unsigned old = 0;
   asm volatile("red.relaxed.gpu.add.u32 [%0], 2;" ::"l"(counters) : "memory");
   asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], 9;" : "=r"(old) : "l"(counters + 1) : "memory");
@@ -72,7 +72,7 @@ TEST_CASE("atomics take effect one lane at a time") { check_kernel(try_atomics);
 
 __device__ const uint4 source{1, 2, 0x0403'0201, 4};
 
-__global__ void try_copies(findings& all) {
+static __global__ void try_copies(findings& all) {
   __shared__ uint4 staged[2];
   const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(staged));
   asm volatile(

@@ -6,7 +6,7 @@
 
 namespace test {
 
-__global__ void try_matrix_moves(findings& all) {
+static __global__ void try_matrix_moves(findings& all) {
   __shared__ alignas(16) std::uint16_t rows[32][8];
   const unsigned lane = threadIdx.x;
   const unsigned g = lane / 4;
@@ -63,7 +63,7 @@ struct fragments {
   }
 };
 
-__global__ void try_products(findings& all) {
+static __global__ void try_products(findings& all) {
   const fragments<2> halves(
       [](int value) { return PTX("cvt.rn.f16.s32 h, %1; cvt.u32.u16 %0, h", static_cast<unsigned>(value), 0, 0); });
   float deep[4] = {0, 1, 2, 3};

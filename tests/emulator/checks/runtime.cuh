@@ -32,7 +32,7 @@ struct runtime {
 
   /// How a capture in global mode ends, if meanwhile another thread, in `mode`, makes a call.
   template <class Call>
-  cudaError_t capture_beside(cudaStreamCaptureMode mode, Call call) const {
+  [[nodiscard]] cudaError_t capture_beside(cudaStreamCaptureMode mode, Call call) const {
     REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
     std::thread([&] {
       cudaThreadExchangeStreamCaptureMode(&mode);
@@ -45,7 +45,7 @@ struct runtime {
   }
 };
 
-__global__ void add_one(unsigned* word) { atomicAdd(word, 1); }
+static __global__ void add_one(unsigned* word) { atomicAdd(word, 1); }
 
 TEST_CASE_METHOD(runtime, "another thread's query or allocation ruins a capture, unless that thread is relaxed") {
   cudaEventRecord(event, stream);
@@ -119,7 +119,7 @@ TEST_CASE_METHOD(runtime, "a kernel must ask for more than 48 KiB of shared memo
 }
 
 /// A warp runs 4 moves and 9 other instructions: the two sides of the branch in turn, and what follows them once.
-__global__ void branch_and_meet(const unsigned* word) {
+static __global__ void branch_and_meet(const unsigned* word) {
   asm volatile(
       "{ .reg .b32 lane; .reg .pred is_low;"
       "  mov.u32 lane, %%laneid; setp.lt.u32 is_low, lane, 8; @is_low bra low;"

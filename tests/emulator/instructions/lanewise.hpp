@@ -4,6 +4,7 @@
 
 #include <cfenv>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "emulator/instructions/instructions.hpp"
@@ -44,14 +45,18 @@ action lanewise(statement& from, Function function) {
 /// Calls `decode` with a zero of the C++ integer type that has the size and sign of `type`.
 template <unsigned LeastBits = 16, class Decode>
 action with_integer(data_type type, Decode decode) {
+  const auto of_size = [&]<class T>(T) {
+    if (type.is_signed()) return decode(std::make_signed_t<T>());
+    return decode(T());
+  };
   if constexpr (LeastBits == 8) {
-    if (type.bits == 8) return type.is_signed() ? decode(s8()) : decode(u8());
+    if (type.bits == 8) return of_size(u8());
   }
   if constexpr (LeastBits <= 16) {
-    if (type.bits == 16) return type.is_signed() ? decode(s16()) : decode(u16());
+    if (type.bits == 16) return of_size(u16());
   }
-  if (type.bits == 32) return type.is_signed() ? decode(s32()) : decode(u32());
-  if (type.bits == 64) return type.is_signed() ? decode(s64()) : decode(u64());
+  if (type.bits == 32) return of_size(u32());
+  if (type.bits == 64) return of_size(u64());
   fail("unknown type for this opcode, of ", type.bits, " bits");
 }
 

@@ -49,7 +49,8 @@ std::size_t first_item_size(std::string_view text) {
     const char mark = text[at];
     if (mark == '/' && text.substr(at).starts_with("//")) at = std::min(text.find('\n', at), text.size());
     if (mark == '{') ++depth;
-    if ((mark == '}' && --depth == 0) || (mark == ';' && depth == 0)) return at + 1;
+    if (mark == '}') --depth;
+    if ((mark == '}' || mark == ';') && depth == 0) return at + 1;
   }
   return text.size();
 }

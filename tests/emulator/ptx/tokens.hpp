@@ -59,8 +59,8 @@ class tokens {
       digits.remove_prefix(2);
     }
     std::uint64_t value = 0;
-    const char* end = digits.data() + digits.size();
-    if (std::from_chars(digits.data(), end, value, base).ptr != end) fail("unknown form of number: ", word);
+    const std::from_chars_result read = std::from_chars(digits.data(), digits.data() + digits.size(), value, base);
+    if (read.ptr != digits.data() + digits.size()) fail("unknown form of number: ", word);
     return is_negative ? -value : value;
   }
 

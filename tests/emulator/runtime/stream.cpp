@@ -53,7 +53,8 @@ stream& stream::named(cudaStream_t handle) {
 void stream::enqueue(task more) {
   if (capturing) {
     require(!capturing->is_invalid, cudaErrorStreamCaptureInvalidated);
-    return capturing->tasks.push_back(std::move(more));
+    capturing->tasks.push_back(std::move(more));
+    return;
   }
   for (const auto& other : all()) {
     if (other->device != device || other->role_ == role_ || std::max(other->role_, role_) == role::independent)

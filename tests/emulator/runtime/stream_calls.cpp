@@ -159,7 +159,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status, unsigned long long* id,
                                      cudaGraph_t* graph, const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges,
-                                     size_t* count) {
+                                     size_t* count) {  // NOLINT(readability-non-const-parameter)
   return call([&] {
     if (graph != nullptr || nodes != nullptr || edges != nullptr || count != nullptr) fail("graphs have no nodes here");
     const capture* open = stream::named(handle).capturing.get();
