@@ -47,8 +47,7 @@ inline void check_kernel(void (*kernel)(findings&), unsigned threads = 32) {
 
 }  // namespace test
 
-/// The word that `text` leaves in %0, given three more in %1, %2 and %3. It may use a 16-bit register h and a predicate
-/// p.
+/// The word that `text` leaves in %0, given three more in %1 to %3. It may use h (16 bits) and p (a predicate).
 #define PTX(text, a, b, c)                                             \
   [](std::uint32_t first, std::uint32_t second, std::uint32_t third) { \
     std::uint32_t result;                                              \

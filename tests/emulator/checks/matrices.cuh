@@ -52,7 +52,7 @@ struct fragments {
     }
   }
 
-  /// Sum i began as i.
+  /// Each of the sums must have started from its own index.
   template <class Sum>
   __device__ void check(findings& all, const Sum (&sums)[4], unsigned depth, unsigned line = __builtin_LINE()) const {
     for (unsigned i = 0; i < 4; ++i) {

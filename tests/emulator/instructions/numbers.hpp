@@ -9,8 +9,8 @@
 
 namespace emulator {
 
-// Both 16-bit formats read the low half of a word, round to nearest even, and avoid branches so as to become vector
-// code.
+// Both 16-bit formats read the low half of a word, and round to nearest even. They have no branches, so that loops
+// over them become vector code.
 
 struct f16 {
   static float widen(std::uint32_t bits) {

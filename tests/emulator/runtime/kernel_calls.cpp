@@ -28,7 +28,7 @@ class entry {
     return *code_;
   }
 
-  /// On the current device.
+  /// The limit on its dynamic shared memory, which each device keeps for itself.
   std::size_t& most_dynamic_bytes() {
     return most_dynamic_bytes_.try_emplace(caller.device, shared_bytes_unasked - code().shared_bytes).first->second;
   }
@@ -65,7 +65,7 @@ std::vector<std::byte> pack_parameters(const kernel& code, void* const* argument
   return packed;
 }
 
-/// What `<<<...>>>` gave.
+/// The arguments of each `<<<...>>>`, on their way to the launch.
 thread_local std::vector<cudaLaunchConfig_t> configurations;
 
 }  // namespace
