@@ -1,8 +1,10 @@
 // One translation unit, so that each kernel is compiled once.
 
+#include "cuda/devices.cuh"
 #include "cuda/export_table.cuh"
 #include "cuda/kernel_calls.cuh"
 #include "cuda/stream_order.cuh"
+#include "cuda/tensor_cores.cuh"
 
 namespace test {
 
@@ -14,6 +16,10 @@ std::vector<variant> variants() {
 }
 
 std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way) {
+  using namespace kvcache;
+  if (spec.storage == unscaled_storage) return adapt<cuda_device, kv<unscaled<fp8_e4m3>>>(spec, way);
+  if (spec.storage == f16_latent_storage) return adapt<cuda_device, latent<f16>>(spec, way);
+  if (spec.storage == fp8_latent_storage) return adapt<cuda_device, latent<fp8_e4m3, bf16>>(spec, way);
   return make_cache_on<cuda_device>(spec, way);
 }
 

@@ -1,17 +1,22 @@
 #pragma once
 
-// The tests in this folder are built twice: by nvcc for a GPU, and as C++ for the emulator.
+// The tests in this folder are compiled once, and linked twice: for a GPU, and for the emulator.
 
 #include <kvcache/cuda.cuh>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "emulator/emulator.hpp"
 #include "support/device_adapter.hpp"
 
 namespace test {
 
 inline void must(cudaError_t code) { kvcache::detail::cuda::check(code, "a test's own CUDA call failed"); }
+
+inline void skip_on_a_gpu() {
+  if (!emulator::is_present()) SKIP("this needs the emulator");
+}
 
 /// Works on a stream that does not wait for the default one, as an engine's would.
 class cuda_device {
@@ -62,6 +67,27 @@ class cuda_device {
   }
 
   kvcache::cuda_context context{stream()};
+};
+
+/// What `work` puts on a stream, as a graph.
+class captured {
+ public:
+  captured(cudaStream_t stream, const auto& work) : stream_(stream) {
+    cudaGraph_t graph = nullptr;
+    must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    work();
+    must(cudaStreamEndCapture(stream, &graph));
+    cudaGraphExec_t made = nullptr;
+    must(cudaGraphInstantiate(&made, graph));
+    executable_.reset(made);
+    must(cudaGraphDestroy(graph));
+  }
+
+  void replay() const { must(cudaGraphLaunch(executable_.get(), stream_)); }
+
+ private:
+  cudaStream_t stream_;
+  std::unique_ptr<std::remove_pointer_t<cudaGraphExec_t>, kvcache::detail::cuda::releaser<cudaGraphExecDestroy>> executable_;
 };
 
 template <class Format, class Eviction = kvcache::lru>

@@ -52,12 +52,13 @@ struct exporting : cuda_device {
 };
 
 TEST_CASE_METHOD(exporting, "FlashInfer's table leads to the right pages") {
-  const kvcache::flashinfer_table table{room(4), room(7), room(3), room(4)};
+  const kvcache::flashinfer_table table{room(4), room(7), room(3), room(4), room(3)};
   kvcache::export_table(context, cache, 0, table);
   CHECK(download(table.indptr) == numbers{0, 4, 6, 7});
   CHECK(first_keys(download(table.indices), 2) == numbers{0, 4, 8, 12, 100, 104, 200});
   CHECK(download(table.last_page_len) == numbers{2, 4, 1});
   CHECK(download(table.qo_indptr) == numbers{0, 1, 9, 10});
+  CHECK(download(table.kv_len_arr) == numbers{14, 8, 1});
 
   kvcache::export_table(context, cache, 1, table);
   CHECK(download(table.indptr) == numbers{0, 2, 4, 5});
@@ -89,6 +90,80 @@ TEST_CASE_METHOD(exporting, "vLLM's table counts from the engine's first page, a
   CHECK(slots[0] == blocks[3] * 4 + 1);
   CHECK(slots[9] == std::int64_t{blocks[8]} * 4);
   CHECK((slots[10] == -1 && slots[11] == -1));
+}
+
+TEST_CASE_METHOD(exporting, "an exported table describes the latest plan, and its other rows are empty") {
+  const kvcache::flashinfer_table ragged{room(5), room(8), room(4), room(5), room(4)};
+  const kvcache::vllm_table dense{std::as_bytes(pages), room(16), 4, room(4), allocate<std::int64_t>(12), room(5)};
+  const auto export_both = [&] {
+    kvcache::export_table(context, cache, 0, ragged);
+    kvcache::export_table(context, cache, 0, dense);
+  };
+  const captured graph(stream(), export_both);
+  const bool replays = GENERATE(false, true);
+  const auto run = [&] { replays ? graph.replay() : export_both(); };
+  run();
+  CHECK(download(ragged.indptr) == numbers{0, 4, 6, 7, 7});
+
+  const std::vector ids = cache.plan().sequences;
+  cache.release(ids[0]);
+  cache.release(ids[2]);
+  cache.commit(ids[1], run_of(8, 50));
+  REQUIRE(cache.reserve(ids[1], 2));
+  step();
+  run();
+  CHECK(download(ragged.indptr) == numbers{0, 3, 3, 3, 3});
+  CHECK(first_keys(download(ragged.indices.first(3)), 2) == numbers{100, 104, 108});
+  CHECK(download(ragged.last_page_len) == numbers{2, 0, 0, 0});
+  CHECK(download(ragged.qo_indptr) == numbers{0, 2, 2, 2, 2});
+  CHECK(download(ragged.kv_len_arr) == numbers{10, 0, 0, 0});
+  CHECK(first_keys(download(dense.block_table.first(3)), 0) == numbers{100, 104, 108});
+  CHECK(download(dense.block_table.subspan(3)) == numbers(13, 0));
+  CHECK(download(dense.seq_lens) == numbers{10, 0, 0, 0});
+  CHECK(download(dense.query_start_loc) == numbers{0, 2, 2, 2, 2});
+  CHECK(download(dense.slot_mapping.subspan(2)) == std::vector<std::int64_t>(10, -1));
+}
+
+TEST_CASE_METHOD(exporting, "a replayed export that has no room for the plan leaves every row empty, and says so") {
+  const auto [rows, blocks] = GENERATE(table<std::size_t, std::size_t>({{2, 7}, {3, 6}}));
+  const kvcache::flashinfer_table small{room(rows + 1), room(blocks), room(rows)};
+  captured(stream(), [&] { kvcache::export_table(context, cache, 0, small); }).replay();
+  CHECK_THROWS_WITH(context.synchronize(), ContainsSubstring("had no room for the batch"));
+  CHECK(download(small.indptr) == numbers(rows + 1, 0));
+  CHECK(download(small.last_page_len) == numbers(rows, 0));
+}
+
+TEMPLATE_TEST_CASE("with joined rows, the pool is vLLM's tensor [block][head][token][both planes]", "",
+                   kvcache::kv<kvcache::f32>, kvcache::latent<kvcache::f32>) {
+  constexpr std::size_t heads = 2;
+  constexpr std::size_t first_width = 3;
+  constexpr std::size_t second_width = TestType::is_latent ? 1 : 3;
+  constexpr std::size_t row = first_width + second_width;
+  constexpr std::size_t page = heads * 4 * row;
+  cuda_device device;
+  const std::span<float> pages = device.upload(std::vector<float>(4 * page));
+  kvcache::cache<TestType, kvcache::lru, kvcache::cuda_backend> cache(
+      {.model = {.layers = 1, .query_heads = 2, .kv_heads = 2, .head_size = TestType::is_latent ? 4 : 3, .value_size = 3},
+       .memory = std::as_writable_bytes(pages.subspan(page)),
+       .block_size = 4,
+       .layout = kvcache::block_layout::joined_rows});
+  REQUIRE(cache.admit(run_of(7)));
+  const std::vector<float> first = noise(7 * heads * first_width, 1);
+  const std::vector<float> second = noise(7 * heads * second_width, 2);
+  kvcache::write(device.context, cache.view().layer(0), device.prepare(cache), device.upload(first), device.upload(second));
+  const kvcache::vllm_table table{std::as_bytes(pages), device.allocate<std::int32_t>(2), 2, device.allocate<std::int32_t>(1)};
+  kvcache::export_table(device.context, cache, 0, table);
+
+  const numbers blocks = device.download(table.block_table);
+  const std::vector<float> tensor = device.download(pages);
+  std::vector<float> found[2];
+  for (std::size_t i = 0; i < 7 * heads * row; ++i) {
+    const std::size_t token = i / row / heads;
+    const auto block = static_cast<std::size_t>(blocks.at(token / 4));
+    found[i % row < first_width ? 0 : 1].push_back(tensor.at(((block * heads + i / row % heads) * 4 + token % 4) * row + i % row));
+  }
+  CHECK(found[0] == first);
+  CHECK(found[1] == second);
 }
 
 TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing is written") {

@@ -108,6 +108,41 @@ TEMPLATE_TEST_CASE("CPU and CUDA write store the same bytes", "", kvcache::f32, 
   CHECK((device.download(config.memory) == on_host));
 }
 
+TEMPLATE_TEST_CASE("write stores the CPU's bytes however a batch is cut and ordered", "", kvcache::int8, kvcache::int4) {
+  constexpr std::size_t length = 200;
+  const auto width = static_cast<std::size_t>(GENERATE(40, 96, 128));
+  const bool is_reversed = GENERATE(false, true);
+  const std::vector<float> values = noise(length * 2 * width, 1);
+  std::vector<std::byte> on_host(1 << 19);
+  kvcache::cache_config config{
+      .model = {.layers = 1, .query_heads = 2, .kv_heads = 2, .head_size = static_cast<int>(width)},
+      .memory = on_host,
+      .layout = kvcache::block_layout::head_major};
+  cuda_device device;
+  kvcache::cache<kvcache::kv<TestType>> host_cache(config);
+  config.memory = device.upload(on_host);
+  const cuda_cache<TestType> device_cache(config);
+  REQUIRE(host_cache.admit(run_of(length)));
+  const kvcache::batch_view batch = host_cache.prepare();
+  kvcache::cpu_context cpu(1);
+  kvcache::write(cpu, host_cache.view().layer(0), batch, values, values);
+
+  for (const auto& [first, end] : {std::pair<std::size_t, std::size_t>{0, 21}, {21, 127}, {127, 128}, {128, length}}) {
+    std::vector<std::int64_t> slots;
+    std::vector<float> rows;
+    for (std::size_t i = first; i < end; ++i) {
+      const std::size_t token = is_reversed ? first + end - 1 - i : i;
+      for (int group = 0; group < batch.groups; ++group) slots.push_back(batch.slot(static_cast<std::int64_t>(token), group));
+      const auto row = std::span(values).subspan(token * 2 * width, 2 * width);
+      rows.insert(rows.end(), row.begin(), row.end());
+    }
+    const auto uploaded = device.upload(rows);
+    kvcache::write(device.context, device_cache.view().layer(0), {.slots = device.upload(slots), .groups = batch.groups},
+                   uploaded, uploaded);
+  }
+  CHECK((device.download(config.memory) == on_host));
+}
+
 TEMPLATE_TEST_CASE("a user's own kernel reads right values through the view", "", kvcache::f16, kvcache::int4,
                    formats::rotated<formats::q8_0>) {
   constexpr int length = 37;

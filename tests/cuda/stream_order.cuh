@@ -1,9 +1,9 @@
 #pragma once
 
+#include <future>
 #include <kvcache/conformance/backend.hpp>
 
 #include "cuda/engine.cuh"
-#include "emulator/emulator.hpp"
 
 namespace test::stream_order_cases {
 
@@ -21,17 +21,9 @@ TEST_CASE("a captured step replays rightly as sequences come and go") {
   engine direct;
   const std::vector<float> expected = direct.serve([&](const kvcache::batch_view& batch) { direct.run_layers(batch); });
 
-  engine captured;
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  must(cudaStreamBeginCapture(captured.stream(), cudaStreamCaptureModeGlobal));
-  captured.run_layers(captured.cache.padded_batch(6, most_tokens));
-  must(cudaStreamEndCapture(captured.stream(), &graph));
-  must(cudaGraphInstantiate(&replay, graph));
-  const std::vector<float> found =
-      captured.serve([&](const kvcache::batch_view& /*batch*/) { must(cudaGraphLaunch(replay, captured.stream())); });
-  must(cudaGraphExecDestroy(replay));
-  must(cudaGraphDestroy(graph));
+  engine run;
+  const captured step(run.stream(), [&] { run.run_layers(run.cache.padded_batch(6, most_tokens)); });
+  const std::vector<float> found = run.serve([&](const kvcache::batch_view& /*batch*/) { step.replay(); });
 
   CHECK(std::count(expected.begin(), expected.end(), 0.0F) < std::ssize(expected) / 10);
   CHECK(found == expected);
@@ -39,11 +31,7 @@ TEST_CASE("a captured step replays rightly as sequences come and go") {
 
 TEST_CASE_METHOD(engine, "prepare refuses to be captured, and keeps its reservations") {
   REQUIRE(cache.admit(run_of(5)));
-  cudaGraph_t graph = nullptr;
-  must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeGlobal));
-  CHECK_THROWS_WITH(prepare(cache), ContainsSubstring("prepare cannot be captured"));
-  must(cudaStreamEndCapture(stream(), &graph));
-  must(cudaGraphDestroy(graph));
+  const captured nothing(stream(), [&] { CHECK_THROWS_WITH(prepare(cache), ContainsSubstring("prepare cannot be captured")); });
   CHECK(prepare(cache).tokens() == 5);
   CHECK_THROWS_WITH(cache.padded_batch(9, 9), "a padded batch's rows (9) must be between 0 and 8");
 }
@@ -111,25 +99,34 @@ struct budgeted : cuda_device {
 };
 
 TEST_CASE_METHOD(budgeted, "a captured step reports attention to a budget, which uses it when it arrives") {
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeGlobal));
-  run_layer(cache.padded_batch(2, 2));
-  must(cudaStreamEndCapture(stream(), &graph));
-  must(cudaGraphInstantiate(&replay, graph));
+  const captured step(stream(), [&] { run_layer(cache.padded_batch(2, 2)); });
   const int steps_ahead = GENERATE(1, 7);
   decode_to(60, [&](const kvcache::batch_view& /*batch*/) {
-    must(cudaGraphLaunch(replay, stream()));
+    step.replay();
     if (static_cast<int>(cache.length(id)) % steps_ahead == 0) context.synchronize();
   });
   context.synchronize();
-  must(cudaGraphExecDestroy(replay));
-  must(cudaGraphDestroy(graph));
   CHECK(cache.table().entry(id.index, find_entry(cache.table(), id.index, 8, 4)).first_position == 8);
 }
 
-inline void skip_on_a_gpu() {
-  if (!emulator::is_present()) SKIP("this needs the emulator");
+TEST_CASE_METHOD(budgeted, "steps leave another thread's capture intact") {
+  const auto run_step = [&](const kvcache::batch_view& batch) { run_layer(batch); };
+  decode_to(24, run_step);  // loads the kernels
+  engine other;
+  REQUIRE(other.cache.admit(run_of(20)));
+  other.run_layers(other.prepare(other.cache));
+  const std::vector<float> expected = other.download(other.outputs);
+
+  const captured step(other.stream(), [&] {
+    other.run_layers(other.cache.padded_batch(1, 20));
+    std::async(std::launch::async, [&] {
+      decode_to(100, run_step);  // more than once around the staging memory
+      context.synchronize();
+    }).get();
+  });
+  must(cudaMemsetAsync(other.outputs.data(), 0, other.outputs.size_bytes(), other.stream()));
+  step.replay();
+  CHECK(other.download(other.outputs) == expected);
 }
 
 TEST_CASE_METHOD(budgeted, "a steady step under a budget neither allocates nor waits") {

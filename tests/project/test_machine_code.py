@@ -7,7 +7,7 @@ import sys
 import unittest
 
 PROGRAM = sys.argv.pop(1)
-TUNED = "attend_on_tensor_cores"
+TUNED = re.compile("(decode|prefill)_attention|write_tokens")
 
 
 def kernels(*flags):
@@ -17,7 +17,7 @@ def kernels(*flags):
         architecture = re.search(r"arch = (sm_\d+)", section)[1]
         for text in re.split(r"Function :? ?", section)[1:]:
             name = text.split()[0].rstrip(":")
-            if TUNED in name:
+            if TUNED.search(name):
                 yield architecture, name, text
 
 
@@ -29,13 +29,20 @@ class MachineCode(unittest.TestCase):
             self.assertRegex(text, r"STACK:0 .*LOCAL:0 ", f"{name} for {architecture}")
 
     def test_they_hold_the_instructions_that_were_meant(self):
-        names = {name for _, name, _ in kernels("--dump-resource-usage") if "flat_table" in name and "Li128E" in name}
+        names = {name for _, name, _ in kernels("--dump-resource-usage") if re.search("flat_table.*Li(128|512)E", name)}
         found = list(kernels("--dump-sass", "--function", ",".join(names)))
         self.assertGreaterEqual(len(found), 12)
         for architecture, name, text in found:
             product = r"HMMA\.16816\.F32\.BF16 " if "4bf16" in name else r"HMMA\.16816\.F32 "
             for instruction in (product, r"LDGSTS\.E\.BYPASS\S*\.128", r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4"):
                 self.assertTrue(re.search(instruction, text), f"{name} for {architecture} has no {instruction}")
+
+    def test_write_stores_16_bytes_at_once(self):
+        names = {name for _, name, _ in kernels("--dump-resource-usage") if re.search("write_tokens.*(int4|int8|3f16)", name)}
+        found = list(kernels("--dump-sass", "--function", ",".join(names)))
+        self.assertGreaterEqual(len(found), 6)
+        for architecture, name, text in found:
+            self.assertTrue(re.search(r"STG\.E\.128", text), f"{name} for {architecture}")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ std::vector<float> as_stored(std::span<const float> row, number format) {
   for (float& value : stored) {
     if (format == number::f16 || format == number::grouped) value = to_precision(value, 11, -13);
     if (format == number::bf16) value = to_precision(value, 8, -125);
+    if (format == number::unscaled_e4m3) value = std::clamp(to_precision(value, 4, -5), -448.0F, 448.0F);
     if (scale == 0) continue;
     if (format == number::e4m3) value = to_precision(value / scale, 4, -5) * scale;
     if (format == number::e5m2) value = to_precision(value / scale, 3, -13) * scale;

@@ -9,7 +9,7 @@
 
 namespace test {
 
-enum class number : std::uint8_t { f32, f16, bf16, int8, int4, e4m3, e5m2, grouped };
+enum class number : std::uint8_t { f32, f16, bf16, int8, int4, e4m3, e5m2, grouped, unscaled_e4m3 };
 
 [[nodiscard]] inline bool is_staged(number keys) { return keys == number::int8 || keys == number::int4; }
 

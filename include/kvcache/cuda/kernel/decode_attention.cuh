@@ -55,6 +55,7 @@ class decode_attention {
   static constexpr int architecture = 80;
   static constexpr int threads = Tuning.warps * warp_threads;
   static constexpr int resident_blocks = Tuning.resident_blocks;
+  static constexpr int step_keys = Tuning.step_keys;
   static constexpr int overhead_keys = 2 * Tuning.warps * Tuning.step_keys;
   static constexpr int least_keys = 128;
   static constexpr std::size_t shared_bytes = Tuning.warps * sizeof(warp_state);
@@ -65,14 +66,13 @@ class decode_attention {
       : layer_(layer), job_(job), piece_(part), own_(state_of(warp_index())), softmax_(job, part, 0) {}
 
   __device__ void run() {
-    position_range steps = piece_.template steps<Tuning.step_keys>();
+    position_range steps = piece_.steps;
     steps.begin += warp_index();
     const int turns = ceil_div(greater(steps.end - steps.begin, 0), Tuning.warps);
     const int head = piece_.tile.kv_head;
     const bool reports_mass = piece_.reports_mass;
 
     bool has_sink_queries = false;
-    read_queries(key_part::recent);
 #pragma unroll 1
     for (int ahead = 0, free = 0; ahead < turns + stages - 1; ++ahead) {
       if (ahead % list_type::batch == 0) own_.list.look_up(layer_, job_, piece_, steps, Tuning.warps, ahead);
@@ -84,7 +84,7 @@ class decode_attention {
       const int turn = ahead - (stages - 1);
       if (turn < 0) continue;
       const strip* step = own_.list.of(turn);
-      if (is_sinks(step->part) != has_sink_queries) read_queries(step->part);
+      if (turn == 0 || is_sinks(step->part) != has_sink_queries) read_queries(step->part);
       has_sink_queries = is_sinks(step->part);
       attend(own_.ring[free], step, head, steps.begin + turn * Tuning.warps, reports_mass);
     }
@@ -97,38 +97,35 @@ class decode_attention {
   }
 
   /// Packed codes come out of `load_matrices` in an order of their own, so the queries are put in that order too.
-  /// This is the first of the lane's two channels in one half of a slice, or −1 past the end of the head.
-  [[nodiscard]] __device__ int key_channel(int slice, int upper) const noexcept {
+  /// This is the first of the lane's two channels in one half of a slice, counted from the start of its field.
+  [[nodiscard]] __device__ static int key_unit(int slice, int upper) noexcept {
+    return key_operand::packing == 1 ? 16 * slice + 8 * upper + fragment_column()
+                                     : slice / key_operand::fields * 16 + 2 * upper + 2 * fragment_column();
+  }
+
+  /// The lane's two operands of a slice, from a row of 16-bit numbers.
+  [[nodiscard]] __device__ uint2 read_slice(const half* row, int slice) const noexcept {
     const int units = layer_.first.width / key_operand::fields;
-    const int unit = key_operand::packing == 1 ? 16 * slice + 8 * upper + fragment_column()
-                                               : slice / key_operand::fields * 16 + 2 * fragment_column() + 2 * upper;
-    return unit < units ? slice % key_operand::fields * units + unit : -1;
-  }
-
-  /// The channel of one of the lane's weighted values, or −1.
-  [[nodiscard]] __device__ int value_channel(int column) const noexcept {
-    const int units = layer_.second.width / value_operand::fields;
-    const int slice = column / 2;
-    const int unit = value_operand::packing == 1 ? values_type::column_of(column)
-                                                 : slice / value_operand::fields * 16 + 2 * fragment_row() + column % 2;
-    return unit < units ? slice % value_operand::fields * units + unit : -1;
-  }
-
-  [[nodiscard]] __device__ static std::uint32_t pair_at(const half* row, int channel) noexcept {
-    return channel < 0 ? 0 : *reinterpret_cast<const std::uint32_t*>(row + channel);
+    row += slice % key_operand::fields * units;
+    if constexpr (key_operand::packing == 1) {
+      const auto pair = [&](int unit) { return unit < units ? bit_cast<std::uint32_t>(load_vector<2>(row + unit)) : 0; };
+      return {pair(key_unit(slice, 0)), pair(key_unit(slice, 1))};
+    } else {
+      return key_unit(slice, 0) < units ? bit_cast<uint2>(load_vector<4>(row + key_unit(slice, 0))) : uint2{};
+    }
   }
 
   /// Queries past the tile's last repeat it, and are never written out.
   __device__ void read_queries(key_part part) noexcept {
+    using operand = typename key_operand::type;
     const auto& tensor = job_.queries_for(part);
     const query_place place = job_.place_of(piece_.tile, lesser(fragment_row(), piece_.tile.queries - 1));
     const half* row = static_cast<const half*>(tensor.data) + place.token * tensor.strides.token + place.head * tensor.strides.head;
 #pragma unroll
-    for (int i = 0; i < 2 * slices; ++i) queries_[i / 2][i % 2] = pair_at(row, key_channel(i / 2, i % 2));
-    if (tensor.type == element_type_of<typename key_operand::type>) return;
+    for (int slice = 0; slice < slices; ++slice) queries_[slice] = read_slice(row, slice);
+    if (tensor.type == element_type_of<operand>) return;
 #pragma unroll
-    for (int i = 0; i < 2 * slices; ++i)
-      queries_[i / 2][i % 2] = as_operands<typename key_operand::type>(queries_[i / 2][i % 2], tensor.type);
+    for (uint2& words : queries_) words = {as_operands<operand>(words.x, tensor.type), as_operands<operand>(words.y, tensor.type)};
   }
 
   /// Staged keys have one set of ranges for each block.
@@ -189,7 +186,7 @@ class decode_attention {
           if (starts_block(index)) {
 #pragma unroll
             for (int i = 0; i < packing; ++i)
-              codes.keys.read_ranges(ranges[i], index, greater(key_channel(chunks * packing + i, 0), 0));
+              codes.keys.read_ranges(ranges[i], index, i % key_operand::fields * (width / 2) + key_unit(chunks * packing + i, 0));
           }
         }
 #pragma unroll
@@ -205,8 +202,8 @@ class decode_attention {
             }
             if constexpr (staged_format<key_format>) keys[k] = ranges[i][k / 2].decode(keys[k]);
           }
-          const auto& query = queries_[chunks * packing + i];
-          multiply_add<typename key_operand::type>(logits.fragments[index], keys, query[0], query[1]);
+          const uint2 query = queries_[chunks * packing + i];
+          multiply_add<typename key_operand::type>(logits.fragments[index], keys, query.x, query.y);
         }
       }
     }
@@ -221,11 +218,9 @@ class decode_attention {
                                          (step[index].position & (staging.part_tokens - 1)) + fragment_row());
 #pragma unroll
       for (int slice = 0; slice < slices; ++slice) {
-        const int channel = greater(key_channel(slice, 0), 0);
-        const auto upper = bit_cast<uint2>(load_vector<4>(row + channel));
-        const auto lower = bit_cast<uint2>(load_vector<4>(row + 8 * staging.keys.strides.token + channel));
-        multiply_add<half>(logits.fragments[index], {upper.x, lower.x, upper.y, lower.y}, queries_[slice][0],
-                           queries_[slice][1]);
+        const uint2 early = read_slice(row, slice);
+        const uint2 late = read_slice(row + 8 * staging.keys.strides.token, slice);
+        multiply_add<half>(logits.fragments[index], {early.x, late.x, early.y, late.y}, queries_[slice].x, queries_[slice].y);
       }
     }
   }
@@ -264,21 +259,23 @@ class decode_attention {
       const vector<float, 2> head{{softmax_.maximum(query), softmax_.sum(query)}};
       if (values_type::is_first()) store_vector(own.maximum_and_sum(values_type::query_of(query)), head);
     }
+    constexpr int fields = value_operand::fields;
+    const int units = layer_.second.width / fields;
     for_each(softmax_.values(), [&](float value, int query, int column) {
-      if (const int channel = value_channel(column); channel >= 0)
-        own.values(values_type::query_of(query))[channel] = value * softmax_.unit();
+      const int unit = value_operand::packing == 1 ? values_type::column_of(column)
+                                                   : column / 2 / fields * 16 + column % 2 + 2 * fragment_row();
+      float* field = own.values(values_type::query_of(query)) + column / 2 % fields * units;
+      if (fields == 1 || unit < units) field[unit] = value * softmax_.unit();
     });
-    __syncthreads();
-    merger<threads, 1, 16>(job_, piece_).hand_in(Tuning.warps, [](int warp) {
-      return partial_softmaxes{state_of(warp).results, query_floats};
-    });
+    constexpr int stride = sizeof(warp_state) / sizeof(float);
+    merger<threads, 1, 8>(job_, piece_).hand_in({state_of(0).results, query_floats}, Tuning.warps, stride);
   }
 
   const Layer& layer_;
   const attention_job& job_;
   const piece& piece_;
   warp_state& own_;
-  std::uint32_t queries_[slices][2];
+  uint2 queries_[slices]{};
   warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>> softmax_;
 };
 

@@ -11,15 +11,13 @@ namespace kvcache::detail::cuda {
 template <class Layer>
 class general_attention {
   static constexpr int most_queries = 8;
-
-  static constexpr int step_keys = warp_threads;
   static constexpr int most_floats = 10 << 10;
 
   struct shared_state {
     alignas(chunk_bytes) float floats[most_floats];  // the softmaxes, and then the queries: [query][key size]
-    key_run keys[step_keys];
+    key_run keys[warp_threads];
     position_range visible[most_queries];
-    float weights[most_queries][step_keys];  // logits at first
+    float weights[most_queries][warp_threads];  // logits at first
     float correction[most_queries];
   };
 
@@ -27,6 +25,7 @@ class general_attention {
   static constexpr int architecture = 0;
   static constexpr int threads = block_threads;
   static constexpr int resident_blocks = 4;
+  static constexpr int step_keys = warp_threads;
   static constexpr int overhead_keys = step_keys;
   static constexpr int least_keys = 4 * step_keys;
   static constexpr std::size_t shared_bytes = sizeof(shared_state);
@@ -47,7 +46,7 @@ class general_attention {
   __device__ void run() {
     for (int i = thread_index(); i < queries_ * softmaxes_.query_floats; i += threads)
       shared_.floats[i] = i % softmaxes_.query_floats == 0 ? initial_maximum : 0;
-    const position_range steps = piece_.template steps<step_keys>();
+    const position_range steps = piece_.steps;
     key_part part{};
 #pragma unroll 1
     for (int number = steps.begin; number < steps.end; ++number) {
@@ -57,8 +56,7 @@ class general_attention {
       part = step.part;
       attend(step);
     }
-    __syncthreads();
-    merger<threads, 1, 4>(job_, piece_).hand_in(1, [&](int /*index*/) { return softmaxes_; });
+    merger<threads, 1, 4>(job_, piece_).hand_in(softmaxes_);
   }
 
  private:

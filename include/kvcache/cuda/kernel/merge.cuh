@@ -24,47 +24,37 @@ struct partial_softmaxes {
   [[nodiscard]] __device__ float* values(int query) const noexcept { return maximum_and_sum(query) + header; }
 };
 
-/// The thread block that has piece number `index` of the same tile.
-[[nodiscard]] __device__ inline int block_of(const piece& own, int index) noexcept {
-  return static_cast<int>(blockIdx.x) - own.index + index;
-}
-
-/// Where that block leaves it. A block's last piece begins a tile, and its first continues one.
-[[nodiscard]] __device__ inline partial_softmaxes slot_of(const attention_job& job, const piece& own,
-                                                          int index) noexcept {
-  const int floats = partial_softmaxes::floats_for(job.value_size);
-  return {job.work.partials + (2 * block_of(own, index) + (index == 0 ? 1 : 0)) * job.tile_queries * floats, floats};
-}
-
 /// A thread takes `Vectors` × 4 channels of a query, and has the loads of `Depth` partials in flight.
 template <int Threads, int Vectors, int Depth>
 class merger {
  public:
   __device__ merger(const attention_job& job, const piece& part) noexcept : job_(job), piece_(part) {}
 
-  /// Ends a piece whose softmaxes are `count` partials in shared memory.
-  template <class Source>
-  __device__ void hand_in(int count, Source source) const noexcept {
-    combine<1>(count, source, piece_.count == 1, piece_.index);
-    join_pieces();
-  }
-
-  /// To be called once the piece is in its slot. Many pieces are merged as a tree, so that no block reads too much.
-  __device__ void join_pieces() const noexcept {
+  /// The whole thread block ends its piece, whose softmaxes are `count` partials in shared memory, `stride` floats
+  /// apart. Many pieces are merged as a tree, so that no block reads too much.
+  __device__ void hand_in(partial_softmaxes first, int count = 1, int stride = 0) const noexcept {
     constexpr int floats_at_once = 48 << 10;
     const int fan_in = greater(floats_at_once / (piece_.tile.queries * job_.value_size), 4);
-#pragma unroll 1
-    for (int stride = 1; stride < piece_.count; stride *= fan_in) {
-      const int first = piece_.index - piece_.index % (stride * fan_in);
-      const int count = lesser(fan_in, ceil_div(piece_.count - first, stride));
-      if (count == 1) continue;
+    sources from{first, first.floats, stride, count};
+    int index = piece_.index;
+    __syncthreads();
+    // Each turn joins the pieces from `index` to `index + span`.
+    for (int span = 1;;) {
+      combine(from, span >= piece_.count, slot(index));
+      if (span >= piece_.count) return;
+      int apart = 0;
+      for (count = 1; count == 1; count = lesser(fan_in, ceil_div(piece_.count - index, apart))) {
+        apart = span;
+        span *= fan_in;
+        index -= index % span;
+      }
       __syncthreads();
       // A piece comes second in only one merge, which therefore counts in that block's counter.
-      const bool is_last = thread_index() == 0 &&
-                           arrives_last(job_.work.arrivals + block_of(piece_, first + stride), static_cast<unsigned>(count));
+      const bool is_last =
+          thread_index() == 0 && arrives_last(job_.work.arrivals + block_of(index + apart), static_cast<unsigned>(count));
       if (__syncthreads_or(is_last ? 1 : 0) == 0) return;
-      combine<Depth>(
-          count, [&](int i) { return slot(first + i * stride); }, stride * fan_in >= piece_.count, first);
+      const int slots_apart = 2 * apart * slot_floats();
+      from = {slot(index), slot(index + apart).floats - slots_apart, slots_apart, count};
     }
   }
 
@@ -77,66 +67,88 @@ class merger {
     floats values[Vectors]{};
   };
 
-  [[nodiscard]] __device__ partial_softmaxes slot(int index) const noexcept { return slot_of(job_, piece_, index); }
+  /// Partials that are evenly spaced, except perhaps for the first.
+  struct sources {
+    partial_softmaxes first;
+    float* origin;
+    int stride;
+    int count;
 
-  /// Into the output if it `is_final`, and else into the slot `target`, which may be one of the sources.
-  template <int AtOnce, class Source>
-  __device__ void combine(int count, Source source, bool is_final, int target) const noexcept {
+    [[nodiscard]] __device__ partial_softmaxes operator[](int i) const noexcept {
+      return {i == 0 ? first.floats : origin + i * stride, first.query_floats};
+    }
+  };
+
+  /// The thread block that has the tile's piece number `index`.
+  [[nodiscard]] __device__ int block_of(int index) const noexcept {
+    return static_cast<int>(blockIdx.x) - piece_.index + index;
+  }
+  [[nodiscard]] __device__ int slot_floats() const noexcept {
+    return job_.tile_queries * partial_softmaxes::floats_for(job_.value_size);
+  }
+  /// Where that block leaves it. A block has a slot for a piece that continues a tile, and one for a piece that begins one.
+  [[nodiscard]] __device__ partial_softmaxes slot(int index) const noexcept {
+    return {job_.work.partials + (2 * block_of(index) + (index == 0 ? 1 : 0)) * slot_floats(),
+            partial_softmaxes::floats_for(job_.value_size)};
+  }
+
+  /// Into the output if it `is_final`, and else into `target`, which may be one of the sources.
+  __device__ void combine(const sources& from, bool is_final, partial_softmaxes target) const noexcept {
     const int width = round_up(job_.value_size, 4);
-    const int query_threads = lesser(ceil_div(width, 4 * Vectors), Threads);
-    const int own_query = thread_index() / query_threads;
-    const int pass_queries = Threads / query_threads;
-    const int stride = 4 * query_threads;
+    const int shift = 32 - __clz(lesser(ceil_div(width, 4 * Vectors), Threads) - 1);  // for the threads of a query
+    const int stride = 4 << shift;
+    const int own_channel = 4 * thread_index() & (stride - 1);
 #pragma unroll 1
-    for (int query = own_query; query - own_query < piece_.tile.queries; query += pass_queries) {
-      const bool has_query = own_query < pass_queries && query < piece_.tile.queries;
-      const int own_channel = 4 * (thread_index() - own_query * query_threads);
-      softmax all;
+    for (int first = 0; first < piece_.tile.queries; first += Threads >> shift) {
+      const int query = first + (thread_index() >> shift);
+      const bool has_query = query < piece_.tile.queries;
+      vector<float, 2> head{};
 #pragma unroll 1
       for (int channel = own_channel; has_query && channel < width; channel += Vectors * stride) {
-        all = read<AtOnce>(count, source, query, channel, stride, width);
+        softmax all = read(from, query, channel, stride, width);
+        head = {{all.maximum, all.sum}};
         if (is_final) {
           write_output(all, query, channel, stride);
           continue;
         }
 #pragma unroll
         for (int i = 0; i < Vectors; ++i) {
-          if (channel + i * stride < width) store_vector(slot(target).values(query) + channel + i * stride, all.values[i]);
+          if (channel + i * stride < width) store_vector(target.values(query) + channel + i * stride, all.values[i]);
         }
       }
       if (is_final) continue;
       __syncthreads();
-      if (has_query && own_channel == 0)
-        store_vector(slot(target).maximum_and_sum(query), vector<float, 2>{{all.maximum, all.sum}});
+      if (has_query && own_channel == 0) store_vector(target.maximum_and_sum(query), head);
     }
   }
 
-  template <int AtOnce, class Source>
-  [[nodiscard]] __device__ static softmax read(int count, Source source, int query, int channel, int stride,
-                                               int width) noexcept {
+  [[nodiscard]] __device__ static softmax read(const sources& from, int query, int channel, int stride, int width) noexcept {
     softmax all;
 #pragma unroll 1
-    for (int first = 0; first < count; first += AtOnce) {
-      vector<float, 2> heads[AtOnce];
-      floats values[AtOnce][Vectors];
+    for (int first = 0; first < from.count; first += Depth) {
+      vector<float, 2> heads[Depth];
+      floats values[Depth][Vectors]{};
       float maximum = all.maximum;
 #pragma unroll
-      for (int k = 0; k < AtOnce; ++k) {
-        const partial_softmaxes partial = source(lesser(first + k, count - 1));
-        heads[k] = load_vector<2>(partial.maximum_and_sum(query));
+      for (int k = 0; k < Depth; ++k) {
+        const partial_softmaxes partial = from[first + k];
+        const bool exists = first + k < from.count;
+        heads[k] = exists ? load_vector<2>(partial.maximum_and_sum(query)) : vector<float, 2>{{initial_maximum, 0}};
 #pragma unroll
-        for (int i = 0; i < Vectors; ++i)
-          values[k][i] = load_vector<4>(partial.values(query) + (channel + i * stride < width ? channel + i * stride : channel));
-        maximum = ::fmaxf(maximum, heads[k].at[0]);
+        for (int i = 0; i < Vectors; ++i) {
+          if (exists && channel + i * stride < width) values[k][i] = load_vector<4>(partial.values(query) + channel + i * stride);
+        }
       }
+#pragma unroll
+      for (const auto& head : heads) maximum = ::fmaxf(maximum, head.at[0]);
       const float correction = fast_exp2(all.maximum - maximum);
       all.maximum = maximum;
       all.sum *= correction;
 #pragma unroll
       for (int i = 0; i < 4 * Vectors; ++i) all.values[i / 4].at[i % 4] *= correction;
 #pragma unroll
-      for (int k = 0; k < AtOnce; ++k) {
-        const float weight = first + k < count ? fast_exp2(heads[k].at[0] - maximum) : 0;
+      for (int k = 0; k < Depth; ++k) {
+        const float weight = fast_exp2(heads[k].at[0] - maximum);
         all.sum += weight * heads[k].at[1];
 #pragma unroll
         for (int i = 0; i < 4 * Vectors; ++i) all.values[i / 4].at[i % 4] += weight * values[k][i / 4].at[i % 4];

@@ -38,7 +38,7 @@ struct operand_plane {
 #pragma unroll
       for (unsigned field = 0; field < operand::fields; ++field) {
         targets[field] = column < field_columns ? field * field_columns + column : operand::fields * column + field;
-        if constexpr (staged_format<Format>) stored.read_ranges(ranges[field], index, 8 * static_cast<int>(targets[field]));
+        if constexpr (staged_format<Format>) stored.read_ranges(ranges[field], index, static_cast<int>(8 * (field * columns + column)));
       }
 #pragma unroll
       for (unsigned down = 0; down < strip_keys; down += Threads / across) {

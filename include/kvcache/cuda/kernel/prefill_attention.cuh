@@ -35,6 +35,7 @@ class prefill_attention {
   static constexpr int strips = Tuning.step_keys / strip_keys;
   static constexpr int key_width = Tuning.first_width + (is_latent ? Tuning.second_width : 0);
   static constexpr int own_values = (is_latent ? Tuning.first_width : Tuning.second_width) / Tuning.channel_warps;
+  static constexpr int query_floats = partial_softmaxes::floats_for(own_values * Tuning.channel_warps);
 
   using list_type = strip_list<Tuning.step_keys>;
   using logits_type = query_major<tiles, Tuning.step_keys>;
@@ -55,9 +56,10 @@ class prefill_attention {
   static constexpr int architecture = 80;
   static constexpr int threads = warps * warp_threads;
   static constexpr int resident_blocks = Tuning.resident_blocks;
+  static constexpr int step_keys = Tuning.step_keys;
   static constexpr int overhead_keys = 128;
   static constexpr int least_keys = 128 + 2 * queries;
-  static constexpr std::size_t shared_bytes = sizeof(shared_state);
+  static constexpr std::size_t shared_bytes = greater(sizeof(shared_state), sizeof(float) * queries * query_floats);
 
   [[nodiscard]] static int tile_queries(const Layer& /*layer*/) noexcept { return queries; }
 
@@ -66,26 +68,25 @@ class prefill_attention {
 
   __device__ void run() {
     constexpr int lead = buffers_type::lead;
-    const position_range steps = piece_.template steps<Tuning.step_keys>();
-    const int turns = steps.end - steps.begin;
+    const position_range& steps = piece_.steps;
     list_type& list = shared().list;
-    if (warp_index() == 0) list.look_up(layer_, job_, piece_, steps, 1, 0);
-    __syncthreads();
-#pragma unroll 1
-    for (int ahead = 0; ahead < lead; ++ahead) fetch(ahead, turns);
+    buffers_type& buffers = shared().buffers;
 
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
+    for (int turn = -lead; steps.begin + turn < steps.end; ++turn) {
       const strip* step = list.of(turn);
-      if (turn == 0 || is_sinks(step->part) != is_sinks(list.of(turn - 1)->part)) read_queries(step->part);
-      if ((turn + lead) % list_type::batch == 0 && warp_index() == 0)
-        list.look_up(layer_, job_, piece_, piece_.template steps<Tuning.step_keys>(), 1, turn + lead);
-      auto& planes = shared().buffers.await(layer_, step, piece_.tile.kv_head, turn);
-      fetch(turn + lead, turns);
-      if (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries) attend(planes, step, steps.begin + turn);
+      if (turn == 0 || (turn > 0 && is_sinks(step->part) != is_sinks(list.of(turn - 1)->part))) read_queries(step->part);
+      if ((turn + lead) % list_type::batch == 0) {
+        if (warp_index() == 0) list.look_up(layer_, job_, piece_, steps, 1, turn + lead);
+        if (turn < 0) __syncthreads();
+      }
+      if (turn >= 0) buffers.await(layer_, step, piece_.tile.kv_head, turn);
+      if (steps.begin + turn + lead < steps.end) buffers.fetch(layer_, list.of(turn + lead), piece_.tile.kv_head, turn + lead);
+      commit_copies();
+      if (turn >= 0 && (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries))
+        attend(buffers.ready(turn), step, steps.begin + turn);
     }
     write_results();
-    merger<threads, 4, 4>(job_, piece_).join_pieces();
   }
 
  private:
@@ -96,11 +97,6 @@ class prefill_attention {
     return Tuning.query_warps == 1 ? 0 : warp_index() / Tuning.channel_warps * 16 * tiles;
   }
   [[nodiscard]] __device__ static int channel_warp() noexcept { return warp_index() % Tuning.channel_warps; }
-
-  __device__ void fetch(int turn, int turns) const noexcept {
-    if (turn < turns) shared().buffers.fetch(layer_, shared().list.of(turn), piece_.tile.kv_head, turn);
-    commit_copies();
-  }
 
   /// Queries past the tile's last, and channels past the head's, are zeros.
   __device__ void read_queries(key_part part) const noexcept {
@@ -217,33 +213,22 @@ class prefill_attention {
     }
   }
 
-  /// Into the output if the piece is a whole tile, and else into its slot.
   __device__ void write_results() noexcept {
-    const bool is_first = channel_warp() == 0 && values_type::is_first();
+    const partial_softmaxes results{static_cast<float*>(shared_memory()), query_floats};
+    __syncthreads();
 #pragma unroll
     for (int own = 0; own < values_type::lane_queries; ++own) {
       const int query = first_query() + values_type::query_of(own);
-      const float sum = softmax_.sum(own);
-      if (query >= piece_.tile.queries) continue;
-      float factor = softmax_.unit();
-      const auto write = [&]<class T>(T* target) {
-        const int first = channel_warp() * own_values + fragment_column();
+      const vector<float, 2> head{{softmax_.maximum(own), softmax_.sum(own)}};
+      if (channel_warp() == 0 && values_type::is_first()) store_vector(results.maximum_and_sum(query), head);
+      float* values = results.values(query) + channel_warp() * own_values + fragment_column();
 #pragma unroll
-        for (int column = 0; column < values_type::lane_columns; column += 2) {
-          const vector<float, 2> pair{{softmax_.values()(own, column) * factor, softmax_.values()(own, column + 1) * factor}};
-          if (first + 4 * column < job_.value_size) store_vector(target + first + 4 * column, convert<T>(pair));
-        }
-      };
-      if (piece_.count == 1) {
-        const query_place place = job_.place_of(piece_.tile, query);
-        factor *= job_.finish(piece_.tile, place, softmax_.maximum(own), sum, is_first);
-        job_.arguments.output.visit(place.token, place.head, write);
-      } else {
-        const partial_softmaxes slot = slot_of(job_, piece_, piece_.index);
-        if (is_first) store_vector(slot.maximum_and_sum(query), vector<float, 2>{{softmax_.maximum(own), sum}});
-        write(slot.values(query));
+      for (int column = 0; column < values_type::lane_columns; column += 2) {
+        store_vector(values + 4 * column, vector<float, 2>{{softmax_.values()(own, column) * softmax_.unit(),
+                                                            softmax_.values()(own, column + 1) * softmax_.unit()}});
       }
     }
+    merger<threads, 8, 2>(job_, piece_).hand_in(results);
   }
 
   const Layer& layer_;

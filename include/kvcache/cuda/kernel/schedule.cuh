@@ -81,7 +81,7 @@ struct key_step {
 struct piece {
   query_tile tile;
   position_range keys[4];  ///< [key_part]: the key numbers of all that any of its queries sees
-  float from, to;          ///< Its fraction of the tile's steps.
+  position_range steps;  ///< Its own, among the tile's.
   int index;               ///< Among the tile's pieces, which consecutive thread blocks have.
   int count;
   bool reports_mass;
@@ -89,17 +89,6 @@ struct piece {
   template <int StepKeys>
   [[nodiscard]] __device__ static int steps_in(position_range range) noexcept {
     return range.empty() ? 0 : (range.end - 1) / StepKeys - range.begin / StepKeys + 1;
-  }
-
-  /// The numbers of its steps, among the tile's.
-  template <int StepKeys>
-  [[nodiscard]] __device__ position_range steps() const noexcept {
-    int all = 0;
-    for (const position_range range : keys) all += steps_in<StepKeys>(range);
-    const auto at = [&](float fraction) {
-      return fraction == 1 ? all : lesser(__float2int_rn(fraction * static_cast<float>(all)), all);
-    };
-    return {at(from), at(to)};
   }
 
   template <int StepKeys>
@@ -198,8 +187,8 @@ class schedule {
     const auto fraction = [&](std::int64_t cost) {
       return cost >= end ? 1 : __fdividef(static_cast<float>(cost - begin), static_cast<float>(end - begin));
     };
-    current_.from = fraction(next_);
-    current_.to = fraction(end_);
+    from_ = fraction(next_);
+    to_ = fraction(end_);
     current_.index = next_ == begin ? 0 : static_cast<int>(ceil_div(next_ - begin, share_));
     current_.count = current_.index + 1 + (end <= end_ ? 0 : static_cast<int>(ceil_div(end - end_, share_)));
     next_ = end;
@@ -217,6 +206,12 @@ class schedule {
     const bool is_empty = is_end ? position <= positions.end : positions.empty();
     const int key = is_empty ? 0 : keys_before(layer.table, tile.row.table_row, position, layer.block_size);
     const position_range keys{key, __shfl_xor_sync(all_lanes, key, 1)};
+    int steps = is_end || lane_index() >= 8 ? 0 : piece::steps_in<Attention::step_keys>(keys);
+    for (int bit = 2; bit < 8; bit *= 2) steps += __shfl_xor_sync(all_lanes, steps, bit);
+    const auto step_at = [&](float fraction) {
+      return fraction == 1 ? steps : lesser(__float2int_rn(fraction * static_cast<float>(steps)), steps);
+    };
+    if (lane_index() == 0) current_.steps = {step_at(from_), step_at(to_)};
     if (is_end || lane_index() >= 8) return;
     current_.keys[number] = keys;
     if (!is_empty && !tile.row.has_holes && keys.end - keys.begin != positions.end - positions.begin)
@@ -225,6 +220,8 @@ class schedule {
 
   piece current_;
   std::int64_t span_ends_[threads];  // the cost of one group's rows, to the end of each thread's span
+  float from_;                       // the piece's fraction of its tile
+  float to_;
   std::int64_t share_;
   std::int64_t next_;
   std::int64_t end_;

@@ -48,7 +48,7 @@ struct plane_scales<Format, Width, Strips> {
   alignas(chunk_bytes) typename Format::step steps[Strips][Width];
   typename Format::centre centres[Strips][Width];
 
-  /// Those of 2 × `Pairs` channels.
+  /// Those of 2 × `Pairs` channels. Each field of the codes has its own part of the arrays, however narrow the head.
   template <int Pairs>
   __device__ void read_ranges(range_pair (&ranges)[Pairs], int strip, int channel) const noexcept {
     const auto read = [&]<class T>(const T* first, int pair) {
@@ -90,26 +90,31 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
     const auto* from = reinterpret_cast<const std::byte*>(plane.row(place.block, head, place.offset)) +
                        (first_row * stride + first_chunk * chunk_bytes);
     if (down > strip_keys && first_row >= strip_keys) return;
-    const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;
+    const auto target = [&](unsigned row, unsigned chunk) {
+      return &codes.at(first_row + row, first_chunk + chunk) + index * strip_keys * chunks;
+    };
 
-    const auto copy_all = [&](auto copy) {
+    const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;
+    if (present == UINT16_MAX && !has_half_chunks) {
 #pragma unroll
+      for (int row = 0; row < strip_keys; row += down, from += down * stride) {
+#pragma unroll
+        for (int chunk = 0; chunk < chunks; chunk += across)
+          copy_async(target(row, chunk), from + chunk * chunk_bytes, chunk * chunk_bytes < row_bytes);
+      }
+      return;
+    }
+    constexpr int piece_bytes = nibble_format<Format> ? chunk_bytes / 2 : chunk_bytes;
+#pragma unroll 1
+    for (int row = 0; row < strip_keys; row += down, from += down * stride) {
+#pragma unroll 1
       for (int chunk = 0; chunk < chunks; chunk += across) {
-        const unsigned wanted = chunk * chunk_bytes < row_bytes ? present >> first_row : 0;
 #pragma unroll
-        for (int row = 0; row < strip_keys; row += down) {
-          copy(reinterpret_cast<std::byte*>(&codes.at(first_row + row, first_chunk + chunk) + index * strip_keys * chunks),
-               from + row * stride + chunk * chunk_bytes, (wanted >> row & 1U) != 0, row_bytes - chunk * chunk_bytes);
+        for (int byte = 0; byte < chunk_bytes; byte += piece_bytes) {
+          copy_async<piece_bytes>(reinterpret_cast<std::byte*>(target(row, chunk)) + byte, from + chunk * chunk_bytes + byte,
+                                  (present >> (first_row + row) & 1U) != 0 && chunk * chunk_bytes + byte < row_bytes);
         }
       }
-    };
-    if (!has_half_chunks) {
-      copy_all([](std::byte* to, const std::byte* source, bool is_wanted, int /*left*/) { copy_async(to, source, is_wanted); });
-    } else {
-      copy_all([](std::byte* to, const std::byte* source, bool is_wanted, int left) {
-        copy_async<8>(to, source, is_wanted);
-        copy_async<8>(to + 8, source + 8, is_wanted && left > 8);
-      });
     }
   }
 
@@ -119,14 +124,16 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
                               [[maybe_unused]] token_place place, [[maybe_unused]] int head) noexcept {
     if constexpr (scaled_format<Format> || staged_format<Format>) {
       constexpr int chunk_scales = chunk_bytes / sizeof(*plane.scales);
-      const int first = thread_index() % Threads * chunk_scales;
-      const std::int64_t at = plane.scale_strides.at(place.block, head, 0) + first;
+      const int first = static_cast<int>(threadIdx.x % Threads) * chunk_scales;
       if constexpr (scaled_format<Format>) {
-        if (first < strip_keys) copy_async(&this->scales[index][first], plane.scales + at + place.offset, true);
+        if (first < strip_keys) copy_async(&this->scales[index][first], plane.scales + plane.scale_strides.at(place.block, head, 0) + place.offset + first, true);
       } else if (first < Width) {
         static_assert(Width <= Threads * chunk_scales);
-        copy_async(&this->steps[index][first], plane.scales + at, first < plane.width);
-        copy_async(&this->centres[index][first], plane.centres + at, first < plane.width);
+        constexpr int field_width = Width / operands<Format>::fields;
+        const int units = plane.width / operands<Format>::fields;
+        const std::int64_t at = plane.scale_strides.at(place.block, head, 0) + (first / field_width * units + first % field_width);
+        copy_async(&this->steps[index][first], plane.scales + at, first % field_width < units);
+        copy_async(&this->centres[index][first], plane.centres + at, first % field_width < units);
       }
     }
   }

@@ -44,28 +44,29 @@ class step_buffers {
       target.template fill_scales<strip_threads>(own_strip(), plane, place, head);
     };
     if constexpr (converts) {
-      fill(codes_[turn % lead].first, layer.first);
-      fill(codes_[turn % lead].second, layer.second);
+      fill(codes_[static_cast<unsigned>(turn) % lead].first, layer.first);
+      fill(codes_[static_cast<unsigned>(turn) % lead].second, layer.second);
     } else {
-      fill_as_operands(ready_[turn % Stages].first, layer.first, keys, place, head);
-      fill_as_operands(ready_[turn % Stages].second, layer.second, keys, place, head);
+      fill_as_operands(ready(turn).first, layer.first, keys, place, head);
+      fill_as_operands(ready(turn).second, layer.second, keys, place, head);
     }
   }
 
   /// The whole thread block waits for a step. After that, step `turn + lead` may be fetched.
-  [[nodiscard]] __device__ planes& await([[maybe_unused]] const Layer& layer, [[maybe_unused]] const strip* step,
+  __device__ void await([[maybe_unused]] const Layer& layer, [[maybe_unused]] const strip* step,
                                          [[maybe_unused]] int head, int turn) noexcept {
     await_copies<lead - 1>();
     __syncthreads();
     if constexpr (converts) {
       const strip keys = step[own_strip()];
-      convert(ready_[0].first, codes_[turn % lead].first, layer, layer.first.width, keys, head);
-      convert(ready_[0].second, codes_[turn % lead].second, layer, layer.second.width, keys, head);
+      convert(ready_[0].first, codes_[static_cast<unsigned>(turn) % lead].first, layer, layer.first.width, keys, head);
+      convert(ready_[0].second, codes_[static_cast<unsigned>(turn) % lead].second, layer, layer.second.width, keys, head);
       if (staged_storage<typename Layer::storage> && is_staged(keys.part)) await_copies<0>();
       __syncthreads();
     }
-    return ready_[converts ? 0 : turn % Stages];
   }
+
+  [[nodiscard]] __device__ planes& ready(int turn) noexcept { return ready_[converts ? 0 : static_cast<unsigned>(turn) % Stages]; }
 
  private:
   struct stored_planes {
@@ -75,7 +76,7 @@ class step_buffers {
   struct nothing {};
 
   [[nodiscard]] __device__ static int own_strip() noexcept {
-    return strip_threads == Threads ? 0 : thread_index() / strip_threads;
+    return strip_threads == Threads ? 0 : static_cast<int>(threadIdx.x / strip_threads);
   }
 
   template <class Plane, class Format>

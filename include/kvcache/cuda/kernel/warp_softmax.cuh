@@ -31,11 +31,7 @@ class warp_softmax {
     bool is_plain = true;
 #pragma unroll
     for (int i = 0; i < strips; ++i) is_plain &= step[i].is_plain;
-    std::uint64_t hidden = 0;
-    if (!is_plain) {
-      hidden = hidden_keys(step);
-      hide(logits, hidden, -INFINITY);
-    }
+    if (!is_plain) mask(logits, step);
 
     float greatest_scale = 0;
     if constexpr (HasValueScales) {
@@ -51,8 +47,13 @@ class warp_softmax {
     if (reports_mass) report_mass(logits, number);
     if constexpr (HasValueScales) {
       const float per_unit = __fdividef(1, unit_);
-      for_each(logits, [&](float& weight, int /*query*/, int key) { weight *= value_scale(key) * per_unit; });
-      if (!is_plain) hide(logits, hidden, 0);  // whose scales may be NaN
+      if (is_plain) {
+        for_each(logits, [&](float& weight, int /*query*/, int key) { weight *= value_scale(key) * per_unit; });
+      } else {  // A masked key's scale may be NaN.
+        for_each(logits, [&](float& weight, int /*query*/, int key) {
+          if (weight != 0) weight *= value_scale(key) * per_unit;
+        });
+      }
     }
   }
 
@@ -82,8 +83,8 @@ class warp_softmax {
     return 1;
   }
 
-  /// A bit for each of the lane's logits. The loop is not unrolled, since few steps need it.
-  [[nodiscard]] __device__ std::uint64_t hidden_keys(const strip* step) const noexcept {
+  /// The loop that finds the hidden keys is not unrolled, since few steps need it.
+  __device__ void mask(Logits& logits, const strip* step) const noexcept {
     static_assert(queries * Logits::lane_columns <= 64);
     std::uint64_t hidden = 0;
 #pragma unroll 1
@@ -99,12 +100,8 @@ class warp_softmax {
       }
       hidden = hidden << Logits::lane_columns | bits;
     }
-    return hidden;
-  }
-
-  __device__ static void hide(Logits& logits, std::uint64_t hidden, float value) noexcept {
     for_each(logits, [&](float& logit, int query, int key) {
-      logit = (hidden >> (query * Logits::lane_columns + key) & 1U) != 0 ? value : logit;
+      logit = (hidden >> (query * Logits::lane_columns + key) & 1U) != 0 ? -INFINITY : logit;
     });
   }
 
@@ -141,25 +138,33 @@ class warp_softmax {
 
   /// A strip is a cell.
   __device__ void report_mass(Logits& weights, int number) const noexcept {
-    const key_step step = piece_.template step<StepKeys>(number);
+    // Each of the lanes that share a query keeps the sum of one strip, and they note them together.
+    const int own_strip = Logits::column_of(0) / (8 / strips) % strips;
+    float sums[queries]{};
 #pragma unroll
-    for (int query = 0; query < queries; ++query) {
-      // Each of the lanes that share the query keeps the sum of one strip, and they note them together.
-      const int own_strip = Logits::column_of(0) / (8 / strips) % strips;
-      float own_sum = 0;
+    for (int i = 0; i < queries * strips; ++i) {
+      float sum = 0;
 #pragma unroll
-      for (int index = 0; index < strips; ++index) {
-        float sum = 0;
-#pragma unroll
-        for (int key = 0; key < strip_columns; ++key) sum += weights(query, index * strip_columns + key);
-        sum = Logits::reduce(sum, add());
-        own_sum = index == own_strip ? sum : own_sum;
-      }
-      const int number_in_tile = first_query_ + Logits::query_of(query);
-      if (number_in_tile >= piece_.tile.queries || Logits::column_of(0) % (8 / strips) != 0) continue;
-      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, job_.place_of(piece_.tile, number_in_tile)),
-                      step.part, step.first + own_strip * strip_keys, maximum_[query], own_sum);
+      for (int key = 0; key < strip_columns; ++key) sum += weights(i / strips, i % strips * strip_columns + key);
+      sum = Logits::reduce(sum, add());
+      if (i % strips == own_strip) sums[i / strips] = sum;
     }
+    if (Logits::column_of(0) % (8 / strips) != 0) return;
+    const key_step step = piece_.template step<StepKeys>(number);
+#pragma unroll 1
+    for (int own = 0; own < queries && first_query_ + Logits::query_of(own) < piece_.tile.queries; ++own) {
+      const query_place place = job_.place_of(piece_.tile, first_query_ + Logits::query_of(own));
+      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, place), step.part, step.first + own_strip * strip_keys,
+                      pick(maximum_, own), pick(sums, own));
+    }
+  }
+
+  /// An index that is not a constant would put the array in memory.
+  [[nodiscard]] __device__ static float pick(const float (&values)[queries], int index) noexcept {
+    float picked = values[0];
+#pragma unroll
+    for (int i = 1; i < queries; ++i) picked = i == index ? values[i] : picked;
+    return picked;
   }
 
   const attention_job& job_;

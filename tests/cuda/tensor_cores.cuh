@@ -1,0 +1,177 @@
+#pragma once
+
+// What only the CUDA kernels tell apart: their widths, the rows that each takes, and how pieces are merged.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "cuda/engine.cuh"
+#include "support/session.hpp"
+
+namespace test {
+
+inline constexpr storage_kind unscaled_storage{.first = number::unscaled_e4m3};
+inline constexpr storage_kind f16_latent_storage{.first = number::f16, .is_latent = true};
+inline constexpr storage_kind fp8_latent_storage{.first = number::e4m3, .second = number::bf16, .is_latent = true};
+
+namespace tensor_cores_cases {
+
+/// Sets one of the emulator's settings while it lives. On a GPU it does nothing.
+class emulated_setting {
+ public:
+  emulated_setting(int emulator::device_settings::* field, int value) : field_(field), value_(value) { swap(); }
+  ~emulated_setting() { swap(); }
+  emulated_setting(const emulated_setting&) = delete;
+  emulated_setting& operator=(const emulated_setting&) = delete;
+
+ private:
+  void swap() noexcept {
+    if (emulator::is_present()) std::swap(emulator::settings().*field_, value_);
+  }
+
+  int emulator::device_settings::* field_;
+  int value_;
+};
+
+/// Checks a prompt's chunk and a decode step against the reference. The kernel for floats would give the same bits
+/// for f16 queries as for those queries in float, so other bits show that tensor cores ran.
+inline void check_on_tensor_cores(const cache_spec& spec) {
+  const auto outputs = [&](bool as_floats) {
+    variant way = variants().at(1);
+    way.passes_floats = as_floats;
+    session run(spec, way);
+    const auto id = run.admit(run_of(125)).id;
+    run.fill();
+    run.append(id, run_of(36));
+    const std::vector<float> chunk = run.step();
+    run.append(id, {1});
+    return std::pair(chunk, run.step());
+  };
+  const auto [chunk, token] = outputs(false);
+  const auto [float_chunk, float_token] = outputs(true);
+  CHECK(error_of(chunk, converted<double>(float_chunk)) > 1e-5);
+  CHECK(error_of(token, converted<double>(float_token)) > 1e-5);
+}
+
+TEST_CASE("tensor cores take heads of 80, 96 and 192, wider keys than values, and unscaled fp8") {
+  const auto [head_size, value_size] = GENERATE(table<int, int>({{80, 0}, {96, 0}, {192, 0}, {192, 128}, {128, 64}}));
+  const storage_kind storage = GENERATE(all_storage[1], all_storage[3], all_storage[5], unscaled_storage);
+  CAPTURE(head_size, value_size);
+  check_on_tensor_cores(
+      {.model = {.layers = 1, .query_heads = 4, .kv_heads = 2, .head_size = head_size, .value_size = value_size},
+       .storage = storage,
+       .blocks = 16});
+}
+
+TEST_CASE("tensor cores take latent attention") {
+  const auto [storage, heads] = GENERATE(table<storage_kind, int>(
+      {{f16_latent_storage, 16}, {f16_latent_storage, 128}, {fp8_latent_storage, 8}, {latent_storage, 20}}));
+  CAPTURE(heads);
+  check_on_tensor_cores(
+      {.model = {.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = 576, .value_size = 512},
+       .storage = storage,
+       .blocks = 16});
+}
+
+TEST_CASE("a GPU with 99 KiB of shared memory keeps its tensor cores") {
+  skip_on_a_gpu();
+  const emulated_setting small(&emulator::device_settings::shared_bytes_per_block, 99 << 10);
+  const auto [storage, head_size, value_size] = GENERATE(table<storage_kind, int, int>({{f16_latent_storage, 576, 512},
+                                                                                        {fp8_latent_storage, 576, 512},
+                                                                                        {all_storage[1], 256, 256},
+                                                                                        {all_storage[3], 128, 128}}));
+  check_on_tensor_cores(
+      {.model = {.layers = 1, .query_heads = 2, .kv_heads = 1, .head_size = head_size, .value_size = value_size},
+       .storage = storage,
+       .blocks = 16});
+}
+
+TEST_CASE("groups of any size, and a few tokens a row, equal the reference") {
+  const int group = GENERATE(1, 7, 8, 11, 16, 24);
+  CAPTURE(group);
+  session run({.model = {.layers = 1, .query_heads = 2 * group, .kv_heads = 2, .head_size = 128},
+               .storage = GENERATE(all_storage[2], all_storage[5]),
+               .block_size = 32},
+              variants().back());
+  const std::vector ids{run.admit(run_of(190)).id, run.admit(run_of(61, 1000)).id, run.admit(run_of(1, 2000)).id};
+  run.fill();
+  for (const auto& counts : {std::array{1, 1, 1}, {3, 5, 1}, {2, 1, 9}}) {
+    for (std::size_t row = 0; row < ids.size(); ++row) run.append(ids[row], run_of(counts[row]));
+    run.step();
+  }
+}
+
+TEST_CASE("a tile in many pieces is merged as a tree, to the same bits every time") {
+  const emulated_setting large(&emulator::device_settings::multiprocessors, 40);
+  const int tokens = GENERATE(1, 32);
+  const auto output = [&] {
+    session run({.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 128}, .blocks = 500},
+                variants().at(1));
+    const auto id = run.admit(run_of(7000)).id;
+    run.fill();
+    run.append(id, run_of(tokens));
+    return run.step();
+  };
+  CHECK(output() == output());
+}
+
+TEST_CASE_METHOD(cuda_device, "more rows than a thread block has threads are all attended, among padding") {
+  constexpr std::size_t sequences = 300;
+  cuda_cache<kvcache::f16> cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 64},
+                                  .pool_bytes = 2 << 20,
+                                  .limits = {.sequences = 1000, .tokens = 16}});
+  for (std::size_t i = 0; i < sequences; ++i) REQUIRE(cache.admit(run_of(1)));
+  prepare(cache);
+  const kvcache::batch_view batch = cache.padded_batch(1000, sequences);
+  const std::vector<float> values = as_stored(noise(sequences * 64, 1), number::f16);
+  const kvcache::input_tensor inputs = input(*this, values, GENERATE(number::f32, number::f16));
+  const auto output = poisoned(*this, sequences * 64);
+  kvcache::write(context, cache.view().layer(0), batch, inputs, inputs);
+  kvcache::attend(context, cache.view().layer(0), batch, inputs, output);
+  CHECK(error_of(download(output), converted<double>(values)) < 1e-5);
+}
+
+TEST_CASE_METHOD(cuda_device, "every code of unscaled fp8 reaches the output, NaN too") {
+  cuda_cache<kvcache::unscaled<kvcache::fp8_e4m3>> cache(
+      {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 256}, .pool_bytes = 1 << 16});
+  std::vector<float> values;
+  for (int code = 0; code < 256; ++code) {
+    const int exponent = code >> 3 & 15;
+    const auto size = static_cast<float>(std::ldexp((code & 7) + (exponent == 0 ? 0 : 8), std::max(exponent, 1) - 10));
+    values.push_back(code % 128 == 127 ? NAN : std::copysign(size, static_cast<float>(127 - code)));
+  }
+  REQUIRE(cache.admit(run_of(1)));
+  const kvcache::batch_view batch = prepare(cache);
+  const auto zeros = upload(std::vector(256, kvcache::half(0.0F)));
+  const auto output = upload(std::vector<float>(256));
+  kvcache::write(context, cache.view().layer(0), batch, zeros, upload(values));
+  kvcache::attend(context, cache.view().layer(0), batch, zeros, output);
+  CHECK(std::ranges::equal(download(output), values, [](float a, float b) { return std::isnan(b) ? std::isnan(a) : a == b; }));
+}
+
+TEST_CASE("a negative scale equals the reference") {
+  session run({.model = {.layers = 1, .query_heads = 4, .kv_heads = 2, .head_size = 64}}, variants().back());
+  run.options.scale = -0.2F;
+  const auto id = run.admit(run_of(40)).id;
+  run.step();
+  run.append(id, {1});
+  run.step();
+}
+
+TEMPLATE_TEST_CASE("a decode step is two launches a layer", "", kvcache::f16, kvcache::int4) {
+  skip_on_a_gpu();
+  small_engine::engine run;
+  cuda_cache<TestType> cache({.model = small_engine::model, .pool_bytes = 1 << 20});
+  REQUIRE((cache.admit(run_of(1)) && cache.admit(run_of(1, 5))));
+  const kvcache::batch_view batch = run.prepare(cache);
+  run.context.synchronize();
+  const std::int64_t before = emulator::executed().launches;
+  kvcache::write(run.context, cache.view().layer(0), batch, run.inputs, run.inputs);
+  kvcache::attend(run.context, cache.view().layer(0), batch, run.inputs, run.outputs);
+  run.context.synchronize();
+  CHECK(emulator::executed().launches - before == 2);
+}
+
+}  // namespace tensor_cores_cases
+}  // namespace test
