@@ -5,7 +5,7 @@ if(NOT KVCACHE_BUILD_CUDA)
 endif()
 
 set(CMAKE_CUDA_FLAGS_RELEASE "-O0 -DNDEBUG") # for host code: device code is always optimised
-add_executable(test_gpu all_cases.cu transfers.cu)
+add_executable(test_gpu all_cases.cu export_table.cu transfers.cu)
 target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(test_gpu PRIVATE kvcache::cuda kvcache::tiers kernel_cases reference)
 set_target_properties(test_gpu PROPERTIES CUDA_ARCHITECTURES "${KVCACHE_TEST_ARCHITECTURES}")

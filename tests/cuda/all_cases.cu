@@ -1,7 +1,6 @@
 // One translation unit, so that each kernel is compiled once.
 
 #include "cuda/devices.cuh"
-#include "cuda/export_table.cuh"
 #include "cuda/kernel_calls.cuh"
 #include "cuda/stream_order.cuh"
 #include "cuda/tensor_cores.cuh"

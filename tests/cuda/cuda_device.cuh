@@ -10,6 +10,12 @@
 #include "emulator/emulator.hpp"
 #include "support/device_adapter.hpp"
 
+// Catch2 wraps its macros in pragmas, among which nvcc 13.0 can search for a warning's severity without end.
+#undef CATCH_INTERNAL_START_WARNINGS_SUPPRESSION
+#undef CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION
+#define CATCH_INTERNAL_START_WARNINGS_SUPPRESSION
+#define CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION
+
 namespace test {
 
 inline void must(cudaError_t code) { kvcache::detail::cuda::check(code, "a test's own CUDA call failed"); }
@@ -67,6 +73,19 @@ class cuda_device {
   }
 
   kvcache::cuda_context context{stream()};
+};
+
+/// Makes device 1 current while it lives.
+struct on_second_device {
+  on_second_device() {
+    int devices = 0;
+    must(cudaGetDeviceCount(&devices));
+    if (devices < 2) SKIP("this needs two devices");
+    must(cudaSetDevice(1));
+  }
+  ~on_second_device() { cudaSetDevice(0); }
+  on_second_device(const on_second_device&) = delete;
+  on_second_device& operator=(const on_second_device&) = delete;
 };
 
 /// What `work` puts on a stream, as a graph.

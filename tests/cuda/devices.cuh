@@ -1,25 +1,13 @@
 #pragma once
 
-#include <kvcache/interop/export_table.cuh>
 #include <optional>
 
 #include "cuda/engine.cuh"
 
 namespace test::devices_cases {
 
-/// Makes device 1 current while it lives.
-struct on_second_device {
-  on_second_device() { must(cudaSetDevice(1)); }
-  ~on_second_device() { cudaSetDevice(0); }
-  on_second_device(const on_second_device&) = delete;
-  on_second_device& operator=(const on_second_device&) = delete;
-};
-
 TEST_CASE("a tensor, a stream, a context and a cache must all belong to the current device") {
   small_engine::engine run;
-  int devices = 0;
-  must(cudaGetDeviceCount(&devices));
-  if (devices < 2) SKIP("this needs two devices");
   REQUIRE(run.cache.admit(run_of(5)));
   const kvcache::batch_view batch = run.prepare(run.cache);
   const auto layer = run.cache.view().layer(0);
@@ -28,13 +16,10 @@ TEST_CASE("a tensor, a stream, a context and a cache must all belong to the curr
   std::optional<on_second_device> elsewhere(std::in_place);
   cuda_device other;
   const std::span<float> foreign = other.allocate<float>(4096);
-  const std::span<std::int32_t> room = other.allocate<std::int32_t>(8);
   CHECK_THROWS_WITH(run.prepare(run.cache), "the cache belongs to device 0, but device 1 is current");
   CHECK_THROWS_WITH(run.run_layers(batch), "the cuda_context belongs to device 0, but device 1 is current");
   CHECK_THROWS_WITH(kvcache::attend(other.context, layer, batch, foreign, foreign),
                     "the layer is on device 0, but device 1 is current");
-  CHECK_THROWS_WITH(kvcache::export_table(other.context, run.cache, 0, kvcache::flashinfer_table{room, room, room}),
-                    "the cache is on device 0, but device 1 is current");
 
   elsewhere.reset();
   CHECK_THROWS_WITH(kvcache::attend(run.context, layer, batch, run.inputs, foreign),

@@ -17,21 +17,20 @@ inline constexpr storage_kind fp8_latent_storage{.first = number::e4m3, .second 
 
 namespace tensor_cores_cases {
 
-/// Sets one of the emulator's settings while it lives. On a GPU it does nothing.
-class emulated_setting {
+/// Changes the emulator's devices while it lives. On a GPU it does nothing.
+class emulated_devices {
  public:
-  emulated_setting(int emulator::device_settings::* field, int value) : field_(field), value_(value) { swap(); }
-  ~emulated_setting() { swap(); }
-  emulated_setting(const emulated_setting&) = delete;
-  emulated_setting& operator=(const emulated_setting&) = delete;
+  explicit emulated_devices(const emulator::device_settings& settings) : other_(settings) { swap(); }
+  ~emulated_devices() { swap(); }
+  emulated_devices(const emulated_devices&) = delete;
+  emulated_devices& operator=(const emulated_devices&) = delete;
 
  private:
   void swap() noexcept {
-    if (emulator::is_present()) std::swap(emulator::settings().*field_, value_);
+    if (emulator::is_present()) std::swap(emulator::settings(), other_);
   }
 
-  int emulator::device_settings::* field_;
-  int value_;
+  emulator::device_settings other_;
 };
 
 /// Checks a prompt's chunk and a decode step against the reference. The kernel for floats would give the same bits
@@ -43,7 +42,7 @@ inline void check_on_tensor_cores(const cache_spec& spec) {
     session run(spec, way);
     const auto id = run.admit(run_of(125)).id;
     run.fill();
-    run.append(id, run_of(36));
+    run.append(id, run_of(spec.storage.is_latent ? 4 : 36));
     const std::vector<float> chunk = run.step();
     run.append(id, {1});
     return std::pair(chunk, run.step());
@@ -76,7 +75,7 @@ TEST_CASE("tensor cores take latent attention") {
 
 TEST_CASE("a GPU with 99 KiB of shared memory keeps its tensor cores") {
   skip_on_a_gpu();
-  const emulated_setting small(&emulator::device_settings::shared_bytes_per_block, 99 << 10);
+  const emulated_devices small({.shared_bytes_per_block = 99 << 10});
   const auto [storage, head_size, value_size] = GENERATE(table<storage_kind, int, int>({{f16_latent_storage, 576, 512},
                                                                                         {fp8_latent_storage, 576, 512},
                                                                                         {all_storage[1], 256, 256},
@@ -103,7 +102,7 @@ TEST_CASE("groups of any size, and a few tokens a row, equal the reference") {
 }
 
 TEST_CASE("a tile in many pieces is merged as a tree, to the same bits every time") {
-  const emulated_setting large(&emulator::device_settings::multiprocessors, 40);
+  const emulated_devices large({.multiprocessors = 40});
   const int tokens = GENERATE(1, 32);
   const auto output = [&] {
     session run({.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 128}, .blocks = 500},
@@ -150,9 +149,9 @@ TEST_CASE_METHOD(cuda_device, "every code of unscaled fp8 reaches the output, Na
   CHECK(std::ranges::equal(download(output), values, [](float a, float b) { return std::isnan(b) ? std::isnan(a) : a == b; }));
 }
 
-TEST_CASE("a negative scale equals the reference") {
+TEST_CASE("a negative scale, and one that makes the logits huge, equal the reference") {
   session run({.model = {.layers = 1, .query_heads = 4, .kv_heads = 2, .head_size = 64}}, variants().back());
-  run.options.scale = -0.2F;
+  run.options.scale = GENERATE(-0.2F, 1e9F);
   const auto id = run.admit(run_of(40)).id;
   run.step();
   run.append(id, {1});

@@ -1,6 +1,3 @@
-// Apart from all_cases.cu, because nvcc 13.0's front end does not finish these cases together with those of
-// export_table.
-
 #include <kvcache/tier/cuda.cuh>
 #include <kvcache/tiers.hpp>
 

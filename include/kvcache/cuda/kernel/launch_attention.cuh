@@ -35,7 +35,7 @@ inline constexpr prefill_tuning for_prefill{.first_width = KeyWidth,
                                             .query_warps = 4,
                                             .channel_warps = 1,
                                             .tiles = ValueWidth <= 128 ? 2 : 1,
-                                            .step_keys = KeyWidth <= 64 ? 64 : 32,
+                                            .step_keys = KeyWidth <= 128 ? 64 : 32,
                                             .stages = 2,
                                             .resident_blocks = 2};
 

@@ -211,6 +211,7 @@ class schedule {
     const auto step_at = [&](float fraction) {
       return fraction == 1 ? steps : lesser(__float2int_rn(fraction * static_cast<float>(steps)), steps);
     };
+    __syncwarp();
     if (lane_index() == 0) current_.steps = {step_at(from_), step_at(to_)};
     if (is_end || lane_index() >= 8) return;
     current_.keys[number] = keys;

@@ -87,7 +87,7 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
     const int row_bytes = (nibble_format<Format> ? plane.width / 2 : plane.width * int{sizeof(code)}) -
                           static_cast<int>(first_chunk) * chunk_bytes;
     const std::int64_t stride = plane.strides.token * std::int64_t{sizeof(code)};
-    const auto* from = reinterpret_cast<const std::byte*>(plane.row(place.block, head, place.offset)) +
+    const auto* from = reinterpret_cast<const std::byte*>(plane.codes + plane.strides.at(place.block, head, place.offset)) +
                        (first_row * stride + first_chunk * chunk_bytes);
     if (down > strip_keys && first_row >= strip_keys) return;
     const auto target = [&](unsigned row, unsigned chunk) {

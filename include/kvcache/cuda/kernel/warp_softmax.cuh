@@ -27,7 +27,7 @@ class warp_softmax {
   template <class ValueScale>
   __device__ void weigh(Logits& logits, const strip* step, int number, bool reports_mass,
                         [[maybe_unused]] ValueScale value_scale) noexcept {
-    const float scale = cap(logits);
+    scale(logits);
     bool is_plain = true;
 #pragma unroll
     for (int i = 0; i < strips; ++i) is_plain &= step[i].is_plain;
@@ -39,9 +39,9 @@ class warp_softmax {
       for (int key = 0; key < Logits::lane_columns; ++key)
         greatest_scale = ::fmaxf(greatest_scale, ::fabsf(value_scale(key)));
     }
-    make_room(logits, scale, greatest_scale);
+    make_room(logits, greatest_scale);
     for_each(logits, [&](float& logit, int query, int /*key*/) {
-      logit = fast_exp2(logit * scale - maximum_[query]);
+      logit = fast_exp2(logit - maximum_[query]);
       sum_[query] += logit;
     });
     if (reports_mass) report_mass(logits, number);
@@ -71,16 +71,15 @@ class warp_softmax {
   // they count in a unit that puts the greatest so far near the top of the range.
   static constexpr float greatest_in_units = 0x1p12F;
 
-  /// Returns the positive factor that the logits still lack.
-  [[nodiscard]] __device__ float cap(Logits& logits) const noexcept {
-    const float scale = job_.arguments.scale;
-    const float limit = job_.arguments.soft_cap;
-    if (limit == 0 && scale > 0) return scale;
-    const float rate = __fdividef(2 * log2_e * scale, limit);
+  /// The product is rounded before the maximum is taken from it, or a huge logit would be far from its own maximum.
+  __device__ void scale(Logits& logits) const noexcept {
+    for_each(logits, [&](float& logit, int /*query*/, int /*key*/) { logit = __fmul_rn(logit, job_.arguments.scale); });
+    const float cap = job_.arguments.soft_cap;
+    if (cap == 0) return;
+    const float rate = __fdividef(2 * log2_e, cap);
     for_each(logits, [&](float& logit, int /*query*/, int /*key*/) {
-      logit = limit == 0 ? logit * scale : limit - __fdividef(2 * limit, fast_exp2(logit * rate) + 1);
+      logit = cap - __fdividef(2 * cap, fast_exp2(logit * rate) + 1);
     });
-    return 1;
   }
 
   /// The loop that finds the hidden keys is not unrolled, since few steps need it.
@@ -106,7 +105,7 @@ class warp_softmax {
   }
 
   /// Raises the maxima and the unit, if this step's weights would otherwise be too large.
-  __device__ void make_room(Logits& logits, float scale, float greatest_scale) noexcept {
+  __device__ void make_room(Logits& logits, float greatest_scale) noexcept {
     float greatest[queries];
     bool is_needed = HasValueScales && greatest_scale > unit_ * (1.5F * greatest_in_units);
 #pragma unroll
@@ -114,7 +113,6 @@ class warp_softmax {
       greatest[query] = logits(query, 0);
 #pragma unroll
       for (int key = 1; key < Logits::lane_columns; ++key) greatest[query] = ::fmaxf(greatest[query], logits(query, key));
-      greatest[query] *= scale;
       is_needed |= greatest[query] - slack > maximum_[query];
     }
     if (__any_sync(all_lanes, is_needed ? 1 : 0) == 0) return;

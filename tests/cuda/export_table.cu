@@ -1,5 +1,3 @@
-#pragma once
-
 #include <kvcache/interop/export_table.cuh>
 
 #include "cuda/cuda_device.cuh"
@@ -164,6 +162,14 @@ TEMPLATE_TEST_CASE("with joined rows, the pool is vLLM's tensor [block][head][to
   }
   CHECK(found[0] == first);
   CHECK(found[1] == second);
+}
+
+TEST_CASE_METHOD(exporting, "another device's context cannot export a cache's table") {
+  const on_second_device elsewhere;
+  cuda_device other;
+  const auto array = other.allocate<std::int32_t>(8);
+  CHECK_THROWS_WITH(kvcache::export_table(other.context, cache, 0, kvcache::flashinfer_table{array, array, array}),
+                    "the cache is on device 0, but device 1 is current");
 }
 
 TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing is written") {
