@@ -71,15 +71,16 @@ void report(const timed_case& one, const std::vector<contender>& contenders, con
               R"("microseconds": %.2f, "card_gb_per_s": %.1f, "share_of_bandwidth": %.3f, "teraflops": %.1f)",
               one.kind.c_str(), one.format.c_str(), model.query_heads, sequences, context, one.shape.tokens,
               result.seconds[0] * 1e6, result.bytes_a_second / 1e9, share, teraflops);
-  std::fprintf(stderr, "%-8s%-13s%4d heads%4zu x %4d of %-6d%8.1f us%6.1f%% of %.0f GB/s%5.0f TFLOP/s", one.kind.c_str(),
-               one.format.c_str(), model.query_heads, sequences, one.shape.tokens, context, result.seconds[0] * 1e6,
-               share * 100, result.bytes_a_second / 1e9, teraflops);
+  std::fprintf(stderr, "%-8s%-13s%4d heads%4zu x %4d of %-6d%8.1f us%6.1f%% of %.0f GB/s%5.0f TFLOP/s",
+               one.kind.c_str(), one.format.c_str(), model.query_heads, sequences, one.shape.tokens, context,
+               result.seconds[0] * 1e6, share * 100, result.bytes_a_second / 1e9, teraflops);
   if (contenders.size() == 1) {
     std::puts(R"(, "flashinfer_microseconds": null})");
   } else {
     const auto best = static_cast<std::size_t>(std::min_element(result.seconds.begin() + 1, result.seconds.end()) -
                                                result.seconds.begin());
-    std::printf(R"(, "flashinfer_microseconds": %.2f, "flashinfer_kernel": "%s", "speed_against_flashinfer": %.3f})" "\n",
+    std::printf(R"(, "flashinfer_microseconds": %.2f, "flashinfer_kernel": "%s", "speed_against_flashinfer": %.3f})"
+                "\n",
                 result.seconds[best] * 1e6, contenders[best].name.c_str(), result.speeds[best]);
     std::fprintf(stderr, "%6.2fx %s", result.speeds[best], contenders[best].name.c_str());
   }
@@ -120,7 +121,8 @@ void time_attend(const timed_case& one, const setting& at) {
   std::optional<paged_batch> batch;
   if constexpr (is_exportable<Storage>) {
     batch = exported(work, at.gpu);
-    for (const contender& peer : (Storage::is_latent ? flashinfer_latent : flashinfer_attention)(*batch, queries.data(), output.data()))
+    for (const contender& peer :
+         (Storage::is_latent ? flashinfer_latent : flashinfer_attention)(*batch, queries.data(), output.data()))
       contenders.push_back(peer);
   }
 #endif
@@ -148,16 +150,19 @@ void run(const timed_case& one, const setting& at) {
 std::vector<timed_case> all_cases(int shrink) {
   const model_shape grouped{.layers = 1, .query_heads = 32, .kv_heads = 8, .head_size = 128};
   const auto batch = [&](int sequences, int context, int tokens, const model_shape& model) {
-    return batch_shape{model, std::vector(static_cast<std::size_t>(detail::ceil_div(sequences, shrink)), context / shrink),
+    return batch_shape{model,
+                       std::vector(static_cast<std::size_t>(detail::ceil_div(sequences, shrink)), context / shrink),
                        detail::ceil_div(tokens, shrink)};
   };
   batch_shape ragged = batch(64, 16384, 1, grouped);  // from 1/256 of the longest, evenly in the logarithm
-  for (double place = 0; int& length : ragged.lengths) length = 1 + static_cast<int>((length - 1) * std::exp2(-place++ / 8));
+  for (double place = 0; int& length : ragged.lengths)
+    length = 1 + static_cast<int>((length - 1) * std::exp2(-place++ / 8));
   std::shuffle(ragged.lengths.begin(), ragged.lengths.end(), std::mt19937(1));
 
   std::vector<timed_case> cases;
   const auto add = [&](const char* kind, const batch_shape& shape) {
-    for (const char* format : {"f16", "int8", "fp8-e4m3", "fp8-unscaled", "int4"}) cases.push_back({kind, format, shape});
+    for (const char* format : {"f16", "int8", "fp8-e4m3", "fp8-unscaled", "int4"})
+      cases.push_back({kind, format, shape});
   };
   add("decode", batch(64, 4096, 1, grouped));
   add("decode", batch(1, 32768, 1, grouped));

@@ -60,7 +60,8 @@ contender on_cuda_cores(const paged_batch& batch, kvcache::half* queries, kvcach
   must(flashinfer::DecodePlan<head_size, no_rope, variant, parameters>(
       memory->floats.data(), memory->float_bytes, memory->ints.data(), memory->staging.get(), memory->int_bytes, plan,
       batch.indptr.download().data(), batch.rows, batch.query_heads, batch.block_size, false, batch.stream,
-      flashinfer::BatchDecodeWithPagedKVCacheWorkEstimationDispatched<group_size, head_size, no_rope, variant, parameters>));
+      flashinfer::BatchDecodeWithPagedKVCacheWorkEstimationDispatched<group_size, head_size, no_rope, variant,
+                                                                      parameters>));
   return {"FlashInfer on CUDA cores", [=, &batch](int layer) {
             auto call = parameters_for<parameters>(batch, plan, *memory, queries, output);
             call.paged_kv = pages_of<Code>(batch, layer);
@@ -124,7 +125,8 @@ contender flashinfer_write(const paged_batch& batch, kvcache::half* keys, kvcach
       positions.push_back(lengths[row] - left);
     }
   }
-  const auto places = std::make_shared<std::pair<device_array<std::int32_t>, device_array<std::int32_t>>>(rows, positions);
+  const auto places =
+      std::make_shared<std::pair<device_array<std::int32_t>, device_array<std::int32_t>>>(rows, positions);
   return {"FlashInfer's append", [=, &batch](int layer) {
             const std::size_t token_stride = batch.kv_heads * head_size;
             must(flashinfer::AppendPagedKVCache(pages_of<__half>(batch, layer), reinterpret_cast<__half*>(keys),

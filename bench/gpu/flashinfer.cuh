@@ -39,7 +39,8 @@ struct plan_memory {
 
   device_array<std::byte> floats{float_bytes};
   device_array<std::byte> ints{int_bytes};
-  kvcache::detail::cuda::pinned_memory<std::byte> staging = kvcache::detail::cuda::allocate_pinned<std::byte>(int_bytes);
+  kvcache::detail::cuda::pinned_memory<std::byte> staging =
+      kvcache::detail::cuda::allocate_pinned<std::byte>(int_bytes);
 
   template <class T>
   [[nodiscard]] T* floats_at(std::int64_t offset) const {

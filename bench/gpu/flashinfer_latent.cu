@@ -74,7 +74,8 @@ std::vector<contender> flashinfer_latent(const paged_batch& batch, kvcache::half
             }};
   };
   namespace mla = flashinfer::mla;
-  std::vector ways{with("FlashInfer's MLA", mla::BatchMLAPagedAttention<no_mask, latent_width, rotary_width, parameters>)};
+  std::vector ways{
+      with("FlashInfer's MLA", mla::BatchMLAPagedAttention<no_mask, latent_width, rotary_width, parameters>)};
   if (is_hopper()) {
     ways.push_back(with("FlashInfer's MLA for Hopper",
                         mla::BatchMLAPageAttentionHopper<no_mask, latent_width, rotary_width, parameters>));

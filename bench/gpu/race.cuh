@@ -42,7 +42,8 @@ class race {
  public:
   race(cudaStream_t stream, std::int64_t probe_bytes, int rounds, int repeats)
       : stream_(stream), rounds_(rounds), repeats_(repeats), probe_(noise<kvcache::half>(probe_bytes / 2, 1, stream)) {
-    for (const auto& pattern : {std::pair(&read_all<2>, 2U), std::pair(&read_all<4>, 4U), std::pair(&read_all<16>, 16U)}) {
+    for (const auto& pattern :
+         {std::pair(&read_all<2>, 2U), std::pair(&read_all<4>, 4U), std::pair(&read_all<16>, 16U)}) {
       const dim3 blocks(static_cast<unsigned>(probe_.span().size_bytes() / sizeof(uint4) / 256 / pattern.second));
       reads_.emplace_back(stream, [&] {
         kvcache::detail::cuda::launch(pattern.first, {.blocks = blocks, .threads = 256}, stream,
@@ -97,7 +98,8 @@ class race {
 };
 
 /// Runs a contender on layer 0, into an output of NaN, and returns its relative error.
-inline double error_of(const contender& one, const device_array<kvcache::half>& output, const std::vector<float>& exact) {
+inline double error_of(const contender& one, const device_array<kvcache::half>& output,
+                       const std::vector<float>& exact) {
   must(cudaMemset(output.data(), 0xFF, output.span().size_bytes()));
   must(cudaDeviceSynchronize());
   one.run(0);

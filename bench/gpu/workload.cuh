@@ -28,17 +28,20 @@ class workload {
   workload(kvcache::cuda_context& gpu, const batch_shape& shape, std::int64_t rotation_bytes)
       : gpu_(gpu),
         cache_(config_for(shape, rotation_bytes)),
-        inputs_(noise<kvcache::half>(total(shape) * shape.model.kv_heads * (layer(0).first.width + layer(0).second.width),
-                                     1, gpu.stream())) {
+        inputs_(noise<kvcache::half>(
+            total(shape) * shape.model.kv_heads * (layer(0).first.width + layer(0).second.width), 1, gpu.stream())) {
     std::vector<kvcache::token_id> tokens(static_cast<std::size_t>(std::ranges::max(shape.lengths)));
-    const auto context_of = [&](int length) { return std::span(tokens).first(static_cast<std::size_t>(length - shape.tokens)); };
+    const auto context_of = [&](int length) {
+      return std::span(tokens).first(static_cast<std::size_t>(length - shape.tokens));
+    };
     std::vector<kvcache::sequence_id> ids;
     for (const int length : shape.lengths) ids.push_back(cache_.admit(context_of(length)).value().id);
     write_step();
     for (std::size_t row = 0; row < ids.size(); ++row) {
       ++tokens[0];  // so that they share no block
       cache_.commit(ids[row], context_of(shape.lengths[row]));
-      if (!cache_.reserve(ids[row], static_cast<std::size_t>(shape.tokens))) throw std::logic_error("the pool is too small");
+      if (!cache_.reserve(ids[row], static_cast<std::size_t>(shape.tokens)))
+        throw std::logic_error("the pool is too small");
     }
     write_step();
   }

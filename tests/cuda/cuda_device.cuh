@@ -106,7 +106,8 @@ class captured {
 
  private:
   cudaStream_t stream_;
-  std::unique_ptr<std::remove_pointer_t<cudaGraphExec_t>, kvcache::detail::cuda::releaser<cudaGraphExecDestroy>> executable_;
+  std::unique_ptr<std::remove_pointer_t<cudaGraphExec_t>, kvcache::detail::cuda::releaser<cudaGraphExecDestroy>>
+      executable_;
 };
 
 template <class Format, class Eviction = kvcache::lru>

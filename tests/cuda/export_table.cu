@@ -141,15 +141,18 @@ TEMPLATE_TEST_CASE("with joined rows, the pool is vLLM's tensor [block][head][to
   cuda_device device;
   const std::span<float> pages = device.upload(std::vector<float>(4 * page));
   kvcache::cache<TestType, kvcache::lru, kvcache::cuda_backend> cache(
-      {.model = {.layers = 1, .query_heads = 2, .kv_heads = 2, .head_size = TestType::is_latent ? 4 : 3, .value_size = 3},
+      {.model =
+           {.layers = 1, .query_heads = 2, .kv_heads = 2, .head_size = TestType::is_latent ? 4 : 3, .value_size = 3},
        .memory = std::as_writable_bytes(pages.subspan(page)),
        .block_size = 4,
        .layout = kvcache::block_layout::joined_rows});
   REQUIRE(cache.admit(run_of(7)));
   const std::vector<float> first = noise(7 * heads * first_width, 1);
   const std::vector<float> second = noise(7 * heads * second_width, 2);
-  kvcache::write(device.context, cache.view().layer(0), device.prepare(cache), device.upload(first), device.upload(second));
-  const kvcache::vllm_table table{std::as_bytes(pages), device.allocate<std::int32_t>(2), 2, device.allocate<std::int32_t>(1)};
+  kvcache::write(device.context, cache.view().layer(0), device.prepare(cache), device.upload(first),
+                 device.upload(second));
+  const kvcache::vllm_table table{std::as_bytes(pages), device.allocate<std::int32_t>(2), 2,
+                                  device.allocate<std::int32_t>(1)};
   kvcache::export_table(device.context, cache, 0, table);
 
   const numbers blocks = device.download(table.block_table);
@@ -158,7 +161,8 @@ TEMPLATE_TEST_CASE("with joined rows, the pool is vLLM's tensor [block][head][to
   for (std::size_t i = 0; i < 7 * heads * row; ++i) {
     const std::size_t token = i / row / heads;
     const auto block = static_cast<std::size_t>(blocks.at(token / 4));
-    found[i % row < first_width ? 0 : 1].push_back(tensor.at(((block * heads + i / row % heads) * 4 + token % 4) * row + i % row));
+    found[i % row < first_width ? 0 : 1].push_back(
+        tensor.at(((block * heads + i / row % heads) * 4 + token % 4) * row + i % row));
   }
   CHECK(found[0] == first);
   CHECK(found[1] == second);

@@ -108,7 +108,8 @@ TEMPLATE_TEST_CASE("CPU and CUDA write store the same bytes", "", kvcache::f32, 
   CHECK((device.download(config.memory) == on_host));
 }
 
-TEMPLATE_TEST_CASE("write stores the CPU's bytes however a batch is cut and ordered", "", kvcache::int8, kvcache::int4) {
+TEMPLATE_TEST_CASE("write stores the CPU's bytes however a batch is cut and ordered", "", kvcache::int8,
+                   kvcache::int4) {
   constexpr std::size_t length = 200;
   const auto width = static_cast<std::size_t>(GENERATE(40, 96, 128));
   const bool is_reversed = GENERATE(false, true);
@@ -132,13 +133,14 @@ TEMPLATE_TEST_CASE("write stores the CPU's bytes however a batch is cut and orde
     std::vector<float> rows;
     for (std::size_t i = first; i < end; ++i) {
       const std::size_t token = is_reversed ? first + end - 1 - i : i;
-      for (int group = 0; group < batch.groups; ++group) slots.push_back(batch.slot(static_cast<std::int64_t>(token), group));
+      for (int group = 0; group < batch.groups; ++group)
+        slots.push_back(batch.slot(static_cast<std::int64_t>(token), group));
       const auto row = std::span(values).subspan(token * 2 * width, 2 * width);
       rows.insert(rows.end(), row.begin(), row.end());
     }
     const auto uploaded = device.upload(rows);
-    kvcache::write(device.context, device_cache.view().layer(0), {.slots = device.upload(slots), .groups = batch.groups},
-                   uploaded, uploaded);
+    kvcache::write(device.context, device_cache.view().layer(0),
+                   {.slots = device.upload(slots), .groups = batch.groups}, uploaded, uploaded);
   }
   CHECK((device.download(config.memory) == on_host));
 }

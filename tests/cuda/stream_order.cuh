@@ -31,7 +31,8 @@ TEST_CASE("a captured step replays rightly as sequences come and go") {
 
 TEST_CASE_METHOD(engine, "prepare refuses to be captured, and keeps its reservations") {
   REQUIRE(cache.admit(run_of(5)));
-  const captured nothing(stream(), [&] { CHECK_THROWS_WITH(prepare(cache), ContainsSubstring("prepare cannot be captured")); });
+  const captured nothing(stream(),
+                         [&] { CHECK_THROWS_WITH(prepare(cache), ContainsSubstring("prepare cannot be captured")); });
   CHECK(prepare(cache).tokens() == 5);
   CHECK_THROWS_WITH(cache.padded_batch(9, 9), "a padded batch's rows (9) must be between 0 and 8");
 }

@@ -146,7 +146,8 @@ TEST_CASE_METHOD(cuda_device, "every code of unscaled fp8 reaches the output, Na
   const auto output = upload(std::vector<float>(256));
   kvcache::write(context, cache.view().layer(0), batch, zeros, upload(values));
   kvcache::attend(context, cache.view().layer(0), batch, zeros, output);
-  CHECK(std::ranges::equal(download(output), values, [](float a, float b) { return std::isnan(b) ? std::isnan(a) : a == b; }));
+  CHECK(std::ranges::equal(download(output), values,
+                           [](float a, float b) { return std::isnan(b) ? std::isnan(a) : a == b; }));
 }
 
 TEST_CASE("a negative scale, and one that makes the logits huge, equal the reference") {

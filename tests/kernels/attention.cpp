@@ -60,8 +60,13 @@ TEST_CASE("quantized formats equal the reference at wide and odd head sizes") {
 
 TEST_CASE("attention equals the reference in every layout and block size") {
   using enum kvcache::block_layout;
-  const auto [layout, block_size] = GENERATE(table<kvcache::block_layout, int>(
-      {{native, 1}, {native, 4}, {native, 128}, {token_major, 16}, {head_major, 32}, {transposed_keys, 16}, {joined_rows, 32}}));
+  const auto [layout, block_size] = GENERATE(table<kvcache::block_layout, int>({{native, 1},
+                                                                                {native, 4},
+                                                                                {native, 128},
+                                                                                {token_major, 16},
+                                                                                {head_major, 32},
+                                                                                {transposed_keys, 16},
+                                                                                {joined_rows, 32}}));
   CAPTURE(layout, block_size);
   session run({.model = {.layers = 2, .query_heads = 2, .kv_heads = 2, .head_size = 64},
                .storage = all_storage[GENERATE(3U, 5U)],

@@ -43,11 +43,10 @@ struct variant {
   int code = 0;  // for the back end to read
   number inputs = number::f32;
   bool uses_tensor_cores = false;  // where the storage allows
-  bool passes_floats = false;  // whatever type its inputs were rounded to
+  bool passes_floats = false;      // whatever type its inputs were rounded to
 
   [[nodiscard]] double tolerance(const storage_kind& storage) const {
-    if (!uses_tensor_cores || storage.first == number::f32 || storage.first == number::grouped)
-      return 1e-5;
+    if (!uses_tensor_cores || storage.first == number::f32 || storage.first == number::grouped) return 1e-5;
     return storage.first == number::bf16 || storage.second == number::bf16 ? 1e-2 : 1e-3;
   }
 };

@@ -76,7 +76,9 @@ class cache_adapter final : public device_cache {
  public:
   template <class Eviction>
   cache_adapter(const cache_spec& spec, const variant& way, Eviction eviction)
-      : device_(way, spec.threads), inputs_(way.passes_floats ? number::f32 : way.inputs), cache_(config_for(spec), std::move(eviction)) {}
+      : device_(way, spec.threads),
+        inputs_(way.passes_floats ? number::f32 : way.inputs),
+        cache_(config_for(spec), std::move(eviction)) {}
 
   std::optional<kvcache::admission> admit(const tokens& prompt, const kvcache::request_options& options) override {
     return cache_.admit(prompt, options);

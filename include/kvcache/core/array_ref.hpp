@@ -19,9 +19,10 @@ class array_ref {
 
   /// From a vector, an array or a span.
   template <class Range>
-    requires (!std::is_same_v<std::remove_cvref_t<Range>, array_ref>) && std::ranges::borrowed_range<Range> && requires(Range range) {
-      { std::data(range) } -> std::convertible_to<T*>;
-    }
+    requires(!std::is_same_v<std::remove_cvref_t<Range>, array_ref>) && std::ranges::borrowed_range<Range> &&
+            requires(Range range) {
+              { std::data(range) } -> std::convertible_to<T*>;
+            }
   constexpr array_ref(Range&& range) noexcept : array_ref(std::data(range), std::ssize(range)) {}
 
   [[nodiscard]] KVCACHE_HOST_DEVICE constexpr T* data() const noexcept { return data_; }

@@ -51,20 +51,20 @@ template <class Layer>
   if (!batch.positions.empty()) tokens = batch.positions.size();
 
   return {.arguments = arguments,
-                          .work = work,
-                          .cells = clear_cells(context, layer, block_mass_of(batch, layer.group)),
-                          .rows = batch.rows,
-                          .tokens = tokens,
-                          .table_rows = layer.table.rows(),
-                          .has_sink_queries = !options.sink_queries.empty(),
-                          .is_aligned = has_aligned_rows(arguments.queries, layer.key_size()) &&
-                                        has_aligned_rows(arguments.sink_queries, layer.key_size()) &&
-                                        has_aligned_rows(arguments.output, layer.value_size()),
-                          .query_heads = layer.query_heads,
-                          .kv_heads = layer.kv_heads,
-                          .value_size = layer.value_size(),
-                          .window = layer.window,
-                          .staged_block = staged_block_size(layer)};
+          .work = work,
+          .cells = clear_cells(context, layer, block_mass_of(batch, layer.group)),
+          .rows = batch.rows,
+          .tokens = tokens,
+          .table_rows = layer.table.rows(),
+          .has_sink_queries = !options.sink_queries.empty(),
+          .is_aligned = has_aligned_rows(arguments.queries, layer.key_size()) &&
+                        has_aligned_rows(arguments.sink_queries, layer.key_size()) &&
+                        has_aligned_rows(arguments.output, layer.value_size()),
+          .query_heads = layer.query_heads,
+          .kv_heads = layer.kv_heads,
+          .value_size = layer.value_size(),
+          .window = layer.window,
+          .staged_block = staged_block_size(layer)};
 }
 
 }  // namespace detail::cuda
@@ -80,7 +80,8 @@ void attend(cuda_context& context, const layer_view<Storage, Table>& layer, cons
   if (job.rows.empty()) return;
   launch_attention(context, layer, job);
   if (job.cells.mass.empty()) return;
-  const auto depth = std::min<std::int64_t>(detail::ceil_div(job.cells.mass.size, job.rows.size() * block_threads), 256);
+  const auto depth =
+      std::min<std::int64_t>(detail::ceil_div(job.cells.mass.size, job.rows.size() * block_threads), 256);
   launch(
       collect_mass<attention_job>,
       {.blocks = dim3(static_cast<unsigned>(job.rows.size()), static_cast<unsigned>(depth)), .threads = block_threads},

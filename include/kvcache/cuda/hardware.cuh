@@ -49,9 +49,11 @@ __device__ inline void await_earlier_kernels() noexcept {
 template <int Bytes = 16>
 __device__ void copy_async(void* to, const void* from, bool is_wanted) noexcept {
   if constexpr (Bytes == 16) {
-    asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(shared_address(to)), "l"(from),
-                 "r"(is_wanted ? 1 : 0)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(is_wanted ? 1 : 0)
+        : "memory");
   } else {
     static_assert(Bytes == 8);
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(to)), "l"(from),

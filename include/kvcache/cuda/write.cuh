@@ -14,7 +14,7 @@ namespace detail::cuda {
 struct write_job {
   batch_view batch;
   std::int64_t tokens;
-  int run;  ///< The tokens of a thread block: at most a warp's threads.
+  int run;                         ///< The tokens of a thread block: at most a warp's threads.
   shaped_tensor<const void> keys;  ///< For the plane that only keys use.
   shaped_tensor<const void> values;
   row_shape key_rows;
@@ -35,7 +35,8 @@ template <class Layer>
 
 /// Whether the token that fills `token`'s block follows it in the batch, as the tokens of a sequence do.
 template <class Layer>
-[[nodiscard]] __device__ bool is_sealed_in_order(const Layer& layer, const write_job& job, std::int64_t token) noexcept {
+[[nodiscard]] __device__ bool is_sealed_in_order(const Layer& layer, const write_job& job,
+                                                 std::int64_t token) noexcept {
   const std::int64_t slot = job.batch.slot(token, layer.group);
   const std::int64_t last_slot = slot | (layer.block_size - 1);
   const std::int64_t last = token + (last_slot - slot);
@@ -93,7 +94,8 @@ __global__ void __launch_bounds__(block_threads, 4)
   const bool is_written = own < end && has_slots(layer, job.batch, own);
   token_place place = is_written ? place_of_slot(layer, job.batch.slot(own, layer.group)) : token_place{};
   if (own < end && !is_written && job.batch.slot(own, layer.group) != -1) *job.found = fault::bad_slot;
-  [[maybe_unused]] unsigned filling = __ballot_sync(all_lanes, is_written && place.offset == layer.block_size - 1 ? 1 : 0);
+  [[maybe_unused]] unsigned filling =
+      __ballot_sync(all_lanes, is_written && place.offset == layer.block_size - 1 ? 1 : 0);
   if (warp_index() == 0) {
     if (stages && takes_keys && is_written)
       place = is_sealed_in_order(layer, job, own) ? token_place{} : staged_place(layer, job.batch, own, place.offset);
@@ -105,7 +107,8 @@ __global__ void __launch_bounds__(block_threads, 4)
   if (!takes_keys) return write_rows(layer.value_plane(), job.value_rows, job.values, first, end, head, place_of);
   write_rows(written_key_plane(layer), job.key_rows, job.keys, first, end, head, place_of);
   if constexpr (stages) {
-    for (; filling != 0; filling &= filling - 1) stage_and_seal(layer, job, first + __ffs(static_cast<int>(filling)) - 1, head);
+    for (; filling != 0; filling &= filling - 1)
+      stage_and_seal(layer, job, first + __ffs(static_cast<int>(filling)) - 1, head);
   }
 }
 
@@ -128,7 +131,8 @@ void write(cuda_context& context, const layer_view<Storage, Table>& layer, const
 
   const auto& keys = Storage::is_latent ? planes.second : planes.first;
   const auto& values = Storage::is_latent ? planes.first : planes.second;
-  const std::int64_t run = std::clamp<std::int64_t>(tokens * layer.kv_heads / (4 * work.multiprocessors), 1, warp_threads);
+  const std::int64_t run =
+      std::clamp<std::int64_t>(tokens * layer.kv_heads / (4 * work.multiprocessors), 1, warp_threads);
   const write_job job{.batch = batch,
                       .tokens = tokens,
                       .run = static_cast<int>(std::bit_floor(static_cast<unsigned>(run))),

@@ -96,8 +96,9 @@ __global__ void __launch_bounds__(block_threads)
   set(arrays.query_starts, totals.tokens_before);
   for (std::int64_t token = index * block_threads + thread_index(); token < arrays.slots.size();
        token += std::int64_t{gridDim.x} * block_threads) {
-    arrays.slots[token] =
-        token < totals.tokens ? batch.slot(token, layer.group) + std::int64_t{arrays.first_page} * layer.block_size : -1;
+    arrays.slots[token] = token < totals.tokens
+                              ? batch.slot(token, layer.group) + std::int64_t{arrays.first_page} * layer.block_size
+                              : -1;
   }
   if (index == arrays.rows) {
     if (totals.found != fault::none) *found = totals.found;
@@ -112,9 +113,9 @@ __global__ void __launch_bounds__(block_threads)
   const std::int64_t first = is_dense ? index * arrays.row_size : totals.pages_before;
   for (int page = thread_index(); page < (is_dense ? arrays.row_size : part.pages); page += block_threads) {
     arrays.pages[first + page] =
-        page < part.pages
-            ? arrays.first_page + index_of(layer.find(row.table_row, part.first_position + page * layer.block_size).block)
-            : 0;
+        page < part.pages ? arrays.first_page +
+                                index_of(layer.find(row.table_row, part.first_position + page * layer.block_size).block)
+                          : 0;
   }
 }
 

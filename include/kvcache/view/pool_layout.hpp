@@ -115,8 +115,8 @@ class pool_layout {
   constexpr void append_joined_codes() {
     constexpr std::size_t first_size = sizeof(typename packing<first_format>::stored);
     constexpr std::size_t second_size = sizeof(typename packing<second_format>::stored);
-    require(first_size == second_size, "joined_rows needs codes of one size, but the planes' have ", first_size, " and ",
-            second_size, " bytes");
+    require(first_size == second_size, "joined_rows needs codes of one size, but the planes' have ", first_size,
+            " and ", second_size, " bytes");
     first_.codes = append(joined_row_bytes() * block_size_);
     second_.codes = first_.codes + row_bytes<first_format>(first_);
   }
@@ -148,7 +148,8 @@ class pool_layout {
     view.codes = reinterpret_cast<decltype(view.codes)>(pool + offsets.codes);
     view.strides = strides(sizeof(*view.codes), std::int64_t{view.units()} * packing<Format>::unit_size,
                            is_key && !grouped_format<Format>);
-    if (layout_ == block_layout::joined_rows) view.strides.token = joined_row_bytes() / std::int64_t{sizeof(*view.codes)};
+    if (layout_ == block_layout::joined_rows)
+      view.strides.token = joined_row_bytes() / std::int64_t{sizeof(*view.codes)};
     if constexpr (scaled_format<Format> || staged_format<Format>) {
       view.scales = reinterpret_cast<decltype(view.scales)>(pool + offsets.scales);
       view.scale_strides = strides(sizeof(*view.scales), scales_a_head<Format>(offsets), false);

@@ -45,9 +45,8 @@ template <class Layer>
 
 /// Calls `write(plane, place, tensor)` for each plane that a token is written to.
 template <class Layer, class Write>
-void for_each_plane(const Layer& layer, const batch_view& batch,
-                                        const plane_tensors<const void>& planes, std::int64_t token,
-                                        const Write& write) {
+void for_each_plane(const Layer& layer, const batch_view& batch, const plane_tensors<const void>& planes,
+                    std::int64_t token, const Write& write) {
   constexpr bool is_latent = Layer::storage::is_latent;
   const token_place place = place_of_slot(layer, batch.slot(token, layer.group));
   write(layer.value_plane(), place, is_latent ? planes.first : planes.second);

@@ -94,7 +94,8 @@ struct attention_job {
                                         bool is_first) const noexcept {
     const softmax_end end = end_softmax(arguments, place.head, maximum, sum);
     if (!is_first) return end.factor;
-    if (arguments.log_sum_exp != nullptr) arguments.log_sum_exp[place.token * query_heads + place.head] = end.log_sum_exp;
+    if (arguments.log_sum_exp != nullptr)
+      arguments.log_sum_exp[place.token * query_heads + place.head] = end.log_sum_exp;
     if (const std::int64_t first = first_cell(tile, place); first >= 0)
       cells.denominator(first) = end.log_sum_exp * log2_e;
     return end.factor;

@@ -108,7 +108,9 @@ class decode_attention {
     const int units = layer_.first.width / key_operand::fields;
     row += slice % key_operand::fields * units;
     if constexpr (key_operand::packing == 1) {
-      const auto pair = [&](int unit) { return unit < units ? bit_cast<std::uint32_t>(load_vector<2>(row + unit)) : 0; };
+      const auto pair = [&](int unit) {
+        return unit < units ? bit_cast<std::uint32_t>(load_vector<2>(row + unit)) : 0;
+      };
       return {pair(key_unit(slice, 0)), pair(key_unit(slice, 1))};
     } else {
       return key_unit(slice, 0) < units ? bit_cast<uint2>(load_vector<4>(row + key_unit(slice, 0))) : uint2{};
@@ -120,12 +122,14 @@ class decode_attention {
     using operand = typename key_operand::type;
     const auto& tensor = job_.queries_for(part);
     const query_place place = job_.place_of(piece_.tile, lesser(fragment_row(), piece_.tile.queries - 1));
-    const half* row = static_cast<const half*>(tensor.data) + place.token * tensor.strides.token + place.head * tensor.strides.head;
+    const half* row =
+        static_cast<const half*>(tensor.data) + place.token * tensor.strides.token + place.head * tensor.strides.head;
 #pragma unroll
     for (int slice = 0; slice < slices; ++slice) queries_[slice] = read_slice(row, slice);
     if (tensor.type == element_type_of<operand>) return;
 #pragma unroll
-    for (uint2& words : queries_) words = {as_operands<operand>(words.x, tensor.type), as_operands<operand>(words.y, tensor.type)};
+    for (uint2& words : queries_)
+      words = {as_operands<operand>(words.x, tensor.type), as_operands<operand>(words.y, tensor.type)};
   }
 
   /// Staged keys have one set of ranges for each block.
@@ -153,24 +157,25 @@ class decode_attention {
     await_copies<stages - 1>();
     __syncwarp();
     if (!reads_staging) score(logits, codes);
-    if constexpr (scaled_format<key_format>) {
-      for_each(logits, [&](float& logit, int /*query*/, int column) { logit *= scale_at(codes.keys, column); });
-    }
+    for_each(logits, [&](float& logit, int /*query*/, int column) {
+      logit *= scale_at(codes.keys, logits_type::column_of(column));
+    });
 
-    float scales[logits_type::lane_columns]{};
-    if constexpr (scaled_format<value_format>) {
-#pragma unroll
-      for (int column = 0; column < logits_type::lane_columns; ++column)
-        scales[column] = step[column / 2].has(logits_type::column_of(column % 2)) ? scale_at(codes.values, column) : 0;
-    }
-    softmax_.weigh(logits, step, number, reports_mass, [&](int column) { return scales[column]; });
+    softmax_.weigh(logits, step, number, reports_mass, [&](unsigned key) {
+      return step[key / strip_keys].has(key % strip_keys) ? scale_at(codes.values, key) : 0;
+    });
 #pragma unroll
     for (int index = 0; index < strips; ++index) accumulate(logits.fragments[index], codes, index);
   }
 
   template <class Plane>
-  [[nodiscard]] __device__ static float scale_at(const Plane& plane, int column) noexcept {
-    return static_cast<float>(plane.scales[column / 2][logits_type::column_of(column % 2)]);
+  [[nodiscard]] __device__ static float scale_at([[maybe_unused]] const Plane& plane,
+                                                 [[maybe_unused]] unsigned key) noexcept {
+    if constexpr (scaled_format<typename Plane::format>) {
+      return static_cast<float>(plane.scales[key / strip_keys][key % strip_keys]);
+    } else {
+      return 1;
+    }
   }
 
   __device__ void score(logits_type& logits, stage& codes) const noexcept {
@@ -186,7 +191,8 @@ class decode_attention {
           if (starts_block(index)) {
 #pragma unroll
             for (int i = 0; i < packing; ++i)
-              codes.keys.read_ranges(ranges[i], index, i % key_operand::fields * (width / 2) + key_unit(chunks * packing + i, 0));
+              codes.keys.read_ranges(ranges[i], index,
+                                     i % key_operand::fields * (width / 2) + key_unit(chunks * packing + i, 0));
           }
         }
 #pragma unroll
@@ -220,7 +226,8 @@ class decode_attention {
       for (int slice = 0; slice < slices; ++slice) {
         const uint2 early = read_slice(row, slice);
         const uint2 late = read_slice(row + 8 * staging.keys.strides.token, slice);
-        multiply_add<half>(logits.fragments[index], {early.x, late.x, early.y, late.y}, queries_[slice].x, queries_[slice].y);
+        multiply_add<half>(logits.fragments[index], {early.x, late.x, early.y, late.y}, queries_[slice].x,
+                           queries_[slice].y);
       }
     }
   }

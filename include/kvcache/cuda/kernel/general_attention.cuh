@@ -132,7 +132,8 @@ class general_attention {
     const mass_cells& cells = job_.cells;
     for (int distance = 1; distance < cells.keys; distance *= 2) weight += __shfl_xor_sync(all_lanes, weight, distance);
     if (key % cells.keys == 0)
-      cells.note(piece_.tile.row, job_.first_cell(piece_.tile, job_.place_of(piece_.tile, query)), part, key, maximum, weight);
+      cells.note(piece_.tile.row, job_.first_cell(piece_.tile, job_.place_of(piece_.tile, query)), part, key, maximum,
+                 weight);
   }
 
   /// A thread for each channel.

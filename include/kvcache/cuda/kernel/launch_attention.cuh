@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "kvcache/cuda/cuda_context.cuh"
 #include "kvcache/cuda/kernel/decode_attention.cuh"
 #include "kvcache/cuda/kernel/general_attention.cuh"
 #include "kvcache/cuda/kernel/prefill_attention.cuh"
+#include "kvcache/storage/int8.hpp"
 
 namespace kvcache::detail::cuda {
 
@@ -18,26 +20,27 @@ template <class Storage>
 inline constexpr int channel_bits =
     16 / operands<typename Storage::first_format>::packing + 16 / operands<typename Storage::second_format>::packing;
 
-// The shapes were tuned on an H100. All but the widest for latent attention fit in the 99 KiB of shared memory that
-// every GPU from sm_80 on has.
+// Every shape but that for 64 latent heads is meant to fit in the 99 KiB of shared memory that all GPUs from sm_80 on
+// have. Where one does not, another kernel takes its rows.
 
 template <class Storage, int Width>
-inline constexpr decode_tuning for_decode{
-    .width = Width,
-    .warps = Width * channel_bits<Storage> > 4096 ? 2 : 4,
-    .step_keys = Width * channel_bits<Storage> > 2048 ? 16 : 32,
-    .stages = 2,
-    .resident_blocks = Width <= 128 ? 3 : 2};
+inline constexpr decode_tuning for_decode{.width = Width,
+                                          .warps = Width * channel_bits<Storage> > 4096 ? 2 : 4,
+                                          .step_keys = Width * channel_bits<Storage> > 2048 ? 16 : 32,
+                                          .stages = 2,
+                                          .resident_blocks = Width <= 128 ? 3 : 2};
 
-template <int KeyWidth, int ValueWidth>
-inline constexpr prefill_tuning for_prefill{.first_width = KeyWidth,
-                                            .second_width = ValueWidth,
-                                            .query_warps = 4,
-                                            .channel_warps = 1,
-                                            .tiles = ValueWidth <= 128 ? 2 : 1,
-                                            .step_keys = KeyWidth <= 128 ? 64 : 32,
-                                            .stages = 2,
-                                            .resident_blocks = 2};
+/// As many queries and keys as the registers hold without a spill. Of all formats, int8's keys need the most.
+template <class Storage, int KeyWidth, int ValueWidth>
+inline constexpr prefill_tuning for_prefill{
+    .first_width = KeyWidth,
+    .second_width = ValueWidth,
+    .query_warps = 4,
+    .channel_warps = 1,
+    .tiles = ValueWidth <= 128 ? 2 : 1,
+    .step_keys = KeyWidth <= (std::is_same_v<typename Storage::first_format, int8::key_format> ? 64 : 128) ? 64 : 32,
+    .stages = 2,
+    .resident_blocks = 2};
 
 inline constexpr prefill_tuning for_16_latent_heads{.first_width = 512,
                                                     .second_width = 64,
@@ -61,7 +64,8 @@ inline constexpr prefill_tuning for_64_latent_heads{.first_width = 512,
 /// Whether the GPU can run a kernel, as it was compiled.
 template <class Attention, class Layer>
 [[nodiscard]] bool can_run(cuda_context& context) {
-  const kernel_fit fit = fit_of(context, attention_kernel<Attention, Layer>, Attention::threads, Attention::shared_bytes);
+  const kernel_fit fit =
+      fit_of(context, attention_kernel<Attention, Layer>, Attention::threads, Attention::shared_bytes);
   return fit.architecture >= Attention::architecture && fit.resident_blocks > 0;
 }
 
@@ -112,7 +116,8 @@ template <int KeyWidth, int ValueWidth, class Layer>
   const int heads = layer.queries_per_kv_head();
   const int few_tokens = std::max(8 * (32 / channel_bits<storage>) / heads, heads <= 16 ? 1 : 0);
   return launch_pair<decode_attention<Layer, for_decode<storage, KeyWidth <= 128 ? KeyWidth : 256>>,
-                     prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth>>>(context, layer, job, few_tokens);
+                     prefill_attention<Layer, for_prefill<storage, KeyWidth, ValueWidth>>>(context, layer, job,
+                                                                                           few_tokens);
 }
 
 /// Whether a plane's strips can be copied in chunks. A row of 4-bit codes may end in half of one.
@@ -136,7 +141,8 @@ template <class Layer>
                      layer.staging.part_tokens % strip_keys == 0;
   if (!suits) return false;
   if constexpr (Layer::storage::is_latent) {
-    return layer.first.width <= for_16_latent_heads.first_width && layer.second.width <= for_16_latent_heads.second_width &&
+    return layer.first.width <= for_16_latent_heads.first_width &&
+           layer.second.width <= for_16_latent_heads.second_width &&
            launch_pair<prefill_attention<Layer, for_16_latent_heads>, prefill_attention<Layer, for_64_latent_heads>>(
                context, layer, job, 32 / layer.queries_per_kv_head());
   } else {
@@ -148,7 +154,8 @@ template <class Layer>
 template <class Layer>
 void launch_attention(cuda_context& context, const Layer& layer, const attention_job& job) {
   using storage = typename Layer::storage;
-  if constexpr (tensor_core_format<typename storage::first_format> && tensor_core_format<typename storage::second_format>) {
+  if constexpr (tensor_core_format<typename storage::first_format> &&
+                tensor_core_format<typename storage::second_format>) {
     if (launch_on_tensor_cores(context, layer, job)) return;
   }
   launch_kernel<general_attention<Layer>>(context, layer, job);

@@ -50,8 +50,8 @@ class merger {
       }
       __syncthreads();
       // A piece comes second in only one merge, which therefore counts in that block's counter.
-      const bool is_last =
-          thread_index() == 0 && arrives_last(job_.work.arrivals + block_of(index + apart), static_cast<unsigned>(count));
+      const bool is_last = thread_index() == 0 &&
+                           arrives_last(job_.work.arrivals + block_of(index + apart), static_cast<unsigned>(count));
       if (__syncthreads_or(is_last ? 1 : 0) == 0) return;
       const int slots_apart = 2 * apart * slot_floats();
       from = {slot(index), slot(index + apart).floats - slots_apart, slots_apart, count};
@@ -86,7 +86,8 @@ class merger {
   [[nodiscard]] __device__ int slot_floats() const noexcept {
     return job_.tile_queries * partial_softmaxes::floats_for(job_.value_size);
   }
-  /// Where that block leaves it. A block has a slot for a piece that continues a tile, and one for a piece that begins one.
+  /// Where that block leaves it. A block has a slot for a piece that continues a tile, and one for a piece that begins
+  /// one.
   [[nodiscard]] __device__ partial_softmaxes slot(int index) const noexcept {
     return {job_.work.partials + (2 * block_of(index) + (index == 0 ? 1 : 0)) * slot_floats(),
             partial_softmaxes::floats_for(job_.value_size)};
@@ -122,7 +123,8 @@ class merger {
     }
   }
 
-  [[nodiscard]] __device__ static softmax read(const sources& from, int query, int channel, int stride, int width) noexcept {
+  [[nodiscard]] __device__ static softmax read(const sources& from, int query, int channel, int stride,
+                                               int width) noexcept {
     softmax all;
 #pragma unroll 1
     for (int first = 0; first < from.count; first += Depth) {
@@ -136,7 +138,8 @@ class merger {
         heads[k] = exists ? load_vector<2>(partial.maximum_and_sum(query)) : vector<float, 2>{{initial_maximum, 0}};
 #pragma unroll
         for (int i = 0; i < Vectors; ++i) {
-          if (exists && channel + i * stride < width) values[k][i] = load_vector<4>(partial.values(query) + channel + i * stride);
+          if (exists && channel + i * stride < width)
+            values[k][i] = load_vector<4>(partial.values(query) + channel + i * stride);
         }
       }
 #pragma unroll

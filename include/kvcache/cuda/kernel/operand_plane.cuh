@@ -38,7 +38,8 @@ struct operand_plane {
 #pragma unroll
       for (unsigned field = 0; field < operand::fields; ++field) {
         targets[field] = column < field_columns ? field * field_columns + column : operand::fields * column + field;
-        if constexpr (staged_format<Format>) stored.read_ranges(ranges[field], index, static_cast<int>(8 * (field * columns + column)));
+        if constexpr (staged_format<Format>)
+          stored.read_ranges(ranges[field], index, static_cast<int>(8 * (field * columns + column)));
       }
 #pragma unroll
       for (unsigned down = 0; down < strip_keys; down += Threads / across) {
@@ -58,7 +59,8 @@ struct operand_plane {
     if constexpr (operand::packing == 1) {
       numbers.codes.at(first_row + row, column) = stored.codes.at(first_row + row, column);
     } else {
-      const uint2 words = reinterpret_cast<const uint2*>(&stored.codes.at(row, column / 2) + first_row * stored_type::chunks)[column % 2];
+      const uint2 words = reinterpret_cast<const uint2*>(&stored.codes.at(row, column / 2) +
+                                                         first_row * stored_type::chunks)[column % 2];
 #pragma unroll
       for (int field = 0; field < operand::fields; ++field) {
         vector<std::uint32_t, 4> pairs;

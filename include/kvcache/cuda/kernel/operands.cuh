@@ -18,11 +18,10 @@ concept float8_code = std::is_same_v<Code, float8_e4m3> || std::is_same_v<Code, 
 /// A format whose every code fits the operand type: a float of 8 or 16 bits, or a byte or less with scales.
 template <class Format>
 concept tensor_core_format =
-    element_format<Format> &&
-    (std::is_same_v<typename Format::code, half> || std::is_same_v<typename Format::code, bfloat16> ||
-     float8_code<typename Format::code> ||
-     (sizeof(typename Format::code) == 1 &&
-      (staged_format<Format> || (scaled_format<Format> && Format::largest_code <= 65504))));
+    element_format<Format> && (std::is_same_v<typename Format::code, half> ||
+                               std::is_same_v<typename Format::code, bfloat16> || float8_code<typename Format::code> ||
+                               (sizeof(typename Format::code) == 1 &&
+                                (staged_format<Format> || (scaled_format<Format> && Format::largest_code <= 65504))));
 
 /// The same 16 bits in both halves of a word.
 [[nodiscard]] __device__ constexpr std::uint32_t both(std::uint32_t bits) noexcept { return bits | bits << 16U; }
@@ -66,7 +65,8 @@ struct operands {
     if constexpr (nibble_format<Format>) {
       // (1,024 + 8 + code) − 1,032, or from the upper four bits (1,024 + 16 × (8 + code)) ÷ 16 − 72.
       const std::uint32_t bytes = high == low + 2 ? word >> 8 * low : __byte_perm(word, 0, high << 8U | low);
-      if (field == 0) return multiply_add_halves(mask_and_flip(bytes, both(0xF), both(0x6408)), both(0x3C00), both(0xE408));
+      if (field == 0)
+        return multiply_add_halves(mask_and_flip(bytes, both(0xF), both(0x6408)), both(0x3C00), both(0xE408));
       return multiply_add_halves(mask_and_flip(bytes, both(0xF0), both(0x6480)), both(0x2C00), both(0xD480));
     } else if constexpr (std::is_same_v<code, float8_e4m3> && !scaled_format<Format>) {
       // With no scale to hold a NaN, a code may be one. Only its 480 overflows when multiplied by 140.

@@ -75,13 +75,15 @@ class prefill_attention {
 #pragma unroll 1
     for (int turn = -lead; steps.begin + turn < steps.end; ++turn) {
       const strip* step = list.of(turn);
-      if (turn == 0 || (turn > 0 && is_sinks(step->part) != is_sinks(list.of(turn - 1)->part))) read_queries(step->part);
+      if (turn == 0 || (turn > 0 && is_sinks(step->part) != is_sinks(list.of(turn - 1)->part)))
+        read_queries(step->part);
       if ((turn + lead) % list_type::batch == 0) {
         if (warp_index() == 0) list.look_up(layer_, job_, piece_, steps, 1, turn + lead);
         if (turn < 0) __syncthreads();
       }
       if (turn >= 0) buffers.await(layer_, step, piece_.tile.kv_head, turn);
-      if (steps.begin + turn + lead < steps.end) buffers.fetch(layer_, list.of(turn + lead), piece_.tile.kv_head, turn + lead);
+      if (steps.begin + turn + lead < steps.end)
+        buffers.fetch(layer_, list.of(turn + lead), piece_.tile.kv_head, turn + lead);
       commit_copies();
       if (turn >= 0 && (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries))
         attend(buffers.ready(turn), step, steps.begin + turn);
@@ -106,7 +108,8 @@ class prefill_attention {
 #pragma unroll 1
     for (int query = thread_index() / across; query < queries; query += threads / across) {
       const query_place place = job_.place_of(piece_.tile, query);
-      const half* row = static_cast<const half*>(tensor.data) + place.token * tensor.strides.token + place.head * tensor.strides.head;
+      const half* row =
+          static_cast<const half*>(tensor.data) + place.token * tensor.strides.token + place.head * tensor.strides.head;
       const auto read = [&]<class Format>(const plane_view<Format>& plane, int first_chunk, int chunks) {
 #pragma unroll
         for (int first = 0; first < chunks; first += across) {
@@ -138,7 +141,7 @@ class prefill_attention {
 
     auto& values = planes.template get<!is_latent>();
     softmax_.weigh(logits, step, number, piece_.reports_mass && channel_warp() == 0,
-                   [&](int key) { return values.scales[logits_type::column_of(key)]; });
+                   [&](int key) { return values.scales[key]; });
 #pragma unroll
     for (int index = 0; index < strips; ++index) accumulate(logits, values, index);
   }
@@ -169,7 +172,8 @@ class prefill_attention {
       }
     }
     if constexpr (scaled_format<Format>)
-      for_each(logits, [&](float& logit, int /*query*/, int key) { logit *= keys.scales[logits_type::column_of(key)]; });
+      for_each(logits,
+               [&](float& logit, int /*query*/, int key) { logit *= keys.scales[logits_type::column_of(key)]; });
   }
 
   /// Every warp that shares the queries adds the parts in the same order, and so gets the same bits.
@@ -187,7 +191,8 @@ class prefill_attention {
     for (int i = 0; i < Tuning.channel_warps * fragments; ++i) {
       const vector<float, 4> part = parts[i * warp_threads];
 #pragma unroll
-      for (int k = 0; k < 4; ++k) fragment(i % fragments)[k] = i < fragments ? part.at[k] : fragment(i % fragments)[k] + part.at[k];
+      for (int k = 0; k < 4; ++k)
+        fragment(i % fragments)[k] = i < fragments ? part.at[k] : fragment(i % fragments)[k] + part.at[k];
     }
   }
 

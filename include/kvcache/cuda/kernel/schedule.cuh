@@ -81,7 +81,7 @@ struct key_step {
 struct piece {
   query_tile tile;
   position_range keys[4];  ///< [key_part]: the key numbers of all that any of its queries sees
-  position_range steps;  ///< Its own, among the tile's.
+  position_range steps;    ///< Its own, among the tile's.
   int index;               ///< Among the tile's pieces, which consecutive thread blocks have.
   int count;
   bool reports_mass;

@@ -87,8 +87,9 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
     const int row_bytes = (nibble_format<Format> ? plane.width / 2 : plane.width * int{sizeof(code)}) -
                           static_cast<int>(first_chunk) * chunk_bytes;
     const std::int64_t stride = plane.strides.token * std::int64_t{sizeof(code)};
-    const auto* from = reinterpret_cast<const std::byte*>(plane.codes + plane.strides.at(place.block, head, place.offset)) +
-                       (first_row * stride + first_chunk * chunk_bytes);
+    const auto* from =
+        reinterpret_cast<const std::byte*>(plane.codes + plane.strides.at(place.block, head, place.offset)) +
+        (first_row * stride + first_chunk * chunk_bytes);
     if (down > strip_keys && first_row >= strip_keys) return;
     const auto target = [&](unsigned row, unsigned chunk) {
       return &codes.at(first_row + row, first_chunk + chunk) + index * strip_keys * chunks;
@@ -111,7 +112,8 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
       for (int chunk = 0; chunk < chunks; chunk += across) {
 #pragma unroll
         for (int byte = 0; byte < chunk_bytes; byte += piece_bytes) {
-          copy_async<piece_bytes>(reinterpret_cast<std::byte*>(target(row, chunk)) + byte, from + chunk * chunk_bytes + byte,
+          copy_async<piece_bytes>(reinterpret_cast<std::byte*>(target(row, chunk)) + byte,
+                                  from + chunk * chunk_bytes + byte,
                                   (present >> (first_row + row) & 1U) != 0 && chunk * chunk_bytes + byte < row_bytes);
         }
       }
@@ -126,12 +128,15 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
       constexpr int chunk_scales = chunk_bytes / sizeof(*plane.scales);
       const int first = static_cast<int>(threadIdx.x % Threads) * chunk_scales;
       if constexpr (scaled_format<Format>) {
-        if (first < strip_keys) copy_async(&this->scales[index][first], plane.scales + plane.scale_strides.at(place.block, head, 0) + place.offset + first, true);
+        if (first < strip_keys)
+          copy_async(&this->scales[index][first],
+                     plane.scales + plane.scale_strides.at(place.block, head, 0) + place.offset + first, true);
       } else if (first < Width) {
         static_assert(Width <= Threads * chunk_scales);
         constexpr int field_width = Width / operands<Format>::fields;
         const int units = plane.width / operands<Format>::fields;
-        const std::int64_t at = plane.scale_strides.at(place.block, head, 0) + (first / field_width * units + first % field_width);
+        const std::int64_t at =
+            plane.scale_strides.at(place.block, head, 0) + (first / field_width * units + first % field_width);
         copy_async(&this->steps[index][first], plane.scales + at, first % field_width < units);
         copy_async(&this->centres[index][first], plane.centres + at, first % field_width < units);
       }

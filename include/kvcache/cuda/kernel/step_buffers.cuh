@@ -54,19 +54,22 @@ class step_buffers {
 
   /// The whole thread block waits for a step. After that, step `turn + lead` may be fetched.
   __device__ void await([[maybe_unused]] const Layer& layer, [[maybe_unused]] const strip* step,
-                                         [[maybe_unused]] int head, int turn) noexcept {
+                        [[maybe_unused]] int head, int turn) noexcept {
     await_copies<lead - 1>();
     __syncthreads();
     if constexpr (converts) {
       const strip keys = step[own_strip()];
       convert(ready_[0].first, codes_[static_cast<unsigned>(turn) % lead].first, layer, layer.first.width, keys, head);
-      convert(ready_[0].second, codes_[static_cast<unsigned>(turn) % lead].second, layer, layer.second.width, keys, head);
+      convert(ready_[0].second, codes_[static_cast<unsigned>(turn) % lead].second, layer, layer.second.width, keys,
+              head);
       if (staged_storage<typename Layer::storage> && is_staged(keys.part)) await_copies<0>();
       __syncthreads();
     }
   }
 
-  [[nodiscard]] __device__ planes& ready(int turn) noexcept { return ready_[converts ? 0 : static_cast<unsigned>(turn) % Stages]; }
+  [[nodiscard]] __device__ planes& ready(int turn) noexcept {
+    return ready_[converts ? 0 : static_cast<unsigned>(turn) % Stages];
+  }
 
  private:
   struct stored_planes {
@@ -87,8 +90,9 @@ class step_buffers {
 
   /// Keys that are still staged need no conversion, but cannot be fetched until their place is free.
   template <class Plane>
-  __device__ static void convert(Plane& target, typename Plane::stored_type& stored, [[maybe_unused]] const Layer& layer,
-                                 int width, const strip& keys, [[maybe_unused]] int head) noexcept {
+  __device__ static void convert(Plane& target, typename Plane::stored_type& stored,
+                                 [[maybe_unused]] const Layer& layer, int width, const strip& keys,
+                                 [[maybe_unused]] int head) noexcept {
     if constexpr (staged_format<typename Plane::stored_type::format>) {
       if (is_staged(keys.part)) {
         const key_staging& staging = layer.staging;

@@ -42,8 +42,8 @@ class strip_list {
 
     // A strip that nobody sees borrows the nearest block that is seen.
     const int nearest = lesser(greater(first, step.keys.begin), step.keys.end - 1) & -strip_keys;
-    const key_run run =
-        locate(layer, job, tile.row.table_row, nearest, staged_storage<typename Layer::storage> && is_staged(step.part));
+    const key_run run = locate(layer, job, tile.row.table_row, nearest,
+                               staged_storage<typename Layer::storage> && is_staged(step.part));
     const auto below = [&](int key) { return (1U << lesser(greater(key - first, 0), strip_keys)) - 1; };
     const bool is_held = run.place.is_held();
     const auto present = static_cast<std::uint16_t>(is_held ? below(step.keys.end) & ~below(step.keys.begin) : 0);

@@ -61,7 +61,8 @@ template <class Format>
 [[nodiscard]] bool has_aligned_rows(const plane_view<Format>& plane, std::int64_t bytes) noexcept {
   const plane_strides& strides = plane.strides;
   return strides.channel == 1 && is_multiple(plane.codes, bytes) && plane.width % 8 == 0 &&
-         (strides.block | strides.head | strides.token | plane.units()) * std::int64_t{sizeof(*plane.codes)} % bytes == 0;
+         (strides.block | strides.head | strides.token | plane.units()) * std::int64_t{sizeof(*plane.codes)} % bytes ==
+             0;
 }
 
 }  // namespace kvcache::detail::cuda

@@ -22,7 +22,7 @@ class warp_softmax {
     for (float& maximum : maximum_) maximum = initial_maximum;
   }
 
-  /// Turns the products of step `number` into the weights of its values' codes. `value_scale(column)` is 0 for an
+  /// Turns the products of step `number` into the weights of its values' codes. `value_scale(key)` is 0 for an
   /// absent key.
   template <class ValueScale>
   __device__ void weigh(Logits& logits, const strip* step, int number, bool reports_mass,
@@ -36,8 +36,8 @@ class warp_softmax {
     float greatest_scale = 0;
     if constexpr (HasValueScales) {
 #pragma unroll
-      for (int key = 0; key < Logits::lane_columns; ++key)
-        greatest_scale = ::fmaxf(greatest_scale, ::fabsf(value_scale(key)));
+      for (int first = 0; first < StepKeys; first += warp_threads)
+        greatest_scale = ::fmaxf(greatest_scale, ::fabsf(value_scale((first + lane_index()) % StepKeys)));
     }
     make_room(logits, greatest_scale);
     for_each(logits, [&](float& logit, int query, int /*key*/) {
@@ -47,12 +47,13 @@ class warp_softmax {
     if (reports_mass) report_mass(logits, number);
     if constexpr (HasValueScales) {
       const float per_unit = __fdividef(1, unit_);
-      if (is_plain) {
-        for_each(logits, [&](float& weight, int /*query*/, int key) { weight *= value_scale(key) * per_unit; });
-      } else {  // A masked key's scale may be NaN.
-        for_each(logits, [&](float& weight, int /*query*/, int key) {
-          if (weight != 0) weight *= value_scale(key) * per_unit;
-        });
+#pragma unroll
+      for (int column = 0; column < Logits::lane_columns; ++column) {
+        const float factor = value_scale(Logits::column_of(column)) * per_unit;
+#pragma unroll
+        for (int query = 0; query < queries; ++query) {
+          if (logits(query, column) != 0) logits(query, column) *= factor;  // a masked key's scale may be NaN
+        }
       }
     }
   }
@@ -112,14 +113,15 @@ class warp_softmax {
     for (int query = 0; query < queries; ++query) {
       greatest[query] = logits(query, 0);
 #pragma unroll
-      for (int key = 1; key < Logits::lane_columns; ++key) greatest[query] = ::fmaxf(greatest[query], logits(query, key));
+      for (int key = 1; key < Logits::lane_columns; ++key)
+        greatest[query] = ::fmaxf(greatest[query], logits(query, key));
       is_needed |= greatest[query] - slack > maximum_[query];
     }
     if (__any_sync(all_lanes, is_needed ? 1 : 0) == 0) return;
 
     float unit_correction = 1;
     if constexpr (HasValueScales) {
-      const float unit = ::fmaxf(unit_, Logits::reduce(greatest_scale, take_greater()) / greatest_in_units);
+      const float unit = ::fmaxf(unit_, reduce_across<1, 16>(greatest_scale, take_greater()) / greatest_in_units);
       unit_correction = unit == unit_ ? 1 : __fdividef(unit_, unit);
       unit_ = unit;
     }
@@ -130,7 +132,8 @@ class warp_softmax {
       maximum_[query] = maximum;
       sum_[query] *= correction;
 #pragma unroll
-      for (int column = 0; column < Values::lane_columns; ++column) values_(query, column) *= correction * unit_correction;
+      for (int column = 0; column < Values::lane_columns; ++column)
+        values_(query, column) *= correction * unit_correction;
     }
   }
 
@@ -152,8 +155,8 @@ class warp_softmax {
 #pragma unroll 1
     for (int own = 0; own < queries && first_query_ + Logits::query_of(own) < piece_.tile.queries; ++own) {
       const query_place place = job_.place_of(piece_.tile, first_query_ + Logits::query_of(own));
-      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, place), step.part, step.first + own_strip * strip_keys,
-                      pick(maximum_, own), pick(sums, own));
+      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, place), step.part,
+                      step.first + own_strip * strip_keys, pick(maximum_, own), pick(sums, own));
     }
   }
 

@@ -45,7 +45,7 @@ struct chunk_of {
 
 /// How a plane's rows are shared out. Where they can be, they are written a chunk a thread.
 struct row_shape {
-  int chunks = 0;             ///< 0 if a row takes a warp, and a unit at a time.
+  int chunks = 0;              ///< 0 if a row takes a warp, and a unit at a time.
   int threads = warp_threads;  ///< For a row: a power of two.
 
   template <class Format>
