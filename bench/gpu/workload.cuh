@@ -35,6 +35,7 @@ class workload {
       return std::span(tokens).first(static_cast<std::size_t>(length - shape.tokens));
     };
     std::vector<kvcache::sequence_id> ids;
+    ids.reserve(shape.lengths.size());
     for (const int length : shape.lengths) ids.push_back(cache_.admit(context_of(length)).value().id);
     write_step();
     for (std::size_t row = 0; row < ids.size(); ++row) {

@@ -2,7 +2,8 @@
 
 #include "cuda/cuda_device.cuh"
 
-namespace test::export_table_cases {
+namespace test {
+namespace {
 
 using numbers = std::vector<std::int32_t>;
 
@@ -204,4 +205,5 @@ TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing 
   CHECK(download(all) == numbers(16, -7));
 }
 
-}  // namespace test::export_table_cases
+}  // namespace
+}  // namespace test

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "kvcache/cuda/kernel/workspace.cuh"
@@ -22,7 +23,7 @@ struct kernel_fit {
   kernel_fit fit{.architecture = compiled.ptxVersion};
   const int room =
       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_cast<int>(compiled.sharedSizeBytes);
-  if (static_cast<int>(most_shared_bytes) > room) return fit;
+  if (std::cmp_greater(most_shared_bytes, room)) return fit;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(most_shared_bytes)),
         "could not give a kernel its shared memory");
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&fit.resident_blocks, kernel, threads, most_shared_bytes),

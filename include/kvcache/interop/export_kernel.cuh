@@ -65,7 +65,7 @@ template <class Layer>
     if (row.tokens == 0) continue;
     const exported_row part = exported_row::of(row, layer.window, layer.block_size);
     const bool fits = index < arrays.rows && (!arrays.page_starts.empty() || part.pages <= arrays.row_size);
-    const int is_before = index < blockIdx.x ? 1 : 0;
+    const int is_before = index < std::int64_t{blockIdx.x} ? 1 : 0;
     own = own + batch_totals{part.pages, row.tokens, is_before * part.pages, is_before * row.tokens,
                              fits ? fault::none : fault::no_room};
     if (part.has_hole) own.found = fault::hole;

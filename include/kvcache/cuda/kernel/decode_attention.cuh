@@ -138,16 +138,24 @@ class decode_attention {
   }
 
   __device__ void fetch(stage& target, const strip* step, int head) const noexcept {
-#pragma unroll
-    for (int index = 0; index < strips; ++index) {
-      const strip keys = step[index];
-      const token_place place = keys.place(layer_.block_size);
-      target.keys.template fill_codes<warp_threads>(index, layer_.first, place, head, keys.present);
-      if (!staged_format<key_format> || starts_block(index))
-        target.keys.template fill_scales<warp_threads>(index, layer_.first, place, head);
-      target.values.template fill_codes<warp_threads>(index, layer_.second, place, head, keys.present);
-      target.values.template fill_scales<warp_threads>(index, layer_.second, place, head);
-    }
+    if (strips > 1 && is_one_run(step, target)) return fetch_strips<strips>(target, 0, step[0], head);
+#pragma unroll(staged_format<key_format> ? 1 : strips)
+    for (int index = 0; index < strips; ++index) fetch_strips<1>(target, index, step[index], head);
+  }
+
+  /// Whether a step lies in one block and lacks no key, as it usually does where blocks are large.
+  [[nodiscard]] __device__ bool is_one_run(const strip* step, const stage& target) const noexcept {
+    return layer_.block_size >= step_keys && (step[0].present & step[strips - 1].present) == UINT16_MAX &&
+           target.keys.has_whole_chunks(layer_.first) && target.values.has_whole_chunks(layer_.second);
+  }
+
+  template <int Strips>
+  __device__ void fetch_strips(stage& target, int index, strip first, int head) const noexcept {
+    const token_place place = first.place(layer_.block_size);
+    target.keys.template fill_codes<warp_threads, Strips>(index, layer_.first, place, head, first.present);
+    target.keys.template fill_scales<warp_threads, Strips>(index, layer_.first, place, head);
+    target.values.template fill_codes<warp_threads, Strips>(index, layer_.second, place, head, first.present);
+    target.values.template fill_scales<warp_threads, Strips>(index, layer_.second, place, head);
   }
 
   __device__ void attend(stage& codes, const strip* step, int head, int number, bool reports_mass) noexcept {
@@ -156,25 +164,29 @@ class decode_attention {
     if (reads_staging) score_staged(logits, step, head);
     await_copies<stages - 1>();
     __syncwarp();
+    clear_absent_scales(codes, step);
     if (!reads_staging) score(logits, codes);
     for_each(logits, [&](float& logit, int /*query*/, int column) {
-      logit *= scale_at(codes.keys, logits_type::column_of(column));
+      logit *= codes.keys.scale(logits_type::column_of(column));
     });
 
-    softmax_.weigh(logits, step, number, reports_mass, [&](unsigned key) {
-      return step[key / strip_keys].has(key % strip_keys) ? scale_at(codes.values, key) : 0;
-    });
+    softmax_.weigh(logits, step, number, reports_mass, [&](int key) { return codes.values.scale(key); });
 #pragma unroll
     for (int index = 0; index < strips; ++index) accumulate(logits.fragments[index], codes, index);
   }
 
-  template <class Plane>
-  [[nodiscard]] __device__ static float scale_at([[maybe_unused]] const Plane& plane,
-                                                 [[maybe_unused]] unsigned key) noexcept {
-    if constexpr (scaled_format<typename Plane::format>) {
-      return static_cast<float>(plane.scales[key / strip_keys][key % strip_keys]);
-    } else {
-      return 1;
+  /// A stale scale would change how the others are rounded.
+  __device__ static void clear_absent_scales([[maybe_unused]] stage& codes,
+                                             [[maybe_unused]] const strip* step) noexcept {
+    if constexpr (scaled_format<value_format>) {
+      bool is_whole = true;
+#pragma unroll
+      for (int index = 0; index < strips; ++index) is_whole &= step[index].present == UINT16_MAX;
+      if (is_whole) return;
+      for (int key = lane_index(); key < step_keys; key += warp_threads) {
+        if (!step[key / strip_keys].has(key % strip_keys)) codes.values.scales[key] = {};
+      }
+      __syncwarp();
     }
   }
 

@@ -4,6 +4,7 @@
 // graph can replay them.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <type_traits>
 
@@ -23,10 +24,19 @@ inline constexpr int channel_bits =
 // Every shape but that for 64 latent heads is meant to fit in the 99 KiB of shared memory that all GPUs from sm_80 on
 // have. Where one does not, another kernel takes its rows.
 
+/// About 8 KiB, and no more than a block of staged keys.
+template <class Storage>
+[[nodiscard]] constexpr int decode_step_keys(int width) noexcept {
+  int most = 64;
+  if constexpr (staged_storage<Storage>) most = Storage::first_format::block_size;
+  const auto keys = static_cast<unsigned>(8 * 8192 / (width * channel_bits<Storage>));
+  return std::clamp(static_cast<int>(std::bit_floor(keys)), strip_keys, most);
+}
+
 template <class Storage, int Width>
 inline constexpr decode_tuning for_decode{.width = Width,
                                           .warps = Width * channel_bits<Storage> > 4096 ? 2 : 4,
-                                          .step_keys = Width * channel_bits<Storage> > 2048 ? 16 : 32,
+                                          .step_keys = decode_step_keys<Storage>(Width),
                                           .stages = 2,
                                           .resident_blocks = Width <= 128 ? 3 : 2};
 

@@ -23,8 +23,8 @@ struct operand_plane {
   __device__ void convert(stored_type& stored, int index, const strip& keys, int width) noexcept {
     const unsigned thread = threadIdx.x % Threads;
     if constexpr (scaled_format<Format>) {
-      if (thread < strip_keys)
-        scales[index * strip_keys + thread] = keys.has(thread) ? static_cast<float>(stored.scales[index][thread]) : 0;
+      const int key = index * strip_keys + static_cast<int>(thread);
+      if (thread < strip_keys) scales[key] = keys.has(key % strip_keys) ? stored.scale(key) : 0;
     }
     constexpr unsigned columns = Width / 8 / operand::fields;
     constexpr unsigned across = row_threads<columns, Threads>;

@@ -26,6 +26,13 @@ concept tensor_core_format =
 /// The same 16 bits in both halves of a word.
 [[nodiscard]] __device__ constexpr std::uint32_t both(std::uint32_t bits) noexcept { return bits | bits << 16U; }
 
+/// Two numbers of e4m3 with their bits moved into the places of `half`s, which makes them 256 times too small. A NaN
+/// reads as 480 would.
+[[nodiscard]] __device__ inline std::uint32_t widen_e4m3_bits(std::uint32_t word, unsigned low,
+                                                              unsigned high) noexcept {
+  return extend_signs(word, low, high) << 7U & both(0xBF80);
+}
+
 /// Bytes `low` and `high` of a word, which are numbers of type `Byte`, as two `half`s.
 template <class Byte>
 [[nodiscard]] __device__ std::uint32_t widen(std::uint32_t word, unsigned low, unsigned high) noexcept {
@@ -38,9 +45,7 @@ template <class Byte>
   } else if constexpr (std::is_same_v<Byte, float8_e5m2>) {
     return __byte_perm(word, 0, 0x0404U | high << 12U | low << 4U);
   } else if constexpr (std::is_same_v<Byte, float8_e4m3>) {
-    // Moved into place, with its sign copied upward, it is 256 times too small. NaN becomes 480.
-    const std::uint32_t moved = extend_signs(word, low, high) << 7U & both(0xBF80);
-    return multiply_add_halves(moved, both(0x5C00), both(0x8000));
+    return multiply_add_halves(widen_e4m3_bits(word, low, high), both(0x5C00), both(0x8000));
   } else {
     const auto decode = [&](unsigned byte) {
       return static_cast<float>(bit_cast<Byte>(static_cast<std::uint8_t>(word >> 8 * byte)));
@@ -58,6 +63,8 @@ struct operands {
   static constexpr int packing = nibble_format<Format> ? 4 : 2 / sizeof(code);
   /// The codes in a byte. Field 1 has the second half of a head's channels.
   static constexpr int fields = nibble_format<Format> ? 2 : 1;
+  /// What an operand of 1 stands for. The scale takes this on, which saves a product for each code.
+  static constexpr float unit = std::is_same_v<code, float8_e4m3> && scaled_format<Format> ? 256 : 1;
 
   /// The codes in bytes `low` and `high` of a word, as two operands.
   [[nodiscard]] __device__ static std::uint32_t pair(std::uint32_t word, unsigned low, unsigned high,
@@ -68,7 +75,9 @@ struct operands {
       if (field == 0)
         return multiply_add_halves(mask_and_flip(bytes, both(0xF), both(0x6408)), both(0x3C00), both(0xE408));
       return multiply_add_halves(mask_and_flip(bytes, both(0xF0), both(0x6480)), both(0x2C00), both(0xD480));
-    } else if constexpr (std::is_same_v<code, float8_e4m3> && !scaled_format<Format>) {
+    } else if constexpr (unit != 1) {
+      return widen_e4m3_bits(word, low, high);
+    } else if constexpr (std::is_same_v<code, float8_e4m3>) {
       // With no scale to hold a NaN, a code may be one. Only its 480 overflows when multiplied by 140.
       const std::uint32_t values = widen<code>(word, low, high);
       return multiply_add_halves(multiply_add_halves(values, both(0x5860), 0), 0, values);

@@ -40,7 +40,7 @@ struct plane_scales {};
 
 template <scaled_format Format, int Width, int Strips>
 struct plane_scales<Format, Width, Strips> {
-  alignas(chunk_bytes) typename scale_of<Format>::type scales[Strips][strip_keys];
+  alignas(chunk_bytes) typename scale_of<Format>::type scales[Strips * strip_keys];
 };
 
 template <staged_format Format, int Width, int Strips>
@@ -74,72 +74,86 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
 
   shared_matrix<Keys, chunks> codes;
 
-  /// Starts to copy the codes of strip `index`, with `Threads` threads. Absent keys and channels become zeros, since a
-  /// stale NaN would survive a weight of 0.
-  template <int Threads, class Alike>
+  /// Whether `fill_codes` may take several strips of a plane at once.
+  template <class Alike>
+  [[nodiscard]] __device__ static bool has_whole_chunks(const plane_view<Alike>& plane) noexcept {
+    return !nibble_format<Format> || (plane.width & (2 * chunk_bytes - 1)) == 0;
+  }
+
+  /// Starts to copy the codes of the strips from `index` on, with `Threads` threads. Several must lie in one block,
+  /// and lack no key. Absent keys and channels become zeros, since a stale NaN would survive a weight of 0.
+  template <int Threads, int Strips = 1, class Alike>
     requires std::is_same_v<typename Alike::code, code>
   __device__ void fill_codes(int index, const plane_view<Alike>& plane, token_place place, int head,
-                             unsigned present) noexcept {
+                             unsigned present = UINT16_MAX) noexcept {
     constexpr unsigned across = row_threads<Threads>;
     constexpr unsigned down = Threads / across;
     const unsigned first_row = threadIdx.x % Threads / across;
     const unsigned first_chunk = threadIdx.x % across;
-    const int row_bytes = (nibble_format<Format> ? plane.width / 2 : plane.width * int{sizeof(code)}) -
+    if (down > strip_keys && first_row >= strip_keys) return;
+    const int row_bytes = (plane.width >> (operands<Format>::fields - 1)) * int{sizeof(code)} -
                           static_cast<int>(first_chunk) * chunk_bytes;
     const std::int64_t stride = plane.strides.token * std::int64_t{sizeof(code)};
-    const auto* from =
-        reinterpret_cast<const std::byte*>(plane.codes + plane.strides.at(place.block, head, place.offset)) +
-        (first_row * stride + first_chunk * chunk_bytes);
-    if (down > strip_keys && first_row >= strip_keys) return;
+    const code* row_codes =
+        plane.codes + plane.strides.at(place.block, head, place.offset + static_cast<int>(first_row));
+    const auto* from = reinterpret_cast<const std::byte*>(row_codes) + first_chunk * chunk_bytes;
+    // The swizzle repeats every 8 rows.
     const auto target = [&](unsigned row, unsigned chunk) {
-      return &codes.at(first_row + row, first_chunk + chunk) + index * strip_keys * chunks;
+      return &codes.at(first_row + row % 8, first_chunk + chunk) + (index * strip_keys + row / 8 * 8) * chunks;
     };
 
-    const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;
-    if (present == UINT16_MAX && !has_half_chunks) {
+    if (Strips > 1 || (present == UINT16_MAX && has_whole_chunks(plane))) {
 #pragma unroll
-      for (int row = 0; row < strip_keys; row += down, from += down * stride) {
+      for (int row = 0; row < Strips * strip_keys; row += down, from += down * stride) {
 #pragma unroll
         for (int chunk = 0; chunk < chunks; chunk += across)
           copy_async(target(row, chunk), from + chunk * chunk_bytes, chunk * chunk_bytes < row_bytes);
       }
-      return;
-    }
-    constexpr int piece_bytes = nibble_format<Format> ? chunk_bytes / 2 : chunk_bytes;
+    } else {
+      constexpr int piece_bytes = nibble_format<Format> ? chunk_bytes / 2 : chunk_bytes;
 #pragma unroll 1
-    for (int row = 0; row < strip_keys; row += down, from += down * stride) {
+      for (int row = 0; row < strip_keys; row += down, from += down * stride) {
 #pragma unroll 1
-      for (int chunk = 0; chunk < chunks; chunk += across) {
+        for (int chunk = 0; chunk < chunks; chunk += across) {
 #pragma unroll
-        for (int byte = 0; byte < chunk_bytes; byte += piece_bytes) {
-          copy_async<piece_bytes>(reinterpret_cast<std::byte*>(target(row, chunk)) + byte,
-                                  from + chunk * chunk_bytes + byte,
-                                  (present >> (first_row + row) & 1U) != 0 && chunk * chunk_bytes + byte < row_bytes);
+          for (int byte = 0; byte < chunk_bytes; byte += piece_bytes) {
+            copy_async<piece_bytes>(reinterpret_cast<std::byte*>(target(row, chunk)) + byte,
+                                    from + chunk * chunk_bytes + byte,
+                                    (present >> (first_row + row) & 1U) != 0 && chunk * chunk_bytes + byte < row_bytes);
+          }
         }
       }
     }
   }
 
-  /// The same for the strip's scales, or for its block's ranges.
-  template <int Threads>
+  /// The same for the strips' scales, or for their block's ranges.
+  template <int Threads, int Strips = 1>
   __device__ void fill_scales([[maybe_unused]] int index, [[maybe_unused]] const plane_view<Format>& plane,
                               [[maybe_unused]] token_place place, [[maybe_unused]] int head) noexcept {
     if constexpr (scaled_format<Format> || staged_format<Format>) {
-      constexpr int chunk_scales = chunk_bytes / sizeof(*plane.scales);
-      const int first = static_cast<int>(threadIdx.x % Threads) * chunk_scales;
+      constexpr unsigned chunk_scales = chunk_bytes / sizeof(*plane.scales);
+      const unsigned first = threadIdx.x % Threads * chunk_scales;
+      const std::int64_t start = plane.scale_strides.at(place.block, head, 0);
       if constexpr (scaled_format<Format>) {
-        if (first < strip_keys)
-          copy_async(&this->scales[index][first],
-                     plane.scales + plane.scale_strides.at(place.block, head, 0) + place.offset + first, true);
+        if (first < Strips * strip_keys)
+          copy_async(&this->scales[index * strip_keys + first], plane.scales + start + (place.offset + first), true);
       } else if (first < Width) {
         static_assert(Width <= Threads * chunk_scales);
-        constexpr int field_width = Width / operands<Format>::fields;
-        const int units = plane.width / operands<Format>::fields;
-        const std::int64_t at =
-            plane.scale_strides.at(place.block, head, 0) + (first / field_width * units + first % field_width);
+        constexpr unsigned field_width = Width / operands<Format>::fields;
+        const unsigned units = static_cast<unsigned>(plane.width) / operands<Format>::fields;
+        const std::int64_t at = start + (first / field_width * units + first % field_width);
         copy_async(&this->steps[index][first], plane.scales + at, first % field_width < units);
         copy_async(&this->centres[index][first], plane.centres + at, first % field_width < units);
       }
+    }
+  }
+
+  /// What a key's operands are to be multiplied by.
+  [[nodiscard]] __device__ float scale([[maybe_unused]] int key) const noexcept {
+    if constexpr (scaled_format<Format>) {
+      return static_cast<float>(this->scales[key]) * operands<Format>::unit;
+    } else {
+      return 1;
     }
   }
 

@@ -97,7 +97,8 @@ class step_buffers {
       if (is_staged(keys.part)) {
         const key_staging& staging = layer.staging;
         fill_as_operands(target, staging.keys, keys, {keys.staged, keys.position & (staging.part_tokens - 1)}, head);
-        return commit_copies();
+        commit_copies();
+        return;
       }
     }
     target.template convert<strip_threads>(stored, own_strip(), keys, width);
