@@ -73,6 +73,27 @@ TEST_CASE("tensor cores take latent attention") {
        .blocks = 16});
 }
 
+TEST_CASE_METHOD(cuda_device, "latent attention reads each byte once for up to 64 heads") {
+  skip_on_a_gpu();
+  constexpr std::size_t length = 2048;
+  const int heads = GENERATE(16, 64);
+  kvcache::cache<kvcache::latent<kvcache::f16>, kvcache::lru, kvcache::cuda_backend> cache(
+      {.model = {.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = 576, .value_size = 512},
+       .pool_bytes = 4 << 20});
+  const emulated_devices small({.multiprocessors = 1});
+  kvcache::cuda_context gpu(stream());
+  const auto inputs = upload(converted<kvcache::half>(noise(length * 512, 1)));
+  const auto id = cache.admit(run_of(length)).value().id;
+  kvcache::write(gpu, cache.view().layer(0), prepare(cache), inputs, inputs);
+  const auto rows = upload(std::vector<kvcache::batch_row>{{id.index, 0, 1, length}});
+  gpu.synchronize();
+  const std::int64_t before = emulator::executed().bytes_read;
+  kvcache::attend(gpu, cache.view().layer(0), {.rows = rows}, inputs, allocate<float>(std::size_t{64} * 512));
+  gpu.synchronize();
+  const double ratio = static_cast<double>(emulator::executed().bytes_read - before) / (length * 576 * 2);
+  CHECK((1 <= ratio && ratio < 1.1));
+}
+
 TEST_CASE("a GPU with 99 KiB of shared memory keeps its tensor cores") {
   skip_on_a_gpu();
   const emulated_devices small({.shared_bytes_per_block = 99 << 10});

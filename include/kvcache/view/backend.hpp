@@ -26,8 +26,8 @@ struct backend_shape {
 };
 
 /// Owns the memory that kernels read, and applies each step's plan to it. Its addresses never change,
-/// not even when it is moved. If it has a `check`, that gets the arguments of `cache::prepare` first, and
-/// may throw while nothing has changed.
+/// not even when it is moved. If it has a `check` or a `check_device`, those get the arguments of `cache::prepare`
+/// first, and may throw while nothing has changed.
 template <class Backend>
 concept cache_backend = std::constructible_from<Backend, const backend_shape&> && std::movable<Backend> &&
                         requires(Backend backend, const step_plan& plan) {

@@ -154,7 +154,7 @@ template <class Layer>
     return layer.first.width <= for_16_latent_heads.first_width &&
            layer.second.width <= for_16_latent_heads.second_width &&
            launch_pair<prefill_attention<Layer, for_16_latent_heads>, prefill_attention<Layer, for_64_latent_heads>>(
-               context, layer, job, 32 / layer.queries_per_kv_head());
+               context, layer, job, 16 / layer.queries_per_kv_head());
   } else {
     return launch_for_widths<64, 64>(context, layer, job) || launch_for_widths<128, 128>(context, layer, job) ||
            launch_for_widths<192, 128>(context, layer, job) || launch_for_widths<256, 256>(context, layer, job);

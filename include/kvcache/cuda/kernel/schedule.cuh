@@ -105,17 +105,19 @@ struct piece {
 template <class Attention, class Layer>
 class schedule {
   static constexpr int threads = Attention::threads;
+  static constexpr int spans = lesser(threads, block_threads);
   using scan = cub::BlockScan<std::int64_t, threads, cub::BLOCK_SCAN_WARP_SCANS>;
 
  public:
-  /// Each thread adds up a span of the rows.
+  /// The rows are cut into spans, and a thread adds up each.
   __device__ void start(const Layer& layer, const attention_job& job) noexcept {
     std::int64_t cost = 0;
 #pragma unroll 1
     for (int row = first_row(job, thread_index()); row < first_row(job, thread_index() + 1); ++row)
       cost += row_costs(layer, job, job.rows[row], Attention::overhead_keys).total();
     std::int64_t group_cost = 0;
-    scan(scan_storage_).InclusiveSum(cost, span_ends_[thread_index()], group_cost);
+    scan(scan_storage_).InclusiveSum(cost, cost, group_cost);
+    if (thread_index() < spans) span_ends_[thread_index()] = cost;
     if (thread_index() != 0) return;
 
     // If a KV head has two groups, blocks half a grid apart read the same keys at the same time.
@@ -144,15 +146,15 @@ class schedule {
   [[nodiscard]] __device__ const piece& current() const noexcept { return current_; }
 
  private:
-  [[nodiscard]] __device__ static int first_row(const attention_job& job, int thread) noexcept {
-    return static_cast<int>(job.rows.size()) * thread / threads;
+  [[nodiscard]] __device__ static int first_row(const attention_job& job, int span) noexcept {
+    return static_cast<int>(job.rows.size()) * lesser(span, spans) / spans;
   }
 
   __device__ void find_tile(const Layer& layer, const attention_job& job) noexcept {
-    const auto turn = static_cast<int>(next_ / span_ends_[threads - 1]);
-    const std::int64_t group_start = turn * span_ends_[threads - 1];
+    const auto turn = static_cast<int>(next_ / span_ends_[spans - 1]);
+    const std::int64_t group_start = turn * span_ends_[spans - 1];
     const std::int64_t wanted = next_ - group_start;
-    const int span = first_above(span_ends_, threads, wanted);
+    const int span = first_above(span_ends_, spans, wanted);
     if (row_ < first_row(job, span) || row_start_ > wanted) {
       row_ = first_row(job, span);
       row_start_ = span == 0 ? 0 : span_ends_[span - 1];
@@ -220,8 +222,8 @@ class schedule {
   }
 
   piece current_;
-  std::int64_t span_ends_[threads];  // the cost of one group's rows, to the end of each thread's span
-  float from_;                       // the piece's fraction of its tile
+  std::int64_t span_ends_[spans];  // the cost of one group's rows, to the end of each span
+  float from_;                     // the piece's fraction of its tile
   float to_;
   std::int64_t share_;
   std::int64_t next_;
