@@ -42,7 +42,8 @@ endif()
 if(TARGET emulator)
   kvcache_emulate(bench_emulated bench_gpu)
   add_test(NAME "emulated/the GPU benchmark" COMMAND bench_emulated --smoke)
-  set_tests_properties("emulated/the GPU benchmark" PROPERTIES LABELS emulated)
+  set_tests_properties("emulated/the GPU benchmark" PROPERTIES
+    LABELS emulated FAIL_REGULAR_EXPRESSION "left out of (decode|ragged|prefill)") # MLA needs a cooperative launch
 
   add_executable(bench_instructions gpu/instructions.cu)
   target_link_libraries(bench_instructions PRIVATE kvcache::cuda emulator)

@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <kvcache/interop/export_table.cuh>
+#include <optional>
 #include <random>
 #include <string>
 #include <string_view>
@@ -115,22 +116,38 @@ void time_attend(const timed_case& one, const setting& at) {
   const device_array<float> exact(std::ssize(output.span()));
   attend(at.gpu, work.layer(0), work.batch(), noise<float>(count, 2, at.gpu.stream()).span(), exact.span());
 
+  const std::vector<float> expected = exact.download();
+  const auto check = [&](const contender& checked) {
+    if (const double error = error_of(checked, output, expected); !(error < 2e-3))
+      throw std::runtime_error(checked.name + " has a relative error of " + std::to_string(error));
+  };
+
   std::vector<contender> contenders{
       {"kvcache", [&](int layer) { attend(at.gpu, work.layer(layer), work.batch(), queries.span(), output.span()); }}};
+  // In a graph, and behind two writes, so that a kernel which started too early would show.
+  const replay step(at.gpu.stream(), [&] {
+    work.spoil(0);
+    work.write(0);
+    contenders[0].run(0);
+  });
+  check({"kvcache", [&](int /*layer*/) { static_cast<void>(step.seconds(1)); }});
+
 #ifdef KVCACHE_WITH_FLASHINFER
   std::optional<paged_batch> batch;
   if constexpr (is_exportable<Storage>) {
     batch = exported(work, at.gpu);
-    for (const contender& peer :
-         (Storage::is_latent ? flashinfer_latent : flashinfer_attention)(*batch, queries.data(), output.data()))
-      contenders.push_back(peer);
+    try {
+      for (const contender& peer :
+           (Storage::is_latent ? flashinfer_latent : flashinfer_attention)(*batch, queries.data(), output.data())) {
+        check(peer);
+        contenders.push_back(peer);
+      }
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "warning: FlashInfer is left out of %s: %s\n", one.kind.c_str(), error.what());
+      contenders.resize(1);
+    }
   }
 #endif
-  const std::vector<float> expected = exact.download();
-  for (const contender& checked : contenders) {
-    if (const double error = error_of(checked, output, expected); !(error < 2e-3))
-      throw std::runtime_error(checked.name + " has a relative error of " + std::to_string(error));
-  }
   report(one, contenders, at.track.run(contenders, work.layers()),
          static_cast<double>(work.total(one.shape)) * work.token_bytes());
 }
@@ -152,7 +169,7 @@ std::vector<timed_case> all_cases(int shrink) {
   const auto batch = [&](int sequences, int context, int tokens, const model_shape& model) {
     return batch_shape{model,
                        std::vector(static_cast<std::size_t>(detail::ceil_div(sequences, shrink)), context / shrink),
-                       detail::ceil_div(tokens, shrink)};
+                       std::min(tokens, std::max(tokens / shrink, 32))};
   };
   batch_shape ragged = batch(64, 16384, 1, grouped);  // from 1/256 of the longest, evenly in the logarithm
   for (double place = 0; int& length : ragged.lengths)
@@ -187,7 +204,7 @@ bool run_all(std::string_view wanted) {
   cuda_context gpu(cudaStreamPerThread);
   const race track(gpu.stream(), rotation_bytes, is_smoke ? 1 : 7, is_smoke ? 1 : 5);
   bool all_ran = true;
-  for (const timed_case& one : all_cases(is_smoke ? 256 : 1)) {
+  for (const timed_case& one : all_cases(is_smoke ? 128 : 1)) {
     if (!is_smoke && !wanted.empty() && one.kind != wanted) continue;
     try {
       run(one, {gpu, track, rotation_bytes});

@@ -62,6 +62,10 @@ class workload {
     return inputs_.span().last(static_cast<std::size_t>(batch_.tokens() * view.kv_heads * view.second.width));
   }
   void write(int index) const { kvcache::write(gpu_, layer(index), batch_, first_inputs(), second_inputs()); }
+  /// Gives the batch's tokens wrong keys and values, until the next `write`.
+  void spoil(int index) const {
+    kvcache::write(gpu_, layer(index), batch_, first_inputs().subspan(8), first_inputs().subspan(16));
+  }
 
   [[nodiscard]] static std::int64_t total(const batch_shape& shape) {
     return std::reduce(shape.lengths.begin(), shape.lengths.end(), std::int64_t{0});

@@ -107,6 +107,12 @@ TEST_CASE("a GPU with 99 KiB of shared memory keeps its tensor cores") {
        .blocks = 16});
 }
 
+TEST_CASE("prefill equals the reference with the longer steps that an H100 has room for") {
+  const emulated_devices large({.shared_bytes_per_block = 227 << 10});
+  check_on_tensor_cores({.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 128},
+                         .storage = GENERATE(all_storage[1], all_storage[6], unscaled_storage)});
+}
+
 TEST_CASE("groups of any size, and a few tokens a row, equal the reference") {
   const int group = GENERATE(1, 7, 8, 11, 16, 24);
   CAPTURE(group);

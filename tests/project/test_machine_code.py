@@ -7,7 +7,7 @@ import sys
 import unittest
 
 PROGRAM = sys.argv.pop(1)
-TUNED = re.compile("(decode|prefill)_attention|write_tokens")
+TUNED = re.compile("(decode|prefill)_attention|write_tokens(?!.*(formats|backwards))")  # not with a user's format
 
 
 def kernels(*flags):

@@ -89,6 +89,7 @@ class cuda_backend {
 
   /// On the stream of the latest `apply`.
   bool fetch_mass() {
+    detail::cuda::require_current(device_, "the cache");
     refuse_capture(stream_, "observe cannot be captured: call it after each replay");
     return fetched_.push({data(mass_), static_cast<std::int64_t>(mass_.used_bytes / sizeof(float))}, stream_);
   }

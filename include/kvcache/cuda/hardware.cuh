@@ -13,7 +13,7 @@ namespace kvcache::detail::cuda {
 
 /// The launch's dynamic shared memory.
 [[nodiscard]] __device__ inline void* shared_memory() noexcept {
-  extern __shared__ uint4 kvcache_shared_memory[];
+  extern __shared__ __align__(128) uint4 kvcache_shared_memory[];
   return kvcache_shared_memory;
 }
 

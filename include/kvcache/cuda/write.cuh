@@ -43,7 +43,7 @@ template <class Layer>
   return last < job.tokens && job.batch.slot(last, layer.group) == last_slot && has_slots(layer, job.batch, last);
 }
 
-/// No thread block can wait for another, so the one that seals a block stages all that the batch has of it.
+/// No thread block can wait for another, so the one that seals a cache block first stages the batch's keys for it.
 template <class Layer>
 __device__ void stage_and_seal(const Layer& layer, const write_job& job, std::int64_t filling, int head) noexcept {
   const std::int64_t last_slot = job.batch.slot(filling, layer.group);

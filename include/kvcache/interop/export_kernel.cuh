@@ -46,7 +46,7 @@ struct exported_arrays {
 struct batch_totals {
   std::int64_t pages = 0;
   std::int64_t tokens = 0;
-  std::int64_t pages_before = 0;  ///< The thread block's own row.
+  std::int64_t pages_before = 0;  ///< In the rows before the thread block's own.
   std::int64_t tokens_before = 0;
   fault found = fault::none;
 

@@ -102,6 +102,12 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
                           config->stream);
 }
 
+// Thread blocks run one after another, so none can wait for the others.
+cudaError_t cudaLaunchCooperativeKernel(const void* /*function*/, dim3 /*blocks*/, dim3 /*threads*/,
+                                        void** /*arguments*/, size_t /*shared_bytes*/, cudaStream_t /*handle*/) {
+  return cudaErrorNotSupported;
+}
+
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
   return call([&] {
     entry& described = entry_of(function);

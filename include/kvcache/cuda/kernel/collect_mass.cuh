@@ -10,7 +10,7 @@ namespace kvcache::detail::cuda {
 /// Adds the shares that the cells hold to `block_mass`. The grid has a column for each row of the batch, whose
 /// threads take a token and an entry at a time, so every sum has a fixed order.
 template <class Job>
-__global__ void __launch_bounds__(block_threads) collect_mass(Job job) {
+__global__ void __launch_bounds__(block_threads, 4) collect_mass(Job job) {
   const mass_cells& cells = job.cells;
   const batch_row row = job.rows[blockIdx.x];
   if (row.tokens == 0 || job.fault_in(row) != fault::none) return;

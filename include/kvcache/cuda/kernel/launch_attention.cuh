@@ -24,9 +24,10 @@ inline constexpr int channel_bits =
 // Every shape but that for 64 latent heads is meant to fit in the 99 KiB of shared memory that all GPUs from sm_80 on
 // have. Where one does not, another kernel takes its rows.
 
-/// About 8 KiB, and no more than a block of staged keys.
+/// About 8 KiB, and no more than a block of staged keys. The widest heads have registers for only one strip.
 template <class Storage>
 [[nodiscard]] constexpr int decode_step_keys(int width) noexcept {
+  if (width > 128) return strip_keys;
   int most = 64;
   if constexpr (staged_storage<Storage>) most = Storage::first_format::block_size;
   const auto keys = static_cast<unsigned>(8 * 8192 / (width * channel_bits<Storage>));
@@ -40,17 +41,21 @@ inline constexpr decode_tuning for_decode{.width = Width,
                                           .stages = 2,
                                           .resident_blocks = Width <= 128 ? 3 : 2};
 
-/// As many queries and keys as the registers hold without a spill. Of all formats, int8's keys need the most.
-template <class Storage, int KeyWidth, int ValueWidth>
-inline constexpr prefill_tuning for_prefill{
-    .first_width = KeyWidth,
-    .second_width = ValueWidth,
-    .query_warps = 4,
-    .channel_warps = 1,
-    .tiles = ValueWidth <= 128 ? 2 : 1,
-    .step_keys = KeyWidth <= (std::is_same_v<typename Storage::first_format, int8::key_format> ? 64 : 128) ? 64 : 32,
-    .stages = 2,
-    .resident_blocks = 2};
+/// As many keys as the registers hold without a spill. Of all formats, int8's keys need the most.
+template <class Storage>
+[[nodiscard]] constexpr int prefill_step_keys(int key_width) noexcept {
+  return key_width <= (std::is_same_v<typename Storage::first_format, int8::key_format> ? 64 : 128) ? 64 : 32;
+}
+
+template <int KeyWidth, int ValueWidth, int StepKeys>
+inline constexpr prefill_tuning for_prefill{.first_width = KeyWidth,
+                                            .second_width = ValueWidth,
+                                            .query_warps = 4,
+                                            .channel_warps = 1,
+                                            .tiles = ValueWidth <= 128 ? 2 : 1,
+                                            .step_keys = StepKeys,
+                                            .stages = 2,
+                                            .resident_blocks = 2};
 
 inline constexpr prefill_tuning for_16_latent_heads{.first_width = 512,
                                                     .second_width = 64,
@@ -71,12 +76,12 @@ inline constexpr prefill_tuning for_64_latent_heads{.first_width = 512,
                                                     .stages = 2,
                                                     .resident_blocks = 1};
 
-/// Whether the GPU can run a kernel, as it was compiled.
+/// On each multiprocessor. 0 if the GPU cannot run the kernel, as it was compiled.
 template <class Attention, class Layer>
-[[nodiscard]] bool can_run(cuda_context& context) {
+[[nodiscard]] int resident_blocks(cuda_context& context) {
   const kernel_fit fit =
       fit_of(context, attention_kernel<Attention, Layer>, Attention::threads, Attention::shared_bytes);
-  return fit.architecture >= Attention::architecture && fit.resident_blocks > 0;
+  return fit.architecture >= Attention::architecture ? fit.resident_blocks : 0;
 }
 
 template <class Attention, class Layer>
@@ -104,10 +109,10 @@ void launch_kernel(cuda_context& context, const Layer& layer, attention_job job)
 /// launched nothing, if it cannot run `Few`.
 template <class Few, class Many, class Layer>
 [[nodiscard]] bool launch_pair(cuda_context& context, const Layer& layer, attention_job job, int few_tokens) {
-  if (!can_run<Few, Layer>(context)) return false;
+  if (resident_blocks<Few, Layer>(context) == 0) return false;
   // With a token a row this is a decode step, and one kernel will do.
   const bool is_decode = job.tokens <= job.rows.size();
-  if ((!is_decode || few_tokens == 0) && can_run<Many, Layer>(context)) {
+  if ((!is_decode || few_tokens == 0) && resident_blocks<Many, Layer>(context) > 0) {
     attention_job longer = job;
     longer.least_tokens = few_tokens + 1;
     launch_kernel<Many>(context, layer, longer);
@@ -121,13 +126,18 @@ template <int KeyWidth, int ValueWidth, class Layer>
 [[nodiscard]] bool launch_for_widths(cuda_context& context, const Layer& layer, const attention_job& job) {
   using storage = typename Layer::storage;
   if (layer.first.width > KeyWidth || layer.second.width > ValueWidth) return false;
-  // The decode kernel reads the keys again for each 8 queries, which pays for longer the smaller they are. Two groups
-  // of one token read them together.
+  // The decode kernel reads the keys again for each 8 queries, so narrower codes allow it more tokens. It always takes
+  // one token of up to 16 heads, whose two groups read the keys at the same time.
   const int heads = layer.queries_per_kv_head();
   const int few_tokens = std::max(8 * (32 / channel_bits<storage>) / heads, heads <= 16 ? 1 : 0);
-  return launch_pair<decode_attention<Layer, for_decode<storage, KeyWidth <= 128 ? KeyWidth : 256>>,
-                     prefill_attention<Layer, for_prefill<storage, KeyWidth, ValueWidth>>>(context, layer, job,
-                                                                                           few_tokens);
+  using few = decode_attention<Layer, for_decode<storage, KeyWidth <= 128 ? KeyWidth : 256>>;
+  using many = prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth, prefill_step_keys<storage>(KeyWidth)>>;
+  if constexpr (KeyWidth == 128 && channel_bits<storage> >= 16) {
+    // One thread block's softmax overlaps another's products. Before the H100, two fit only with shorter steps.
+    using shorter = prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth, 32>>;
+    if (resident_blocks<many, Layer>(context) < 2) return launch_pair<few, shorter>(context, layer, job, few_tokens);
+  }
+  return launch_pair<few, many>(context, layer, job, few_tokens);
 }
 
 /// Whether a plane's strips can be copied in chunks. A row of 4-bit codes may end in half of one.

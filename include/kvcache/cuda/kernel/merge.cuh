@@ -49,7 +49,7 @@ class merger {
         index -= index % span;
       }
       __syncthreads();
-      // A piece comes second in only one merge, which therefore counts in that block's counter.
+      // A merge uses the counter of its second piece's block, which no other merge uses.
       const bool is_last = thread_index() == 0 &&
                            arrives_last(job_.work.arrivals + block_of(index + apart), static_cast<unsigned>(count));
       if (__syncthreads_or(is_last ? 1 : 0) == 0) return;

@@ -233,7 +233,7 @@ class schedule {
   typename scan::TempStorage scan_storage_;
 };
 
-/// Empty if it is compiled for a GPU that lacks the instructions, which the host then finds out.
+/// The kernel does nothing if it is compiled for a GPU that lacks the instructions, which the host then finds out.
 template <class Attention, class Layer>
 __global__ void __launch_bounds__(Attention::threads, Attention::resident_blocks)
     attention_kernel([[maybe_unused]] const __grid_constant__ Layer layer,

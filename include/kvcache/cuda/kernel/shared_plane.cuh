@@ -31,7 +31,7 @@ class shared_matrix {
   }
 
  private:
-  uint4 chunks_[Rows * Chunks];
+  alignas(128) uint4 chunks_[Rows * Chunks];  // where asynchronous copies are fastest
 };
 
 /// What a format stores beside the codes of some strips.

@@ -137,7 +137,7 @@ class warp_softmax {
     }
   }
 
-  /// A strip is a cell.
+  /// Records each strip's sum of weights in its mass cell.
   __device__ void report_mass(Logits& weights, int number) const noexcept {
     // Each of the lanes that share a query keeps the sum of one strip, and they note them together.
     const int own_strip = Logits::column_of(0) / (8 / strips) % strips;

@@ -51,10 +51,11 @@ struct row_shape {
   template <class Format>
   [[nodiscard]] static row_shape of(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor) noexcept {
     const int chunks = plane.units() / chunk_of<Format>::units;
-    if (grouped_format<Format> || chunks > warp_threads || !has_aligned_rows(plane, chunk_bytes) ||
-        !has_aligned_rows(tensor, plane.width))
+    // A scale needs all of its row at once.
+    if (grouped_format<Format> || (scaled_format<Format> && chunks > warp_threads) ||
+        !has_aligned_rows(plane, chunk_bytes) || !has_aligned_rows(tensor, plane.width))
       return {};
-    return {chunks, static_cast<int>(std::bit_ceil(static_cast<unsigned>(chunks)))};
+    return {chunks, lesser(static_cast<int>(std::bit_ceil(static_cast<unsigned>(chunks))), warp_threads)};
   }
 };
 
@@ -69,40 +70,48 @@ template <class Format>
   return static_cast<float>(scale);
 }
 
-/// The whole warp calls it. The threads of a row that is not to be written give a place that is not held.
+/// The whole warp calls this and `write_units`. The threads of a row that is not to be written give a place that is
+/// not held.
 template <class Format>
-__device__ void write_row(const plane_view<Format>& plane, const row_shape& shape,
-                          const shaped_tensor<const void>& tensor, std::int64_t token, int head,
-                          token_place place) noexcept {
-  const int own = thread_index() & (shape.threads - 1);
-  std::uint32_t rank = 0;
-  float scale = 1;
-  if constexpr (!grouped_format<Format>) {
-    if (shape.chunks != 0) {
-      const bool has_chunk = place.is_held() && own < shape.chunks;
-      chunk_of<Format> chunk{};
-      if (has_chunk) tensor.visit(token, head, [&](const auto* row) { chunk.read(row, own, plane.width); });
-      if constexpr (scaled_format<Format>) {
+__device__ void write_chunks(const plane_view<Format>& plane, const row_shape& shape,
+                             const shaped_tensor<const void>& tensor, std::int64_t token, int head,
+                             token_place place) noexcept {
+#pragma unroll 1
+  for (int first = 0; first < shape.chunks; first += warp_threads) {
+    const int own = first + (thread_index() & (shape.threads - 1));
+    const bool has_chunk = place.is_held() && own < shape.chunks;
+    chunk_of<Format> chunk{};
+    if (has_chunk) tensor.visit(token, head, [&](const auto* row) { chunk.read(row, own, plane.width); });
+    float scale = 1;
+    if constexpr (scaled_format<Format>) {
+      std::uint32_t rank = 0;
 #pragma unroll
-        for (int i = 0; i < chunk.fields * chunk.units; ++i)
-          rank = greater(rank, magnitude_rank(chunk.values[i / chunk.units][i % chunk.units]));
-        scale = store_scale(plane, place, head, shape.threads, rank);
-      }
-      if (!has_chunk) return;
-      return chunk.store(plane.row(place.block, head, place.offset), own,
-                         [&](float value, int /*field*/, int /*unit*/) { return quantize<Format>(value, scale); });
+      for (int i = 0; i < chunk.fields * chunk.units; ++i)
+        rank = greater(rank, magnitude_rank(chunk.values[i / chunk.units][i % chunk.units]));
+      scale = store_scale(plane, place, head, shape.threads, rank);
     }
+    if (!has_chunk) continue;
+    chunk.store(plane.row(place.block, head, place.offset), own,
+                [&](float value, int /*field*/, int /*unit*/) { return quantize<Format>(value, scale); });
   }
+}
+
+template <class Format>
+__device__ void write_units(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor,
+                            std::int64_t token, int head, token_place place) noexcept {
   if (!place.is_held()) return;
   tensor.visit(token, head, [&](const auto* row) {
+    float scale = 1;
     if constexpr (scaled_format<Format>) {
+      std::uint32_t rank = 0;
 #pragma unroll 1
-      for (int i = own; i < plane.width; i += warp_threads)
+      for (int i = lane_index(); i < plane.width; i += warp_threads)
         rank = greater(rank, magnitude_rank(static_cast<float>(row[i])));
       scale = store_scale(plane, place, head, warp_threads, rank);
     }
 #pragma unroll 1
-    for (int unit = own; unit < plane.units(); unit += warp_threads) store_unit(plane, place, head, unit, row, scale);
+    for (int unit = lane_index(); unit < plane.units(); unit += warp_threads)
+      store_unit(plane, place, head, unit, row, scale);
   });
 }
 
@@ -115,7 +124,12 @@ __device__ void write_rows(const plane_view<Format>& plane, const row_shape& sha
 #pragma unroll 1
   for (first += warp_index() * warp_threads >> shift; first < end; first += block_threads >> shift) {
     const std::int64_t token = first + (lane_index() >> shift);
-    write_row(plane, shape, tensor, token, head, token < end ? place_of(token) : token_place{});
+    const token_place place = token < end ? place_of(token) : token_place{};
+    if (shape.chunks == 0) {
+      write_units(plane, tensor, token, head, place);
+    } else if constexpr (!grouped_format<Format>) {
+      write_chunks(plane, shape, tensor, token, head, place);
+    }
   }
 }
 
