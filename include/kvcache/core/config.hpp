@@ -48,6 +48,9 @@ enum class block_layout : std::uint8_t {
   token_major,      ///< [plane][token][head][channel]
   head_major,       ///< [head][plane][token][channel]
   transposed_keys,  ///< Like `head_major`, but keys are [channel][token].
+  /// Like `transposed_keys`, but int8 and int4 codes are interleaved for a CPU's dot products. Only a view's
+  /// accessors find them, and not its strides alone.
+  interleaved,
 };
 
 /// Give either `pool_bytes` or `memory`.

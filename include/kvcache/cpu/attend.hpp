@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kvcache/cpu/checks.hpp"
+#include "kvcache/cpu/choose_dots.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
 #include "kvcache/cpu/kernel/collect_mass.hpp"
 #include "kvcache/cpu/simd/all.hpp"
@@ -47,7 +48,8 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
                                            .staged_block = detail::staged_block_size(layer),
                                            .reports_mass = !mass.empty()};
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
-  const auto run = [&](int worker) { kernel(layer, arguments, work, worker); };
+  const detail::cpu::plane_dots dots = detail::cpu::choose_dots(context.instructions(), layer, arguments);
+  const auto run = [&](int worker) { kernel(layer, arguments, dots, work, worker); };
   if (work.plan_prefixes(shape, layer.table, batch.rows, context.threads())) context.parallel_for(work.workers(), run);
   work.plan_rows(layer.table, batch.rows, context.threads());
   context.parallel_for(work.workers(), run);

@@ -17,7 +17,7 @@ namespace kvcache {
 class cpu_backend {
  public:
   static constexpr memory_space space = memory_space::host;
-  static constexpr block_layout native_layout = block_layout::transposed_keys;
+  static constexpr block_layout native_layout = block_layout::interleaved;
 
   explicit cpu_backend(const backend_shape& shape)
       : owned_(shape.memory.empty() ? detail::page_buffer(shape.blocks * shape.block_bytes) : detail::page_buffer()),

@@ -68,6 +68,7 @@ class layer_codec {
     bool is_staged;  // and so written only when its block is full
     place own;
     place stored;
+    int interleaved_tokens = 1;  // in `own`
   };
 
   template <class Format>
@@ -83,6 +84,7 @@ class layer_codec {
     };
     using view = plane_view<Format>;
     add(&view::codes, &view::strides, block_size_, own.units() * packing<Format>::unit_size);
+    if (own.is_interleaved) note_interleaving(arrays_.back(), interleave_depth<Format>);
     if constexpr (scaled_format<Format>) add(&view::scales, &view::scale_strides, block_size_, 1);
     if constexpr (staged_format<Format>) {
       add(&view::scales, &view::scale_strides, 1, own.width);
@@ -90,10 +92,37 @@ class layer_codec {
     }
   }
 
+  /// Interleaved keys are transposed ones with wider elements.
+  static void note_interleaving(array& codes, int depth) noexcept {
+    if (!codes.is_staged) {
+      codes.interleaved_tokens = depth;
+      return;
+    }
+    codes.element_bytes = depth;
+    codes.units /= depth;
+    codes.own.unit *= depth;
+    codes.stored.unit *= depth;
+  }
+
+  /// Both sides have their rows, or groups of rows, one after another.
+  template <int Depth>
+  static void copy_interleaved(int units, bool is_to_rows, const std::byte* from, std::byte* to, int tokens) noexcept {
+    for (std::int64_t token = 0; token < tokens; token += Depth) {
+      const std::int64_t first = token * units;
+      if (is_to_rows) {
+        cpu::separate_rows<Depth>(from + first, units, std::min(Depth, tokens - static_cast<int>(token)), to + first, units);
+      } else {
+        cpu::interleave_rows<Depth>(from + first, units, units, to + first);
+      }
+    }
+  }
+
   static void copy(const array& shape, const place& source, const std::byte* from, const place& target, std::byte* to,
                    std::int64_t head, int tokens) noexcept {
     from += source.offset + head * source.head;
     to += target.offset + head * target.head;
+    if (shape.interleaved_tokens == 2) return copy_interleaved<2>(shape.units, target.unit == 1, from, to, tokens);
+    if (shape.interleaved_tokens == 4) return copy_interleaved<4>(shape.units, target.unit == 1, from, to, tokens);
     const std::int64_t size = shape.element_bytes;
     const std::int64_t row = size * shape.units;
     if (source.unit != size) return transpose(size, from, source.unit, shape.units, tokens, to, target.token);
@@ -118,9 +147,7 @@ class layer_codec {
   template <std::int64_t Size>
   static void transpose(const std::byte* from, std::int64_t from_stride, int rows, int columns, std::byte* to,
                         std::int64_t to_stride) noexcept {
-    struct [[gnu::may_alias]] element {
-      std::byte bytes[std::size_t{Size}];
-    };
+    using element = cpu::code_group<std::size_t{Size}>;
     auto* kernel = &cpu::portable::transpose_codes<element>;
 #if defined(__x86_64__) && defined(__GNUC__)
     if (is_supported(instruction_set::avx2)) kernel = &cpu::avx2::transpose_codes<element>;

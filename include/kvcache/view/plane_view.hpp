@@ -5,6 +5,7 @@
 
 #include "kvcache/core/host_device.hpp"
 #include "kvcache/core/ids.hpp"
+#include "kvcache/storage/interleaving.hpp"
 #include "kvcache/storage/packing.hpp"
 
 namespace kvcache {
@@ -37,15 +38,17 @@ struct plane_view {
   scale_type* scales = nullptr;
   plane_strides scale_strides{};
   typename detail::scale_of<Format>::centre* centres = nullptr;  ///< Like `scales`, for staged keys.
+  bool is_interleaved = false;  ///< As in `block_layout::interleaved`. Only a cache's own views are.
 
   /// The code of a token's first channel. `offset` counts tokens from the start of the block.
   [[nodiscard]] KVCACHE_HOST_DEVICE code* row(block_id block, int head, int offset) const noexcept {
-    return codes + strides.at(block, head, offset);
+    return codes + strides.at(block, head, offset) - pulled_back<false>(offset, strides.token);
   }
 
   [[nodiscard]] KVCACHE_HOST_DEVICE int units() const noexcept { return detail::packing<Format>::units(width); }
   [[nodiscard]] KVCACHE_HOST_DEVICE code* unit(block_id block, int head, int offset, int index) const noexcept {
-    return row(block, head, offset) + index * strides.channel * detail::packing<Format>::unit_size;
+    return row(block, head, offset) + index * strides.channel * detail::packing<Format>::unit_size -
+           pulled_back<true>(index, strides.channel);
   }
 
   /// All the channels of one unit of a `grouped_format`.
@@ -66,6 +69,16 @@ struct plane_view {
   }
 
  private:
+  /// How far interleaving moves a token of values, or a unit of keys, from where its stride would put it.
+  template <bool IsOfKeys>
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t pulled_back([[maybe_unused]] int index,
+                                                             [[maybe_unused]] std::int64_t stride) const noexcept {
+    if constexpr (detail::interleave_depth<Format> > 1 && IsOfKeys == detail::staged_format<Format>) {
+      if (is_interleaved) return index % detail::interleave_depth<Format> * (stride - 1);
+    }
+    return 0;
+  }
+
   [[nodiscard]] KVCACHE_HOST_DEVICE float read_code(block_id block, int head, int offset, int channel) const noexcept {
     if constexpr (grouped_format<Format>) {
       float values[std::size_t{Format::channels}];

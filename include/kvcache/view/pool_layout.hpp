@@ -122,7 +122,7 @@ class pool_layout {
     const std::int64_t block = block_bytes_ / element_bytes;
     const std::int64_t section = section_bytes_ / element_bytes;
     if (layout_ == block_layout::token_major) return {.block = block, .head = width, .token = width * section_heads_};
-    if (layout_ == block_layout::transposed_keys && is_key)
+    if ((layout_ == block_layout::transposed_keys || layout_ == block_layout::interleaved) && is_key)
       return {.block = block, .head = section, .token = 1, .channel = block_size_};
     return {.block = block, .head = section, .token = width};
   }
@@ -133,6 +133,11 @@ class pool_layout {
     view.codes = reinterpret_cast<decltype(view.codes)>(pool + offsets.codes);
     view.strides = strides(sizeof(*view.codes), std::int64_t{view.units()} * packing<Format>::unit_size,
                            is_key && !grouped_format<Format>);
+    // A latent plane is summed both ways, so no interleaving suits it.
+    view.is_interleaved = layout_ == block_layout::interleaved && interleave_depth<Format> > 1 &&
+                          (is_key || !Storage::is_latent) && block_size_ % (is_key ? 32 : 16) == 0 &&
+                          suits_dot_products(is_key, view.width, packing<Format>::unit_channels);
+    if (view.is_interleaved) (is_key ? view.strides.token : view.strides.channel) = interleave_depth<Format>;
     if constexpr (scaled_format<Format> || staged_format<Format>) {
       view.scales = reinterpret_cast<decltype(view.scales)>(pool + offsets.scales);
       view.scale_strides = strides(sizeof(*view.scales), scales_a_head<Format>(offsets), false);

@@ -63,6 +63,14 @@ template <class Format>
     code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();
     keys.first[index] = to;
     if (static_cast<std::uint16_t>(tile.present >> (index * strip_tokens)) == 0) continue;
+    if constexpr (interleave_depth<Format> > 1) {
+      constexpr int depth = interleave_depth<Format>;
+      for (std::int64_t unit = 0; plane.is_interleaved && unit < plane.units(); unit += depth) {
+        for (int i = 0; i < depth * strip_tokens; ++i)
+          to[unit * strip_tokens + i] = rows[index * strip_tokens + i % strip_tokens][unit * plane.strides.channel + i / strip_tokens];
+      }
+      if (plane.is_interleaved) continue;
+    }
     constexpr int square_tokens = std::max(1, 16 / int{sizeof(code)});
     for (int token = 0; token < strip_tokens; token += square_tokens) {
       ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // the first half, so that memory is not idle

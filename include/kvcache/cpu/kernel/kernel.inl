@@ -9,5 +9,6 @@
 #include "kvcache/cpu/kernel/products.inl"
 #include "kvcache/cpu/kernel/convert.inl"
 #include "kvcache/cpu/kernel/tile.inl"
+#include "kvcache/cpu/kernel/dot_operands.inl"
 #include "kvcache/cpu/kernel/worker.inl"
 // clang-format on

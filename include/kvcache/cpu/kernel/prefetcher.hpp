@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "kvcache/cpu/kernel/key_tile.hpp"
 #include "kvcache/view/plane_view.hpp"
@@ -54,26 +55,25 @@ struct fetch_list {
     if constexpr (Rows == 1) fetch_at(turn[-retry_lag], count);
     fetch_at(*turn, count);
   }
+  /// For a list whose turns are of two lines: takes `Count` of them, if so many are left. Returns the next.
+  template <int Count>
+  [[nodiscard, gnu::always_inline]] const fetch_turn* take_pairs(const fetch_turn* turn) const noexcept {
+    if (turn + Count > end) return turn;
+#pragma GCC unroll 8
+    for (int i = 0; i < Count; ++i) fetch_at(turn[i], 2);
+    return turn + Count;
+  }
   [[gnu::always_inline]] void fetch_some(int count) noexcept {
     for (; count > 0 && next < end; --count) fetch_at(*next++, lines);
   }
 };
 
-template <class Format>
-[[gnu::always_inline]] inline void fetch_scales([[maybe_unused]] const plane_view<Format>& plane,
-                                                [[maybe_unused]] const tile_piece& piece,
-                                                [[maybe_unused]] int head) noexcept {
-  if constexpr (scaled_format<Format> || staged_format<Format>) {
-    if (staged_format<Format> && piece.offset != 0) return;
-    const std::int64_t first = plane.scale_strides.at(piece.block, head, piece.offset);
-    const int last = (staged_format<Format> ? plane.width : piece.tokens) - 1;
-    constexpr int step = line_bytes / sizeof(*plane.scales);
-    for (int i = 0; i < last + step; i += step) {
-      fetch(reinterpret_cast<std::uintptr_t>(plane.scales + first + std::min(i, last)));
-      if constexpr (staged_format<Format>)
-        fetch(reinterpret_cast<std::uintptr_t>(plane.centres + first + std::min(i, last)));
-    }
-  }
+/// Every line of an array.
+template <class T>
+[[gnu::always_inline]] inline void fetch_all(const T* first, int count) noexcept {
+  const auto begin = reinterpret_cast<std::uintptr_t>(first);
+  const std::uintptr_t end = begin + static_cast<std::size_t>(count) * sizeof(T);
+  for (std::uintptr_t line = begin - begin % line_bytes; line < end; line += line_bytes) fetch(line);
 }
 
 /// vLLM follows each token's key with its value. Every other row is slow to fetch, so there the first half of a
@@ -89,48 +89,72 @@ template <class Layer>
   return false;
 }
 
+/// Whether a token's heads lie side by side, so that one head's rows are far apart.
+template <class Format>
+[[nodiscard]] bool is_token_major(const plane_view<Format>& plane) noexcept {
+  return plane.strides.channel == 1 && plane.strides.head == std::int64_t{plane.units()} * packing<Format>::unit_size &&
+         plane.strides.token > plane.strides.head;
+}
+
 /// Spreads a tile of one plane over the turns of a product, which has one for each channel of its own plane. Working
 /// that out beforehand leaves the product's loop with no branch for it, whatever the layout.
 template <class Format>
 class prefetcher {
  public:
   /// `buffer` has room for the turns and the `retry_lag`.
-  [[gnu::noinline]] prefetcher(const plane_view<Format>& plane, row_order order, int block_size, int turns,
-                               fetch_turn* buffer) noexcept
+  prefetcher(const plane_view<Format>& plane, row_order order, int block_size, int turns, fetch_turn* buffer) noexcept
       : plane_(plane),
         row_size_(std::int64_t{plane.units()} * packing<Format>::unit_size),
-        // The pieces of a block of transposed keys are interleaved, so each takes its share of the block.
-        token_size_(plane.strides.token == 1 ? row_size_ : plane.strides.token),
-        skipped_size_(order == row_order::after_keys ? row_size_ : 0),
-        pieces_(tile_tokens / std::min(block_size & -block_size, strip_tokens)),
-        list_{starts_, buffer + retry_lag, buffer + retry_lag + turns, 0} {
-    buffer = std::fill_n(buffer, retry_lag, fetch_turn{});
-    const std::int64_t row_bytes = row_size_ * code_bytes;
-    const std::int64_t gap = order == row_order::apart ? token_size_ * code_bytes - row_bytes : 0;
-    const std::int64_t share = ceil_div(tile_tokens * row_bytes, turns);
-    list_.lines = static_cast<int>(ceil_div(share, line_bytes));
-    std::int64_t offset = 0;
-    std::int64_t row_end = row_bytes;
-    for (int turn = 0; turn < turns; offset += share) {
-      for (; offset >= row_end; row_end += gap + row_bytes) offset += gap;
-      for (int piece = 0; piece < pieces_ && turn < turns; ++piece)
-        buffer[turn++] = {static_cast<std::uint32_t>(piece), static_cast<std::uint32_t>(offset)};
-    }
+        // A block of transposed keys has no rows, but as many bytes.
+        token_size_(plane.strides.token < row_size_ ? row_size_ : plane.strides.token),
+        order_(order),
+        piece_tokens_(std::min(block_size & -block_size, tile_tokens)),
+        pieces_(tile_tokens / piece_tokens_),
+        turns_(buffer + retry_lag),
+        list_{starts_, turns_, turns_ + turns, 0} {
+    std::fill_n(buffer, retry_lag, fetch_turn{});
   }
   prefetcher(const prefetcher&) = delete;
   prefetcher& operator=(const prefetcher&) = delete;
   ~prefetcher() = default;
 
-  /// Valid until the next call.
-  [[nodiscard, gnu::noinline]] fetch_list aim(int head, const key_tile& tile) noexcept {
+  [[nodiscard]] fetch_turn* buffer_end() const noexcept { return turns_ + (list_.end - turns_); }
+
+  /// From now on, rows of this many adjacent heads are fetched whole, and the tile in as many shares.
+  [[gnu::noinline]] void join_heads(int heads) noexcept {
+    if (std::exchange(heads_, heads) == heads) return;
+    const auto turns = static_cast<int>(list_.end - turns_);
+    const std::int64_t run_bytes = heads * row_size_ * code_bytes;
+    const std::int64_t gap = order_ == row_order::apart ? token_size_ * code_bytes - run_bytes : 0;
+    const std::int64_t turn_bytes = ceil_div(tile_tokens * row_size_ * code_bytes, turns);
+    list_.lines = static_cast<int>(ceil_div(turn_bytes, line_bytes));
+    std::int64_t offset = 0;
+    std::int64_t run_end = run_bytes;
+    for (int turn = 0; turn < turns; offset += turn_bytes) {
+      for (; offset >= run_end; run_end += gap + run_bytes) offset += gap;
+      for (int piece = 0; piece < pieces_ && turn < turns; ++piece)
+        turns_[turn++] = {static_cast<std::uint32_t>(piece), static_cast<std::uint32_t>(offset)};
+    }
+  }
+
+  /// At one share of the joined heads that start at `head`. Valid until the next call.
+  [[nodiscard, gnu::always_inline]] const fetch_list& aim(int head, int share, const key_tile& tile) noexcept {
+    std::int64_t shift = order_ == row_order::after_keys ? (piece_tokens_ - 1) * row_size_ : 0;
+    if (share != 0) shift += share * piece_tokens_ / heads_ * token_size_ + share * piece_tokens_ % heads_ * row_size_;
+    const int step = std::max(1, piece_tokens_ / strip_tokens);
     for (int index = 0; index < pieces_; ++index) {
-      const tile_piece& piece = tile.pieces()[std::min(index, tile.piece_count - 1)];
-      const auto* first =
-          plane_.row(piece.block, head, 0) + piece.offset * token_size_ + (piece.tokens - 1) * skipped_size_;
-      starts_[index] = reinterpret_cast<std::uintptr_t>(first);
-      fetch_scales(plane_, piece, head);
-      if (starts_[index] % line_bytes != 0)
-        fetch(starts_[index] + static_cast<std::size_t>(piece.tokens * row_size_ * code_bytes) - 1);
+      const tile_piece& piece = tile.pieces()[std::min(index * step, tile.piece_count - 1)];
+      const int offset = piece.offset & -piece_tokens_;
+      const std::uintptr_t start =
+          reinterpret_cast<std::uintptr_t>(plane_.codes + plane_.strides.at(piece.block, head, 0)) +
+          static_cast<std::uintptr_t>((offset * token_size_ + shift) * code_bytes);
+      starts_[index] = start;
+      if (start % line_bytes != 0) fetch(start + static_cast<std::size_t>(piece_tokens_ * row_size_ * code_bytes) - 1);
+      if constexpr (scaled_format<Format> || staged_format<Format>) {
+        const std::int64_t first = plane_.scale_strides.at(piece.block, head + share, offset);
+        fetch_all(plane_.scales + first, staged_format<Format> ? plane_.width : piece_tokens_);
+        if constexpr (staged_format<Format>) fetch_all(plane_.centres + first, plane_.width);
+      }
     }
     return list_;
   }
@@ -141,8 +165,11 @@ class prefetcher {
   const plane_view<Format>& plane_;
   std::int64_t row_size_;
   std::int64_t token_size_;
-  std::int64_t skipped_size_;  // for each token but one, to reach the second half
-  int pieces_;                 // of a full tile
+  row_order order_;
+  int piece_tokens_;  // here a piece is all that a tile has of one block
+  int pieces_;        // of a full tile
+  int heads_ = 0;
+  fetch_turn* turns_;
   fetch_list list_;
   std::uintptr_t starts_[tile_tokens]{};
 };

@@ -15,6 +15,8 @@
 #include <utility>
 
 #include "kvcache/core/float8.hpp"
+#include "kvcache/cpu/kernel/dot_product.hpp"
+#include "kvcache/cpu/kernel/interleave.hpp"
 #include "kvcache/cpu/kernel/prefetcher.hpp"
 #include "kvcache/cpu/kernel/scalar_write.hpp"
 #include "kvcache/cpu/kernel/schedule.hpp"

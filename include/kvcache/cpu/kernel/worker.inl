@@ -3,22 +3,28 @@
 template <class Layer>
 class worker {
  public:
-  worker(const Layer& layer, const attend_arguments& arguments, schedule& work, int index) noexcept
+  worker(const Layer& layer, const attend_arguments& arguments, plane_dots dots, schedule& work, int index) noexcept
       : layer_(layer),
         arguments_(arguments),
+        dots_(dots),
         work_(work),
         shape_(work.shape()),
         scratch_(work.scratch_of(index)),
         rows_alternate_(has_alternating_rows(layer)),
+        is_token_major_(is_token_major(layer.first) && is_token_major(layer.second)),
         first_ahead_(layer_.first, rows_alternate_ ? row_order::before_values : row_order::apart, layer.block_size,
-                     shape_.value_size, scratch_.turns),
+                     dots.values != nullptr ? dot_turns(layer.first) : shape_.value_size, scratch_.turns),
         second_ahead_(layer_.second, rows_alternate_ ? row_order::after_keys : row_order::apart, layer.block_size,
-                      std::max(layer.first.width, layer.key_plane().width),
-                      scratch_.turns + retry_lag + shape_.value_size) {}
+                      dots.keys != nullptr && !Layer::storage::is_latent
+                          ? dot_turns(layer.second)
+                          : std::max(layer.first.width, layer.key_plane().width),
+                      first_ahead_.buffer_end()) {}
 
   void run() noexcept {
     while (const work_task* task = work_.claim()) {
       unit_ = work_.unit_of(*task);
+      first_ahead_.join_heads(joins_heads() ? unit_.heads : 1);
+      second_ahead_.join_heads(joins_heads() ? unit_.heads : 1);
       start_states(scratch_.total, unit_.carried.totals);
       int first_segment = 0;
       for (std::size_t part = 0; part < unit_.keys.size(); first_segment += segments_in(unit_.keys[part++]))
@@ -31,6 +37,8 @@ class worker {
   }
 
  private:
+  [[nodiscard]] bool joins_heads() const noexcept { return is_token_major_ && unit_.heads > 1; }
+
   [[nodiscard]] float* states_of(int segment) const noexcept {
     return unit_.tasks > 1 ? work_.partial(unit_, segment) : scratch_.segment;
   }
@@ -78,16 +86,20 @@ class worker {
     for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
       const tile_step step{.tile = tile, .head = unit_.first_head + index, .queries = unit_.queries};
       const float* queries = query_of(index, 0);
-      const tile_step later = index + 1 == unit_.heads ? tile_step{next, unit_.first_head, unit_.queries}
-                                                       : tile_step{tile, step.head + 1, unit_.queries};
-      const tile_step& values = rows_alternate_ ? later : step;
-      const fetch_list second = second_ahead_.aim(values.head, values.tile);
+      const int later = index + 1 == unit_.heads ? 0 : index + 1;
+      // Whole rows are fetched a tile ahead. Otherwise each product fetches the operand of the next.
+      const bool joins = joins_heads();
+      const key_tile& later_tile = joins || later == 0 ? next : tile;
+      const int later_head = joins ? unit_.first_head : unit_.first_head + later;
+      const int share = joins ? index : 0;
+      const bool is_early = joins || rows_alternate_;
+      const fetch_list& second = second_ahead_.aim(is_early ? later_head : step.head, share, is_early ? later_tile : tile);
       if constexpr (is_latent) {
         score<true>(layer_.first, step, queries, false, second, shape_, scratch_);
         queries += layer_.first.width;
       }
       if (!is_staged) {
-        score<true>(layer_.key_plane(), step, queries, is_latent, second, shape_, scratch_);
+        score_keys(step, queries, second);
       } else if constexpr (staged_storage<typename Layer::storage>) {
         key_tile staged;
         find_staged(layer_, unit_.row.table_row, tile, staged);
@@ -99,8 +111,27 @@ class worker {
         float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
         note_mass(unit_, scratch_.logits, states, shape_, cells);
       }
-      accumulate(layer_.value_plane(), step, states, first_ahead_.aim(later.head, later.tile), shape_, scratch_);
+      sum_values(step, states, first_ahead_.aim(later_head, share, later_tile));
     }
+  }
+
+  void score_keys(const tile_step& step, const float* queries, const fetch_list& ahead) const noexcept {
+    constexpr bool adds = Layer::storage::is_latent;
+    if constexpr (dot_format<key_format_of<typename Layer::storage>>) {
+      if (dots_.keys != nullptr) {
+        return score_by_dots(dots_.keys, layer_.key_plane(), step, queries, arguments_.scale, adds, ahead, shape_,
+                             scratch_);
+      }
+    }
+    score<true>(layer_.key_plane(), step, queries, adds, ahead, shape_, scratch_);
+  }
+
+  void sum_values(const tile_step& step, float* states, const fetch_list& ahead) const noexcept {
+    if constexpr (dot_format<value_format_of<Layer>>) {
+      if (dots_.values != nullptr)
+        return accumulate_by_dots(dots_.values, layer_.value_plane(), step, states, ahead, shape_, scratch_);
+    }
+    accumulate(layer_.value_plane(), step, states, ahead, shape_, scratch_);
   }
 
   [[nodiscard]] float* query_of(std::int64_t index, int query) const noexcept {
@@ -154,10 +185,12 @@ class worker {
 
   Layer layer_;
   attend_arguments arguments_;
+  plane_dots dots_;
   schedule& work_;
   attention_shape shape_;
   scratch scratch_;
   bool rows_alternate_;
+  bool is_token_major_;
   prefetcher<typename Layer::storage::first_format> first_ahead_;    // while the values are summed
   prefetcher<typename Layer::storage::second_format> second_ahead_;  // while the keys are scored
   work_unit unit_{};
@@ -167,7 +200,7 @@ class worker {
 
 /// The way in from code that is compiled for another instruction set.
 template <class Layer>
-[[gnu::noinline]] void attend_tasks(const Layer& layer, const attend_arguments& arguments, schedule& work,
-                                    int index) noexcept {
-  worker<Layer>(layer, arguments, work, index).run();
+[[gnu::noinline]] void attend_tasks(const Layer& layer, const attend_arguments& arguments, plane_dots dots,
+                                    schedule& work, int index) noexcept {
+  worker<Layer>(layer, arguments, dots, work, index).run();
 }

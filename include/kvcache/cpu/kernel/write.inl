@@ -54,6 +54,9 @@ class row_buffer {
   }
 
   void flush() noexcept {
+    if constexpr (interleave_depth<Format> > 1) {
+      if (plane_.is_interleaved) return flush_interleaved();
+    }
     const int together = plane_.strides.token == 1 ? count_ : 1;
     for (int done = 0; done < count_; done += together, next_.offset += together) {
       transpose_codes(rows_ + done, 1, together, plane_.units(), plane_.row(next_.block, head_, next_.offset),
@@ -63,6 +66,25 @@ class row_buffer {
   }
 
  private:
+  void flush_interleaved() noexcept {
+    constexpr int depth = interleave_depth<Format>;
+    const int units = plane_.units();
+    for (int done = 0, together = 0; done < count_; done += together, next_.offset += together) {
+      code* const to = plane_.row(next_.block, head_, next_.offset);
+      if constexpr (staged_format<Format>) {
+        using group = code_group<std::size_t{depth}>;
+        const group* rows[strip_tokens];
+        for (together = 0; together < count_; ++together) rows[together] = reinterpret_cast<const group*>(rows_[together]);
+        transpose_codes(rows, 1, count_, units / depth, reinterpret_cast<group*>(to), plane_.strides.channel);
+      } else {
+        together = next_.offset % depth == 0 && done + depth <= count_ ? depth : 1;
+        together == depth ? interleave_rows<depth>(rows_[done], units, units, to)
+                          : transpose_codes(rows_ + done, 1, 1, units, to, depth);
+      }
+    }
+    count_ = 0;
+  }
+
   const plane_view<Format>& plane_;
   int head_;
   token_place next_;

@@ -5,6 +5,7 @@
 #pragma nv_diag_suppress 1675
 #endif
 #include "kvcache/cpu/simd/avx2.hpp"
+#include "kvcache/cpu/simd/avx2_dots.hpp"
 #include "kvcache/cpu/simd/avx512.hpp"
 #include "kvcache/cpu/simd/neon.hpp"
 #include "kvcache/cpu/simd/portable.hpp"

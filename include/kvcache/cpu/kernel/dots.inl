@@ -1,0 +1,187 @@
+// The two matrix products by dot-product instructions, written once. Each header of such instructions includes this
+// after its `codec`s, which avx2_dots.hpp describes.
+//
+// Integer sums are exact, and those of bf16 are one chain in a fixed order, so neither depends on how queries are
+// grouped.
+
+#include "kvcache/cpu/kernel/round_factors.inl"
+
+template <class Code, bool IsOfKeys>
+class dot_tile {
+  using ops = codec<Code>;
+  using operand = typename ops::operand;
+
+  /// The halves of a byte are two rows of keys, or two columns of values.
+  static constexpr int halves = std::is_same_v<Code, nibble_pair> ? 2 : 1;
+  static constexpr int row_halves = IsOfKeys ? halves : 1;
+  static constexpr int column_halves = IsOfKeys ? 1 : halves;
+  static constexpr int panel_vectors = panel_columns / lanes;
+  static constexpr int strip_steps = strip_tokens / ops::step_rows;
+  static constexpr int step_operands = halves * panel_vectors;
+  /// A few queries unpack the codes in registers. Many share one unpacked copy, in groups of this size.
+  static constexpr int shared_rows = 6;
+
+ public:
+  dot_tile(const dot_product& task, const fetch_list& ahead) noexcept : task_(task), ahead_(ahead), turn_(ahead.next) {}
+
+  void run() noexcept {
+    int query = 0;
+    if (task_.queries >= 2 * shared_rows) {
+      unpack();
+      for (; task_.queries - query >= shared_rows; query += shared_rows) multiply_group<shared_rows>(query);
+    }
+    for (; task_.queries - query >= 4; query += 4) multiply_group<4>(query);
+    if (task_.queries - query == 3) multiply_group<3>(query);
+    if (task_.queries - query == 2) multiply_group<2>(query);
+    if (task_.queries - query == 1) multiply_group<1>(query);
+    for (; turn_ < ahead_.end; ++turn_) ahead_.fetch_at(*turn_, ahead_.lines);
+  }
+
+ private:
+  [[nodiscard]] int panels() const noexcept { return IsOfKeys ? tile_panels : ceil_div(task_.units, panel_columns); }
+  [[nodiscard]] std::int64_t strips() const noexcept { return IsOfKeys ? task_.units / strip_tokens : tile_strips; }
+
+  /// The last panel of values overlaps the one before, if there is only a strip left for it.
+  [[nodiscard]] int first_column(int panel) const noexcept {
+    return IsOfKeys ? panel * panel_columns : lesser(panel * panel_columns, task_.units - panel_columns);
+  }
+
+  /// The codes of a strip of rows, from one vector of a panel.
+  [[nodiscard, gnu::always_inline]] const Code* find(int panel, std::int64_t vector, std::int64_t strip) const noexcept {
+    const Code* const start = static_cast<const Code*>(task_.starts[IsOfKeys ? panel : strip]);
+    return start + vector * lanes * dot_depth<Code> +
+           (IsOfKeys ? strip * strip_tokens * task_.row_stride : std::int64_t{first_column(panel)} * dot_depth<Code>);
+  }
+
+  /// One step of some vectors, as [vector][half].
+  template <int Vectors>
+  [[gnu::always_inline]] static void load_step(const Code* codes, std::int64_t row_stride, operand* to) noexcept {
+#pragma GCC unroll 16
+    for (int i = 0; i < Vectors * halves; ++i)
+      to[i] = ops::load_codes(codes + std::int64_t{i / halves} * lanes * dot_depth<Code>, row_stride, i % halves);
+  }
+
+  /// [step][vector][half]
+  [[nodiscard]] operand* unpacked(std::int64_t panel) const noexcept {
+    return static_cast<operand*>(task_.memory) + panel * strips() * strip_steps * step_operands;
+  }
+
+  [[gnu::noinline]] void unpack() const noexcept {
+    const std::int64_t stride = task_.row_stride;
+    operand* to = unpacked(0);
+    for (int panel = 0; panel < panels(); ++panel) {
+      for (std::int64_t strip = 0; strip < strips(); ++strip) {
+        const Code* codes = find(panel, 0, strip);
+        for (int step = 0; step < strip_steps; ++step, codes += ops::step_rows * stride, to += step_operands)
+          load_step<panel_vectors>(codes, stride, to);
+      }
+    }
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void multiply_group(std::int64_t query) noexcept {
+    constexpr int most = greater(ops::most_sums(Rows == shared_rows) / (Rows * column_halves), 1);
+    constexpr int vectors = lesser(panel_vectors, static_cast<int>(std::bit_floor(unsigned{most})));
+    const std::int64_t stride = IsOfKeys ? task_.query_stride : tile_tokens;
+    const int count = IsOfKeys ? task_.units * halves : tile_tokens;
+    rounded_factors<Code, Rows> factors;
+    for (int panel = 0, end = panels(); panel < end; ++panel) {
+      if (panel == 0 || (IsOfKeys && task_.scales[panel] != task_.scales[0])) {
+        if constexpr (integer_code<Code>) {
+          factors.template fold<IsOfKeys>(task_.factors + query * stride, stride, count, task_.scales[panel]);
+        } else {
+          factors.divide_by(task_.factors + query * stride, stride, count, task_.factor_unit);
+        }
+      }
+      const int repeated = (panel * panel_columns - first_column(panel)) / lanes;
+#pragma GCC unroll 1
+      for (int first = repeated / vectors * vectors; first < panel_vectors; first += vectors)
+        sum_columns<vectors>(factors, query, panel, first, repeated > first);
+    }
+  }
+
+  /// One pass over a panel's rows, for `Vectors` of its columns. If it `overlaps`, their first strip is not stored.
+  template <int Vectors, int Rows>
+  [[gnu::always_inline]] void sum_columns(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
+                                          int first, bool overlaps) noexcept {
+    constexpr int count = Rows * Vectors * column_halves;
+    // A pass fetches as many bytes as it uses.
+    constexpr int turns = greater(strip_tokens * int{sizeof(Code)} * Vectors * lanes / dot_turn_bytes, 1);
+    const std::int64_t stride = task_.row_stride;
+    const std::int64_t end = strips();
+    const operand* shared = unpacked(panel) + std::int64_t{first} * halves;
+    const fetch_turn* turn = turn_;
+    typename ops::sum sums[std::size_t{count}]{};
+    for (std::int64_t strip = 0; strip < end;) {
+      typename ops::part parts[std::size_t{count}];
+#pragma GCC unroll 24
+      for (int i = 0; i < count; ++i) parts[i] = ops::open(sums[i]);
+#pragma GCC unroll 2
+      for (int repeat = 0; repeat < column_halves; ++repeat, ++strip) {
+        turn = ahead_.take_pairs<turns>(turn);
+        const Code* codes = find(panel, first, strip);
+#pragma GCC unroll 8
+        for (int step = 0; step < strip_steps; ++step, codes += ops::step_rows * stride, shared += step_operands) {
+          operand operands[std::size_t{Vectors} * halves];
+          if constexpr (Rows != shared_rows) load_step<Vectors>(codes, stride, operands);
+#pragma GCC unroll 2
+          for (int half = 0; half < row_halves; ++half) {
+            add_step<Rows, Vectors * column_halves>(parts, (Rows == shared_rows ? shared : operands) + half,
+                                                    factors.strips[strip + half * end], step);
+          }
+        }
+      }
+#pragma GCC unroll 24
+      for (int i = 0; i < count; ++i) sums[i] = ops::close(sums[i], parts[i]);
+    }
+    turn_ = turn;
+    store_sums<Vectors>(sums, factors, query, first_column(panel) + first * lanes, overlaps);
+  }
+
+  /// `parts` is [operand][query].
+  template <int Rows, int Operands>
+  [[gnu::always_inline]] static void add_step(typename ops::part* parts, const operand* from,
+                                              const std::byte (*factors)[factor_strip_bytes], int step) noexcept {
+    operand operands[std::size_t{Operands}];
+#pragma GCC unroll 16
+    for (std::int64_t i = 0; i < Operands; ++i) operands[i] = from[i * row_halves];
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      const auto factor = ops::load_factor(factors[r], step);
+#pragma GCC unroll 16
+      for (int i = 0; i < Operands; ++i) parts[i * Rows + r] = ops::dot(parts[i * Rows + r], operands[i], factor);
+    }
+  }
+
+  template <int Vectors, int Rows>
+  [[gnu::always_inline]] void store_sums(const typename ops::sum* sums, const rounded_factors<Code, Rows>& factors,
+                                         std::int64_t query, int column, bool overlaps) const noexcept {
+    const std::int64_t stride = IsOfKeys ? tile_tokens : task_.query_stride;
+    const std::int64_t half_stride = task_.units;
+    const bool adds = !IsOfKeys || task_.adds;
+    const float* const corrections = IsOfKeys ? nullptr : task_.corrections + query * widest_vector;
+    float* row = task_.sums + query * stride + column;
+#pragma GCC unroll 6
+    for (std::int64_t r = 0; r < Rows; ++r, row += stride) {
+      const vec correction = IsOfKeys ? splat(1) : load(corrections + r * widest_vector);
+#pragma GCC unroll 16
+      for (std::int64_t i = 0; i < std::int64_t{Vectors} * column_halves; ++i) {
+        const std::int64_t vector = i / column_halves;
+        if (Vectors > strip_vectors && vector < strip_vectors && overlaps) continue;
+        float* const at = row + i % column_halves * half_stride + vector * lanes;
+        const vec before = adds ? multiply_add(load(at), correction, factors.biases[r]) : factors.biases[r];
+        store(at, multiply_add(ops::value_of(sums[i * Rows + r]), factors.units[r], before));
+      }
+    }
+  }
+
+  const dot_product& task_;
+  const fetch_list& ahead_;
+  const fetch_turn* turn_;  // the next of `ahead_`
+};
+
+/// A `dot_kernel`.
+template <class Code, bool IsOfKeys>
+[[gnu::noinline]] void multiply_by_dots(const dot_product& task, const fetch_list& ahead) noexcept {
+  dot_tile<Code, IsOfKeys>(task, ahead).run();
+}

@@ -1,0 +1,87 @@
+// Folds a plane's scales into the queries or weights that multiply its codes, and rounds those. Part of dots.inl.
+
+/// The factors of a few queries. A sum of their products with codes stands for sum × unit + bias.
+template <class Code, int Rows>
+struct rounded_factors {
+  using ops = codec<Code>;
+
+  vec units[std::size_t{Rows}];
+  vec biases[std::size_t{Rows}];
+  alignas(64) std::byte strips[most_dot_rows / strip_tokens][std::size_t{Rows}][factor_strip_bytes];
+
+  /// Each query's largest factor becomes the codec's. A NaN among them makes its unit NaN. The centres follow the
+  /// scales.
+  template <bool HasCentres>
+  [[gnu::always_inline]] void fold(const float* factors, std::int64_t stride, int count, const float* scales) noexcept {
+    constexpr float least = 0x1p-110F;  // whose unit still has an inverse
+    vec largest[std::size_t{Rows}];
+    vec centred[std::size_t{Rows}];
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      largest[r] = splat(least);
+      centred[r] = splat(0);
+    }
+    for (std::int64_t i = 0; i < count; i += lanes) {
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        const vec factor = load(factors + r * stride + i);
+        largest[r] = larger(largest[r], magnitude(multiply(factor, load(scales + i))));
+        if constexpr (HasCentres) centred[r] = multiply_add(factor, load(scales + count + i), centred[r]);
+      }
+    }
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      largest[r] = largest_of_lanes(largest[r]);
+      units[r] = multiply(largest[r], splat(1 / ops::largest_factor));
+      largest[r] = divide(splat(ops::largest_factor), largest[r]);
+      biases[r] = centred[r];
+    }
+
+    words totals[std::size_t{Rows}]{};
+    round(factors, stride, count, scales, largest, totals);
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      if constexpr (ops::code_offset != 0)
+        biases[r] = multiply_add(to_floats(totals[r]), multiply(units[r], splat(-ops::code_offset)), biases[r]);
+      if constexpr (HasCentres || ops::code_offset != 0) biases[r] = sum_of_lanes(biases[r]);
+    }
+  }
+
+  /// For codes with no scales.
+  [[gnu::always_inline]] void divide_by(const float* factors, std::int64_t stride, int count, float unit) noexcept {
+    vec inverses[std::size_t{Rows}];
+    words totals[std::size_t{Rows}]{};
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      units[r] = splat(unit);
+      inverses[r] = splat(1 / unit);
+      biases[r] = splat(0);
+    }
+    round(factors, stride, count, nullptr, inverses, totals);
+  }
+
+ private:
+  [[gnu::always_inline]] void round(const float* factors, std::int64_t stride, int count,
+                                    [[maybe_unused]] const float* scales, const vec* inverses, words* totals) noexcept {
+    auto* to = strips;
+    for (std::int64_t i = 0; i < count; i += strip_tokens, ++to) {
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        strip scaled = load_strip(factors + r * stride + i);
+#pragma GCC unroll 4
+        for (std::int64_t v = 0; v < strip_vectors; ++v) {
+          if constexpr (integer_code<Code>) scaled.part[v] = multiply(scaled.part[v], load(scales + i + v * lanes));
+          scaled.part[v] = multiply(scaled.part[v], inverses[r]);
+        }
+        ops::store_factors((*to)[r], scaled, totals[r]);
+      }
+    }
+  }
+
+  template <int Distance = lanes / 2>
+  [[gnu::always_inline]] static vec largest_of_lanes(vec a) noexcept {
+    a = larger(a, swap_lanes<Distance>(a));
+    if constexpr (Distance > 1) a = largest_of_lanes<Distance / 2>(a);
+    return a;
+  }
+};
