@@ -65,7 +65,9 @@ struct suite {
         const double bandwidth = limits.bytes_per_second();
         const double seconds = work->time_attend(cpu);
         state.SetIterationTime(seconds);
-        figures.add("roofline", std::max(work->layer_bytes() / bandwidth, spec.flops() / flop_rate) / seconds);
+        const bool is_bound_by_memory = spec.new_tokens == 1 && spec.latent_size == 0;
+        figures.add("roofline",
+                    (is_bound_by_memory ? work->layer_bytes() / bandwidth : spec.flops() / flop_rate) / seconds);
         figures.add("machine_GB/s", bandwidth / 1e9);
         figures.add("machine_GFLOP/s", flop_rate / 1e9);
       }

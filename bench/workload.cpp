@@ -34,9 +34,10 @@ class layered_workload : public workload {
  public:
   double time_attend(kvcache::cpu_context& cpu) override {
     const std::size_t count = spec.new_tokens == 1 ? layers.size() : 1;
+    const auto queries = spec.format == "bf16" ? kvcache::input_tensor(bf16_queries_) : kvcache::input_tensor(queries_);
     const double seconds = seconds_of([&] {
       for (std::size_t done = 0; done < count; ++done)
-        kvcache::attend(cpu, layers[next_++ % layers.size()], batch, queries_, output_);
+        kvcache::attend(cpu, layers[next_++ % layers.size()], batch, queries, output_);
     });
     return seconds / static_cast<double>(count);
   }
@@ -68,6 +69,7 @@ class layered_workload : public workload {
         second_(given_or_noise(data.values, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 2)),
         queries_(given_or_noise(data.queries,
                                 std::ssize(spec.lengths) * spec.new_tokens * spec.query_heads * spec.head_size, 3)),
+        bf16_queries_(queries_.begin(), queries_.end()),
         output_(queries_.size()) {}
 
   /// Writes the batch, whose tokens start at `position`.
@@ -86,6 +88,7 @@ class layered_workload : public workload {
   std::vector<float> first_;
   std::vector<float> second_;
   std::vector<float> queries_;
+  std::vector<kvcache::bfloat16> bf16_queries_;  // as a model that stores bf16 has them
   std::vector<float> output_;
   std::vector<kvcache::batch_row> rows_;
   std::vector<float> mass_;

@@ -33,7 +33,8 @@ set_target_properties(test_manager PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_S
 target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
-add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/kernel_calls.cpp cpu/thread_pool.cpp)
+add_executable(test_cpu cpu/cpu_device.cpp cpu/determinism.cpp cpu/integer_products.cpp cpu/kernel_calls.cpp
+  cpu/thread_pool.cpp)
 set_target_properties(test_cpu PROPERTIES UNITY_BUILD ON) # so that each kernel is compiled once
 target_link_libraries(test_cpu PRIVATE kernel_cases reference sanitizers)
 

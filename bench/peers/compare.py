@@ -1,16 +1,18 @@
-"""Run kvcache, ggml and PyTorch in turns, and print their ratios. scripts/bench --peers calls this."""
+"""Run kvcache, ggml, PyTorch and OpenVINO in turns, and print their ratios. scripts/bench --peers calls this."""
 
 import argparse
 import json
 import sys
 import time
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from contenders import Contender, Ggml, Kvcache, Problem, Pytorch, Shape
+from openvino_peer import Openvino
+
+Peer = Ggml | Pytorch | Openvino
 
 SHAPES = {
     "decode 32/8/128, 4K": Shape(32, 8, 128, 4096),
@@ -19,10 +21,11 @@ SHAPES = {
     "decode 9/3/64, 4K": Shape(9, 3, 64, 4096),
     "prefill 32/8/128, last 512 of 4K": Shape(32, 8, 128, 4096, 512),
 }
-FORMATS = ("f16", "bf16", "int8", "fp8-e4m3", "fp8-e5m2", "int4")
+FORMATS = ("f16", "bf16", "int8", "fp8-e4m3", "fp8-e5m2", "int4", "f16-token-major")
 ROTATION_BYTES = 512 << 20
 # The relative error that storing unit noise explains. ggml also sums f16 values in f16.
-TOLERANCES = {"f32": 1e-4, "f16": 0.06, "bf16": 0.02, "int8": 0.02, "q8_0": 0.02, "fp8-e4m3": 0.06, "fp8-e5m2": 0.12}
+TOLERANCES = {"f32": 1e-4, "f16": 0.06, "f16-token-major": 0.06, "fp8-e4m3": 0.06, "fp8-e5m2": 0.12}
+TOLERANCES |= dict.fromkeys(("bf16", "int8", "q8_0", "u8"), 0.02)
 FOUR_BIT_TOLERANCE = 0.2
 
 
@@ -31,17 +34,22 @@ def timed(contender: Contender) -> float:
     return contender.seconds()
 
 
+def ratio(above: list[float], below: list[float]) -> float:
+    """The median of each round's."""
+    return median(a / b for a, b in zip(above, below, strict=True))
+
+
 def check(contender: Contender, problem: Problem) -> None:
     error = problem.error_of(contender.output())
     if not error < TOLERANCES.get(contender.format, FOUR_BIT_TOLERANCE):
         sys.exit(f"error: the output of {contender.name} is off by {error:.2g}")
 
 
-def finalists(peer: Ggml | Pytorch, problem: Problem) -> list[Contender]:
+def finalists(peer: Peer, problem: Problem) -> list[Contender]:
     """The peer's two fastest configurations. A small problem first rules out those that would take minutes."""
     shape = problem.shape
     small = Problem(replace(shape, context=1024, new_tokens=min(shape.new_tokens, 64)), 0)
-    ways = list(product(peer.formats, peer.methods))
+    ways = list(peer.ways)
     for trial, slack in ((small, 3), (problem, 3)):
         times = {}
         for way in ways:
@@ -53,7 +61,7 @@ def finalists(peer: Ggml | Pytorch, problem: Problem) -> list[Contender]:
     return [peer.make(problem, *way) for way in ways[:2]]
 
 
-def compare(shape: Shape, ours: Kvcache, peers: list[Ggml | Pytorch], rounds: int) -> dict[str, Any]:
+def compare(shape: Shape, ours: Kvcache, peers: list[Peer], rounds: int) -> dict[str, Any]:
     problem = Problem(shape, ROTATION_BYTES)
     teams = [finalists(peer, problem) for peer in peers]
     own = [ours.make(problem, storage) for storage in FORMATS]
@@ -77,11 +85,14 @@ def compare(shape: Shape, ours: Kvcache, peers: list[Ggml | Pytorch], rounds: in
 
     def figures(each: Contender) -> dict[str, float]:
         seconds = times[each.name]
-        floors = [max(each.layer_bytes / b, shape.flops() / f) for b, f in zip(bandwidths, flop_rates, strict=True)]
+        is_decode = shape.new_tokens == 1
+        floors = [each.layer_bytes / b for b in bandwidths] if is_decode else [shape.flops() / f for f in flop_rates]
         return {
             "ms": 1e3 * median(seconds),
-            "roofline": median(floor / taken for floor, taken in zip(floors, seconds, strict=True)),
-            "speedup": median(theirs / taken for theirs, taken in zip(rival, seconds, strict=True)),
+            "roofline": ratio(floors, seconds),
+            "speedup": ratio(rival, seconds),
+            "over f16": ratio(times["kvcache f16"], seconds),
+            "over OpenVINO": ratio(times[next(name for name in best if name.startswith("OpenVINO"))], seconds),
         }
 
     return {
@@ -93,23 +104,29 @@ def compare(shape: Shape, ours: Kvcache, peers: list[Ggml | Pytorch], rounds: in
 
 
 def print_tables(results: dict[str, Any]) -> None:
-    print(
-        "\n| shape | GB/s | GFLOP/s | ggml's best, ms | PyTorch's best, ms | kvcache f16, ms |\n|---"
-        + "|---:" * 5
-        + "|"
-    )
+    columns = [
+        "GB/s",
+        "GFLOP/s",
+        *(f"{peer}'s best, ms" for peer in ("ggml", "PyTorch", "OpenVINO")),
+        "kvcache f16, ms",
+    ]
+    print(f"\n| shape | {' | '.join(columns)} |\n|---" + "|---:" * len(columns) + "|")
     for name, result in results.items():
         peers = " | ".join(f"{ms:.3g} ({way.split(' ', 1)[1]})" for way, ms in result["peers"].items())
         own = result["kvcache"]["f16"]["ms"]
         print(f"| {name} | {result['GB/s']:.0f} | {result['GFLOP/s']:.0f} | {peers} | {own:.3g} |")
-    print(f"\n| speed-up (share of the roofline) | {' | '.join(FORMATS)} |\n|---" + "|---:" * len(FORMATS) + "|")
-    for name, result in results.items():
-        cells = " | ".join(f"{x['speedup']:.2f}x ({x['roofline']:.2f})" for x in result["kvcache"].values())
-        print(f"| {name} | {cells} |")
+    for title, cell in (
+        ("speed-up over the fastest peer (share of the roofline)", "{speedup:.2f}x ({roofline:.2f})"),
+        ("speed-up over OpenVINO", "{over OpenVINO:.2f}x"),
+        ("speed-up over our f16", "{over f16:.2f}x"),
+    ):
+        print(f"\n| {title} | {' | '.join(FORMATS)} |\n|---" + "|---:" * len(FORMATS) + "|")
+        for name, result in results.items():
+            print(f"| {name} | {' | '.join(map(cell.format_map, result['kvcache'].values()))} |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench --peers", description="Compare kvcache with ggml and PyTorch.")
+    parser = argparse.ArgumentParser(prog="scripts/bench --peers", description="Compare kvcache with its peers.")
     for name in ("--kvcache", "--ggml", "--results"):
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=7, choices=range(1, 1000), metavar="N")
@@ -121,8 +138,9 @@ def main() -> None:
 
     ours = Kvcache(chosen.kvcache)
     threads = ours.library.threads()
-    peers: list[Ggml | Pytorch] = [Ggml(chosen.ggml, threads), Pytorch(threads)]
-    print(f"kvcache with {ours.library.instructions().decode()}, {peers[0].name}, {peers[1].name}; {threads} threads")
+    peers: list[Peer] = [Ggml(chosen.ggml, threads), Pytorch(threads), Openvino(threads)]
+    names = ", ".join(peer.name for peer in peers)
+    print(f"kvcache with {ours.library.instructions().decode()}, {names}; {threads} threads")
     results = {}
     for name, shape in shapes.items():
         print(name, file=sys.stderr, flush=True)

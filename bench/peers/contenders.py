@@ -4,6 +4,7 @@ import ctypes
 import time
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 Array = Any  # of float32
+METHODS = ("flash", "flash, grouped", "products, grouped")
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,7 @@ class Kvcache:
 
 
 class Ggml:
-    formats = ("f16", "bf16", "f32", "q8_0", "q4_0")
-    methods = ("flash", "flash, grouped", "products, grouped")
+    ways = tuple(product(("f16", "bf16", "f32", "q8_0", "q4_0"), METHODS))
 
     def __init__(self, file: Path, threads: int) -> None:
         self.library = load(file, version=ctypes.c_char_p)
@@ -125,8 +126,7 @@ class Ggml:
 
 
 class Pytorch:
-    formats = ("f16", "bf16", "f32")
-    methods = ("flash", "flash, grouped", "products, grouped")
+    ways = tuple(product(("f16", "bf16", "f32"), METHODS))
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <string_view>
 
 #include "machine_limits.hpp"
 #include "peers/shape.hpp"
@@ -34,13 +35,15 @@ double flops_per_second() { return limits().flops_per_second(); }
 bench::workload* make(const char* format, const bench::shape* size, const float* keys, const float* values,
                       const float* queries) {
   const auto stored = static_cast<std::size_t>(size->stored_values());
+  const bool is_token_major = std::string_view(format) == "f16-token-major";
   return bench::make_workload(
              {.query_heads = size->query_heads,
               .kv_heads = size->kv_heads,
               .head_size = size->head_size,
               .lengths = {size->context},
               .new_tokens = size->new_tokens,
-              .format = format},
+              .format = is_token_major ? "f16" : format,
+              .tensors = is_token_major ? bench::layout::flashinfer_nhd : bench::layout::own},
              cpu(), {{keys, stored}, {values, stored}, {queries, static_cast<std::size_t>(size->query_values())}})
       .release();
 }

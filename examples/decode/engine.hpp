@@ -99,9 +99,13 @@ class engine {
     for (std::size_t row = 0; row < plan.rows.size(); ++row) {
       std::copy_n(unfed(*running_[row]).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
     }
+    request::clock::duration attention_time{};
     model_.forward(tokens_, plan.positions, plan.sink_positions, [&](int layer, const llm::attention_tensors& tensors) {
+      const auto start = request::clock::now();
       attention_(cache_.view().layer(layer), batch, tensors);
+      attention_time += request::clock::now() - start;
     });
+    for (request* fed : running_) fed->attention_time += attention_time;
     attention_.finish(cache_);
   }
 

@@ -40,7 +40,7 @@ void sweep(options chosen, const request& first, std::size_t longest_context, co
                                std::to_string(longest_context));
     }
   }
-  if (!chosen.json) std::cout << " context   storage  first token, ms  tokens/s\n";
+  if (!chosen.json) std::cout << " context   storage  first token, ms  tokens/s  attention in a step\n";
   chosen.ignore_eos = true;
   for (const std::size_t length : chosen.sweep) {
     for (const std::string& storage : chosen.swept_storage) {

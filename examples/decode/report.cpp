@@ -63,12 +63,14 @@ void report::print_swept(const request& done) const {
     std::cout << nlohmann::ordered_json{{"storage", options_->storage},
                                         {"context", done.prompt_size},
                                         {"ttft_ms", to_hundredths(done.ttft_ms())},
-                                        {"tokens_per_s", to_hundredths(done.tokens_per_second())}}
+                                        {"tokens_per_s", to_hundredths(done.tokens_per_second())},
+                                        {"attention_share", std::round(done.attention_share() * 1e4) / 1e4}}
               << '\n';
   } else {
     std::cout << std::setw(8) << done.prompt_size << std::setw(10) << options_->storage << std::fixed
               << std::setprecision(0) << std::setw(17) << done.ttft_ms() << std::setprecision(2) << std::setw(10)
-              << done.tokens_per_second() << '\n';
+              << done.tokens_per_second() << std::setprecision(0) << std::setw(20) << 100 * done.attention_share()
+              << "%\n";
   }
   std::cout.flush();
 }

@@ -29,6 +29,10 @@ double request::tokens_per_second() const {
   return static_cast<double>(answer().size() - 1) / std::chrono::duration<double>(last_token - first_token).count();
 }
 
+double request::attention_share() const {
+  return std::chrono::duration<double>(attention_time) / (last_token - (answer().size() == 1 ? arrival : first_token));
+}
+
 void request::extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model) {
   tokens.push_back(sample(logits, chosen.temperature, random));
   last_token = clock::now();
@@ -41,6 +45,7 @@ void request::extend(std::span<const float> logits, const options& chosen, const
   } else if (!chosen.eviction.streams() && tokens.size() > model.longest_context) {
     finish_reason = "context_limit";
   }
+  if (answer().size() == 1 && !is_done()) attention_time = {};
 }
 
 }  // namespace decode

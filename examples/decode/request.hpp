@@ -32,6 +32,7 @@ struct request {
   clock::time_point arrival{};
   clock::time_point first_token{};
   clock::time_point last_token{};
+  clock::duration attention_time{};  ///< In `write` and `attend`, over the steps that `tokens_per_second` counts.
 
   [[nodiscard]] std::span<const kvcache::token_id> prompt() const { return std::span(tokens).first(prompt_size); }
   [[nodiscard]] std::span<const kvcache::token_id> answer() const { return std::span(tokens).subspan(prompt_size); }
@@ -41,6 +42,8 @@ struct request {
   [[nodiscard]] double ttft_ms() const;
   /// After the first token; or, for an answer of one token, that token's own rate.
   [[nodiscard]] double tokens_per_second() const;
+  /// Of the time of those same tokens.
+  [[nodiscard]] double attention_share() const;
 
   /// Samples the next token, and decides whether it is the last.
   void extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model);

@@ -16,3 +16,8 @@ fetch_torch() {
   "$torch_tools/bin/python" -c 'import torch, transformers' 2>/dev/null ||
     tools=$torch_tools pip_install -r "$root/examples/transformers/requirements.txt"
 }
+
+# After fetch_torch. Its only other dependency is its telemetry.
+fetch_openvino() {
+  "$torch_tools/bin/python" -c 'import openvino' 2>/dev/null || tools=$torch_tools pip_install --no-deps openvino==2026.5.1
+}

@@ -9,8 +9,12 @@ std::vector<variant> variants() {
   for (const auto& [set, inputs] :
        {std::pair(instruction_set::portable, number::f32), std::pair(instruction_set::avx2, number::f16),
         std::pair(instruction_set::avx512, number::bf16), std::pair(instruction_set::neon, number::f16)}) {
-    if (is_supported(set))
-      all.push_back({.name = std::string(name_of(set)), .code = static_cast<int>(set), .inputs = inputs});
+    if (!is_supported(set)) continue;
+    all.push_back({.name = std::string(name_of(set)),
+                   .code = static_cast<int>(set),
+                   .inputs = inputs,
+                   .uses_integer_dots = set != instruction_set::portable,
+                   .uses_bf16_dots = kvcache::detail::cpu::has_bf16_extension(set)});
   }
   return all;
 }

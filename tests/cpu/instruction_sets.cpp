@@ -1,5 +1,5 @@
-// Checks every instruction set that the CPU has, and prints their names. It needs no test framework, so that
-// test_instruction_sets.py can build it for other CPUs.
+// Checks every instruction set that the CPU has, and prints their names and extensions. It needs no test framework, so
+// that test_instruction_sets.py can build it for other CPUs.
 
 #include <cmath>
 #include <cstdlib>
@@ -77,10 +77,33 @@ void check_bytes(const trial& chosen) {
                 "write stores other bytes than its scalar form");
 }
 
+struct exact_attention {
+  std::vector<double> output;
+  std::vector<double> mass;
+
+  /// Keys and values are [token][KV head][channel].
+  exact_attention(const trial& chosen, std::span<const float> queries, std::span<const float> keys,
+                  std::span<const float> values, int block_size)
+      : mass(size_of((tokens + block_size - 1) / block_size)) {
+    const std::size_t width = size_of(chosen.width);
+    for (int head = 0; head < 2 * chosen.group; ++head) {
+      test::reference_softmax softmax;
+      for (int token = 0; token < tokens; ++token) {
+        const std::size_t first = size_of(2 * token + head / chosen.group) * width;
+        softmax.add({&queries[size_of(head) * width], width}, {&keys[first], width}, {&values[first], width});
+      }
+      const double log_sum_exp = softmax.finish(output);
+      for (int token = 0; token < tokens; ++token)
+        mass[size_of(token / block_size)] += softmax.share(size_of(token), log_sum_exp) / (2 * chosen.group);
+    }
+  }
+};
+
 template <class Storage>
 void check_attention(const trial& chosen) {
   const std::size_t width = size_of(chosen.width);
-  filled<Storage> subject(chosen, chosen.set, test::noise(2 * width * (tokens + 1), 2));
+  const std::vector<float> written = test::noise(2 * width * (tokens + 1), 2);
+  filled<Storage> subject(chosen, chosen.set, written);
   const auto layer = subject.held.view().layer(0);
   std::vector<float> keys(2 * width * tokens);
   std::vector<float> values(keys.size());
@@ -89,25 +112,22 @@ void check_attention(const trial& chosen) {
   batch_row row = subject.batch.rows[0];
   row.mass = {.tokens = 1, .entries = layer.table.size(0)};
   std::vector<float> mass(size_of(row.mass.entries));
-  const std::vector<float> queries = test::noise(width * size_of(layer.query_heads), 3);
+  const std::vector<float> queries =
+      test::as_stored(test::noise(width * size_of(layer.query_heads), 3), test::number::bf16);
+  const std::vector<bfloat16> narrow_queries(queries.begin(), queries.end());
   std::vector<float> output(queries.size());
-  attend(subject.cpu, layer, {.rows = {&row, 1}, .block_mass = mass}, queries, output);
+  attend(subject.cpu, layer, {.rows = {&row, 1}, .block_mass = mass}, narrow_queries, output);
 
-  std::vector<double> expected;
-  std::vector<double> expected_mass(mass.size());
-  for (int head = 0; head < layer.query_heads; ++head) {
-    test::reference_softmax softmax;
-    for (int token = 0; token < tokens; ++token) {
-      const std::size_t first = size_of(2 * token + head / chosen.group) * width;
-      softmax.add({&queries[size_of(head) * width], width}, {&keys[first], width}, {&values[first], width});
-    }
-    const double log_sum_exp = softmax.finish(expected);
-    for (int token = 0; token < tokens; ++token)
-      expected_mass[size_of(token / layer.block_size)] +=
-          softmax.share(size_of(token), log_sum_exp) / layer.query_heads;
+  const exact_attention expected(chosen, queries, keys, values, layer.block_size);
+  double tolerance = 1e-5;
+  if (detail::staged_storage<Storage> && chosen.set != instruction_set::portable) {
+    const exact_attention unquantized(chosen, queries, written, std::span(written).subspan(1), layer.block_size);
+    const std::vector<float> quantized(expected.output.begin(), expected.output.end());
+    tolerance = test::error_of(quantized, unquantized.output) / 4;
   }
-  chosen.expect(test::error_of(output, expected) < 1e-5, "attention differs from the reference");
-  chosen.expect(test::error_of(mass, expected_mass) < 1e-5, "attention mass differs from the reference");
+  if (std::is_same_v<Storage, kv<bf16>> && detail::cpu::has_bf16_extension(chosen.set)) tolerance = 1e-2;
+  chosen.expect(test::error_of(output, expected.output) < tolerance, "attention differs from the reference");
+  chosen.expect(test::error_of(mass, expected.mass) < tolerance, "attention mass differs from the reference");
 }
 
 template <class... Storage>
@@ -116,7 +136,8 @@ void check(instruction_set set) {
   for (const trial& chosen :
        {trial{set, native, 1, 128, 0}, trial{set, native, 2, 64, 0}, trial{set, token_major, 3, 96, 0},
         trial{set, native, 4, 32, 16}, trial{set, head_major, 4, 80, 4}, trial{set, native, 13, 64, 0},
-        trial{set, transposed_keys, 11, 21, 8}}) {
+        trial{set, transposed_keys, 11, 21, 8}, trial{set, native, 7, 96, 0},
+        trial{set, transposed_keys, 16, 128, 0}}) {
     (check_bytes<Storage>(chosen), ...);
     (check_attention<Storage>(chosen), ...);
   }
@@ -128,7 +149,8 @@ int main() {
   using enum instruction_set;
   for (const instruction_set set : {portable, avx2, avx512, neon}) {
     if (!is_supported(set)) continue;
-    check<kv<f16, bf16>, kv<int8, int4>, kv<int4, int8>, kv<fp8_e4m3, fp8_e5m2>>(set);
-    std::cout << name_of(set) << '\n';
+    check<kv<f16>, kv<bf16>, kv<int8>, kv<int4>, kv<fp8_e4m3, fp8_e5m2>>(set);
+    std::cout << name_of(set) << (detail::cpu::has_integer_extension(set) ? "+dot" : "")
+              << (detail::cpu::has_bf16_extension(set) ? "+bf16" : "") << '\n';
   }
 }

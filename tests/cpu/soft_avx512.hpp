@@ -1,9 +1,11 @@
 #pragma once
 
-// The intrinsics of avx512.hpp, a lane at a time, for a machine without them. Each `_mm512_name` is `soft::name`.
+// The intrinsics of avx512.hpp and avx512_dots.hpp, a lane at a time, for a machine without them.
+// Each `_mm512_name` is `soft::name`.
 
 #include <immintrin.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -101,6 +103,58 @@ inline floats maskz_permutexvar_ps(mask k, words index, floats a) {
 inline floats permutex2var_ps(floats a, words index, floats b) {
   return each<floats>(0xFFFF,
                       [&](std::size_t i) { return ((as_ints(index)[i] & 16) != 0 ? b : a)[as_ints(index)[i] & 15]; });
+}
+
+inline words castps_si512(floats a) { return reinterpret_cast<words>(a); }
+inline words loadu_si512(const void* from) {
+  words a;
+  std::memcpy(&a, from, sizeof a);
+  return a;
+}
+inline words and_si512(words a, words b) { return a & b; }
+inline words add_epi32(words a, words b) { return as_words(as_ints(a) + as_ints(b)); }
+inline words maskz_max_epi32(mask k, words a, words b) {
+  return as_words(each<ints>(k, [&](std::size_t i) { return std::max(as_ints(a)[i], as_ints(b)[i]); }));
+}
+/// Each bit of the result is the bit of `table` that those of a, b and c number.
+inline words ternarylogic_epi32(words a, words b, words c, unsigned table) {
+  words result{};
+  for (unsigned bit = 0; bit < 8; ++bit) {
+    if ((table >> bit & 1U) != 0)
+      result |= ((bit & 4U) != 0 ? a : ~a) & ((bit & 2U) != 0 ? b : ~b) & ((bit & 1U) != 0 ? c : ~c);
+  }
+  return result;
+}
+
+template <class Result, class Lane, class From>
+Result converted(const From& from) {
+  std::array<Lane, sizeof(Result) / sizeof(Lane)> lanes{};
+  for (std::size_t i = 0; i < lanes.size(); ++i) lanes[i] = static_cast<Lane>(from[i]);
+  return std::bit_cast<Result>(lanes);
+}
+// These four are used with every lane kept.
+inline words cvtepi8_epi16(__m256i a) { return converted<words, std::int16_t>(lanes_of<std::int8_t>(a)); }
+inline __m256i maskz_cvtepi32_epi16(mask /*k*/, words a) { return converted<__m256i, std::int16_t>(as_ints(a)); }
+inline __m128i maskz_cvtepi32_epi8(mask /*k*/, words a) { return converted<__m128i, std::int8_t>(as_ints(a)); }
+inline __m256i maskz_cvtneps_pbh(mask /*k*/, floats a) { return converted<__m256i, kvcache::bfloat16>(a); }
+
+/// Each lane gains the products of its elements, last first.
+template <class Sum, class Left, class Right, class Vector, class Operand>
+Vector dot(Vector sums, Operand a, Operand b) {
+  const auto left = lanes_of<Left>(a);
+  const auto right = lanes_of<Right>(b);
+  for (std::size_t i = left.size(); i-- > 0;)
+    sums[i * sizeof(Left) / 4] += static_cast<Sum>(left[i]) * static_cast<Sum>(right[i]);
+  return sums;
+}
+inline words dpwssd_epi32(words sums, words a, words b) {
+  return as_words(dot<int, std::int16_t, std::int16_t>(as_ints(sums), a, b));
+}
+inline words dpbusd_epi32(words sums, words a, words b) {
+  return as_words(dot<int, std::uint8_t, std::int8_t>(as_ints(sums), a, b));
+}
+inline floats dpbf16_ps(floats sums, __m512bh a, __m512bh b) {
+  return dot<float, kvcache::bfloat16, kvcache::bfloat16>(sums, a, b);
 }
 
 }  // namespace soft

@@ -42,10 +42,18 @@ class X86(Case):
 
 class Avx512(Case):
     def test_its_source_is_right_on_any_cpu_with_avx2(self):
-        """qemu has no AVX-512, so the two headers that name it are rewritten."""
+        """qemu has no AVX-512, so the headers that name it are rewritten."""
         changes = {
             "simd/avx512.hpp": {"avx512f,": "", "_mm512_": "soft::", '"+v"': '"+m"'},
-            "instruction_set.hpp": {'__builtin_cpu_supports("avx512f")': "true"},
+            "simd/avx512_dots.hpp": {
+                "avx512f,avx512bw,avx512vnni,": "",
+                "avx512bf16,": "",
+                "_mm512_": "soft::",
+                '"+v"': '"+m"',
+            },
+            "instruction_set.hpp": {
+                f'__builtin_cpu_supports("avx512{name}")': "true" for name in ("f", "bw", "vnni", "bf16")
+            },
         }
         for name, replacements in changes.items():
             text = (INCLUDE / "kvcache/cpu" / name).read_text(encoding="utf-8")
@@ -66,14 +74,15 @@ class Avx512(Case):
             "-include",
             TESTS / "cpu/soft_avx512.hpp",
         )
-        self.assertIn("avx512", self.checked())
+        self.assertIn("avx512+dot+bf16", self.checked())
 
 
 class Arm(Case):
     def test_neon(self):
         for level in ("-O0", "-O2"):
             self.build("aarch64-linux-gnu-g++", level, "-static")
-            self.assertEqual(self.checked("qemu-aarch64"), ["portable", "neon"])
+            self.assertEqual(self.checked("qemu-aarch64", "-cpu", "cortex-a72"), ["portable", "neon"])
+            self.assertEqual(self.checked("qemu-aarch64", "-cpu", "cortex-a76"), ["portable", "neon+dot"])
 
 
 if __name__ == "__main__":

@@ -52,6 +52,8 @@ class TinyModels(unittest.TestCase):
         lines = decode(["the"], *self.model, "--sweep", "5,90")
         self.assertEqual(column(lines, "context"), [5] * 4 + [90] * 4)
         self.assertEqual(column(lines, "storage"), ["f16", "int8", "fp8-e4m3", "int4"] * 2)
+        for share in column(lines, "attention_share"):
+            self.assertTrue(0 < share < 1, share)
 
     def test_a_second_process_reads_its_prefix_from_disk_unless_the_weights_changed(self):
         flags = [*self.model, "--ignore-eos", "--max-tokens", "9", "--cache-dir", str(self.folder / "kept")]

@@ -43,8 +43,14 @@ struct variant {
   int code = 0;  // for the back end to read
   number inputs = number::f32;
   bool uses_tensor_cores = false;  // where the storage allows
+  bool uses_integer_dots = false;
+  bool uses_bf16_dots = false;
 
   [[nodiscard]] double tolerance(const storage_kind& storage) const {
+    // Less than a quarter of what these formats lose of unit noise.
+    if (uses_integer_dots && (storage.first == number::int4 || storage.second == number::int4)) return 2e-2;
+    if (uses_integer_dots && (storage.first == number::int8 || storage.second == number::int8)) return 1e-3;
+    if (uses_bf16_dots && storage.first == number::bf16) return 1e-2;
     if (!uses_tensor_cores || storage.is_latent || storage.first == number::f32 || storage.first == number::grouped)
       return 1e-5;
     return storage.first == number::bf16 ? 1e-2 : 1e-3;

@@ -56,6 +56,33 @@ TEMPLATE_TEST_CASE("a prefix comes back to the bit, in any layout, with its scal
   CHECK(other.answer(run_of(100)) == rig<TestType>(config).answer(run_of(100)));
 }
 
+TEMPLATE_TEST_CASE("interleaved codes are stored as a view reads them, and come back", "", kv<int8>, kv<int4>) {
+  const model_shape model{.layers = 1, .query_heads = 2, .kv_heads = 2, .head_size = 96};
+  const detail::pool_layout<TestType> own(model, 1, 64, block_layout::interleaved);
+  const detail::pool_layout<TestType> stored(model, 1, 64, block_layout::head_major);
+  const detail::layer_codec codec(model, 64, block_layout::interleaved, TestType());
+  std::vector<std::byte> block(codec.own_bytes());
+  for (std::size_t i = 0; i < block.size(); ++i) block[i] = static_cast<std::byte>(i * i % 251 + 1);
+  std::vector<std::byte> record(codec.stored_bytes());
+  const int written = GENERATE(64, 21);
+  codec.pack(block.data(), record.data(), written);
+
+  const auto differences = [](const auto& from, const auto& to, int count) {
+    int found = 0;
+    for (int i = 0; i < 2 * 64 * from.units(); ++i) {
+      const auto code = [i](const auto& plane) { return *plane.unit(block_id{}, i % 2, i / 2 % 64, i / 128); };
+      found += code(to) == (i / 2 % 64 < count ? code(from) : 0) ? 0 : 1;
+    }
+    return found;
+  };
+  REQUIRE((own.first_plane(block.data()).is_interleaved && own.second_plane(block.data()).is_interleaved));
+  CHECK(differences(own.first_plane(block.data()), stored.first_plane(record.data()), written / 64 * 64) == 0);
+  CHECK(differences(own.second_plane(block.data()), stored.second_plane(record.data()), written) == 0);
+  std::vector<std::byte> back(block.size());
+  codec.unpack(record.data(), back.data());
+  CHECK((back == block) == (written == 64));
+}
+
 TEST_CASE("another model, shard, shape or format finds nothing") {
   const scratch_folder folder;
   tiered(folder.store()).keep(run_of(40));

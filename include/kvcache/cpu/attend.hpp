@@ -26,9 +26,10 @@ template <class Layer>
 /// Causal attention for every token of the batch, over the keys and values that `write` has stored,
 /// this batch's included. `queries` is [token][query head][key size] and `output` is
 /// [token][query head][value size]. A query that sees no key gets zeros. Decoding rows that begin with the same
-/// blocks read those once.
+/// blocks read those once. Against int8 and int4 codes, queries and weights are rounded to integers. Against bf16, with
+/// bf16 queries, weights are rounded to bf16 if the CPU multiplies those.
 ///
-/// On one instruction set, a query's result is the same to the bit whatever else is in the batch, how
+/// On one CPU and instruction set, a query's result is the same to the bit whatever else is in the batch, how
 /// its prompt was chunked, and how many threads ran.
 template <class Storage, class Table>
 void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch,
@@ -39,14 +40,16 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
 
   const detail::layer_mass mass = detail::block_mass_of(batch, layer.group);
   detail::cpu::schedule& work = schedule_of(context);
-  const detail::cpu::attention_shape shape{.kv_heads = layer.kv_heads,
-                                           .group_size = layer.queries_per_kv_head(),
-                                           .key_size = layer.key_size(),
-                                           .value_size = layer.value_size(),
-                                           .window = layer.window,
-                                           .block_size = layer.block_size,
-                                           .staged_block = detail::staged_block_size(layer),
-                                           .reports_mass = !mass.empty()};
+  const detail::cpu::attention_shape shape{
+      .kv_heads = layer.kv_heads,
+      .group_size = layer.queries_per_kv_head(),
+      .key_size = layer.key_size(),
+      .value_size = layer.value_size(),
+      .window = layer.window,
+      .block_size = layer.block_size,
+      .staged_block = detail::staged_block_size(layer),
+      .reports_mass = !mass.empty(),
+      .is_token_major = detail::cpu::is_token_major(layer.first) && detail::cpu::is_token_major(layer.second)};
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   const detail::cpu::plane_dots dots = detail::cpu::choose_dots(context.instructions(), layer, arguments);
   const auto run = [&](int worker) { kernel(layer, arguments, dots, work, worker); };

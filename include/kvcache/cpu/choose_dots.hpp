@@ -12,8 +12,15 @@ template <class Code, bool IsOfKeys>
 [[nodiscard]] dot_kernel dot_kernel_for([[maybe_unused]] instruction_set instructions) noexcept {
 #if defined(__x86_64__) && defined(__GNUC__)
   if constexpr (integer_code<Code>) {
-    //VNNI
+    if (has_integer_extension(instructions)) return &avx512::vnni::multiply_by_dots<Code, IsOfKeys>;
     if (instructions != instruction_set::portable) return &avx2::multiply_by_dots<Code, IsOfKeys>;
+  } else {
+    if (has_bf16_extension(instructions)) return &avx512::bfloats::multiply_by_dots<Code, IsOfKeys>;
+  }
+#elif defined(__aarch64__) && defined(__GNUC__)
+  if constexpr (integer_code<Code>) {
+    if (has_integer_extension(instructions)) return &neon::dotted::multiply_by_dots<Code, IsOfKeys>;
+    if (instructions == instruction_set::neon) return &neon::widening::multiply_by_dots<Code, IsOfKeys>;
   }
 #endif
   return nullptr;

@@ -3,13 +3,17 @@
 #include <cstdint>
 #include <string_view>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace kvcache {
 
 enum class instruction_set : std::uint8_t {
   portable,
   avx2,    ///< With FMA and F16C.
-  avx512,  ///< The foundation set is enough.
-  neon,    ///< Every 64-bit Arm has it.
+  avx512,  ///< The foundation set is enough. VNNI and BF16 are used if the CPU has them.
+  neon,    ///< Every 64-bit Arm has it. Its dot product is used if the CPU has that.
 };
 
 [[nodiscard]] constexpr std::string_view name_of(instruction_set set) noexcept {
@@ -38,4 +42,28 @@ enum class instruction_set : std::uint8_t {
   return is_supported(instruction_set::avx2) ? instruction_set::avx2 : instruction_set::portable;
 }
 
+namespace detail::cpu {
+
+/// Whether `avx512` has VNNI here, or `neon` its dot product. Call it only for a supported set.
+[[nodiscard]] inline bool has_integer_extension([[maybe_unused]] instruction_set set) noexcept {
+#if defined(__x86_64__) && defined(__GNUC__)
+  return set == instruction_set::avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return set == instruction_set::neon;
+#elif defined(__aarch64__) && defined(__linux__)
+  return set == instruction_set::neon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
+[[nodiscard]] inline bool has_bf16_extension([[maybe_unused]] instruction_set set) noexcept {
+#if defined(__x86_64__) && defined(__GNUC__)
+  return has_integer_extension(set) && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+}  // namespace detail::cpu
 }  // namespace kvcache

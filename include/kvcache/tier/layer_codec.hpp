@@ -110,7 +110,8 @@ class layer_codec {
     for (std::int64_t token = 0; token < tokens; token += Depth) {
       const std::int64_t first = token * units;
       if (is_to_rows) {
-        cpu::separate_rows<Depth>(from + first, units, std::min(Depth, tokens - static_cast<int>(token)), to + first, units);
+        cpu::separate_rows<Depth>(from + first, units, std::min(Depth, tokens - static_cast<int>(token)), to + first,
+                                  units);
       } else {
         cpu::interleave_rows<Depth>(from + first, units, units, to + first);
       }

@@ -67,7 +67,8 @@ template <class Format>
       constexpr int depth = interleave_depth<Format>;
       for (std::int64_t unit = 0; plane.is_interleaved && unit < plane.units(); unit += depth) {
         for (int i = 0; i < depth * strip_tokens; ++i)
-          to[unit * strip_tokens + i] = rows[index * strip_tokens + i % strip_tokens][unit * plane.strides.channel + i / strip_tokens];
+          to[unit * strip_tokens + i] =
+              rows[index * strip_tokens + i % strip_tokens][unit * plane.strides.channel + i / strip_tokens];
       }
       if (plane.is_interleaved) continue;
     }

@@ -86,7 +86,8 @@ template <class Format>
         interleave_rows<depth>(from, plane.strides.token, plane.units(), group);
         token += depth;
       } else {
-        for (std::int64_t unit = 0; unit < units; ++unit) group[unit * depth + place] = from[unit * plane.strides.channel];
+        for (std::int64_t unit = 0; unit < units; ++unit)
+          group[unit * depth + place] = from[unit * plane.strides.channel];
         ++token;
       }
     }
@@ -110,7 +111,8 @@ void accumulate_by_dots(dot_kernel kernel, const plane_view<Format>& plane, cons
   task.memory = memory.converted;
 
   auto* const copy = static_cast<typename Format::code*>(memory.codes);
-  for (std::int64_t strip = 0; strip < tile_strips; ++strip) task.starts[strip] = copy + strip * strip_tokens * task.units;
+  for (std::int64_t strip = 0; strip < tile_strips; ++strip)
+    task.starts[strip] = copy + strip * strip_tokens * task.units;
   if (plane.is_interleaved) {
     // Any integer will do for a column with no token, whose weight is 0.
     for (const tile_piece& piece : step.tile.pieces()) {

@@ -21,8 +21,6 @@ inline constexpr int panel_columns = 2 * strip_tokens;
 inline constexpr int tile_panels = tile_tokens / panel_columns;
 /// As `suits_dot_products` allows.
 inline constexpr int most_dot_rows = 512;
-/// The room for a strip of one query's factors, once they are rounded.
-inline constexpr std::size_t factor_strip_bytes = 32;
 
 /// A byte of two 4-bit codes.
 struct nibble_pair {

@@ -47,7 +47,8 @@ class dot_tile {
   }
 
   /// The codes of a strip of rows, from one vector of a panel.
-  [[nodiscard, gnu::always_inline]] const Code* find(int panel, std::int64_t vector, std::int64_t strip) const noexcept {
+  [[nodiscard, gnu::always_inline]] const Code* find(int panel, std::int64_t vector,
+                                                     std::int64_t strip) const noexcept {
     const Code* const start = static_cast<const Code*>(task_.starts[IsOfKeys ? panel : strip]);
     return start + vector * lanes * dot_depth<Code> +
            (IsOfKeys ? strip * strip_tokens * task_.row_stride : std::int64_t{first_column(panel)} * dot_depth<Code>);
@@ -122,13 +123,7 @@ class dot_tile {
         const Code* codes = find(panel, first, strip);
 #pragma GCC unroll 8
         for (int step = 0; step < strip_steps; ++step, codes += ops::step_rows * stride, shared += step_operands) {
-          operand operands[std::size_t{Vectors} * halves];
-          if constexpr (Rows != shared_rows) load_step<Vectors>(codes, stride, operands);
-#pragma GCC unroll 2
-          for (int half = 0; half < row_halves; ++half) {
-            add_step<Rows, Vectors * column_halves>(parts, (Rows == shared_rows ? shared : operands) + half,
-                                                    factors.strips[strip + half * end], step);
-          }
+          add_step<Rows, Vectors>(parts, codes, stride, shared, factors.strips + strip, end, step);
         }
       }
 #pragma GCC unroll 24
@@ -138,18 +133,34 @@ class dot_tile {
     store_sums<Vectors>(sums, factors, query, first_column(panel) + first * lanes, overlaps);
   }
 
-  /// `parts` is [operand][query].
-  template <int Rows, int Operands>
-  [[gnu::always_inline]] static void add_step(typename ops::part* parts, const operand* from,
-                                              const std::byte (*factors)[factor_strip_bytes], int step) noexcept {
-    operand operands[std::size_t{Operands}];
+  /// `parts` is [vector][column half][query]. The factors of the high halves of keys are `high_strips` further on.
+  template <int Rows, int Vectors>
+  [[gnu::always_inline]] static void add_step(typename ops::part* parts, const Code* codes, std::int64_t row_stride,
+                                              const operand* shared, const factor_strip<Rows>* factors,
+                                              std::int64_t high_strips, int step) noexcept {
+    // One query takes a vector at a time, or its operands would not stay in registers.
+    constexpr int together = Rows == 1 ? 1 : Vectors;
+#pragma GCC unroll 8
+    for (std::int64_t first = 0; first < Vectors; first += together) {
+      operand operands[std::size_t{together} * halves];
+      if constexpr (Rows != shared_rows)
+        load_step<together>(codes + first * lanes * dot_depth<Code>, row_stride, operands);
+#pragma GCC unroll 2
+      for (int half = 0; half < row_halves; ++half) {
+        if constexpr (Rows == shared_rows) {
 #pragma GCC unroll 16
-    for (std::int64_t i = 0; i < Operands; ++i) operands[i] = from[i * row_halves];
+          for (int i = half; i < together * halves; i += row_halves) operands[i] = shared[i];
+        }
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const auto factor = ops::load_factor(factors[r], step);
+        for (int r = 0; r < Rows; ++r) {
+          const auto factor = ops::load_factor(factors[half * high_strips][r], step);
 #pragma GCC unroll 16
-      for (int i = 0; i < Operands; ++i) parts[i * Rows + r] = ops::dot(parts[i * Rows + r], operands[i], factor);
+          for (int i = 0; i < together * column_halves; ++i) {
+            auto& part = parts[(first * column_halves + i) * Rows + r];
+            part = ops::dot(part, operands[i * row_halves + half], factor);
+          }
+        }
+      }
     }
   }
 

@@ -38,6 +38,10 @@ struct key_tile {
   [[nodiscard]] bool empty() const noexcept { return piece_count == 0; }
   [[nodiscard]] array_ref<const tile_piece> pieces() const noexcept { return {piece_list.data(), piece_count}; }
 
+  [[nodiscard]] bool is_inside(position_range range) const noexcept {
+    return range.begin <= first_position && first_position + tile_tokens <= range.end;
+  }
+
   /// A bit for each column whose position is in `range`.
   [[nodiscard]] std::uint64_t columns(position_range range) const noexcept {
     const position_range inside = intersect(range, {first_position, first_position + tile_tokens});

@@ -59,9 +59,13 @@ struct fetch_list {
   template <int Count>
   [[nodiscard, gnu::always_inline]] const fetch_turn* take_pairs(const fetch_turn* turn) const noexcept {
     if (turn + Count > end) return turn;
-#pragma GCC unroll 8
-    for (int i = 0; i < Count; ++i) fetch_at(turn[i], 2);
+    fetch_pairs<Count>(turn);
     return turn + Count;
+  }
+  template <int Count>
+  [[gnu::always_inline]] void fetch_pairs(const fetch_turn* turn) const noexcept {
+    fetch_at(*turn, 2);
+    if constexpr (Count > 1) fetch_pairs<Count - 1>(turn + 1);
   }
   [[gnu::always_inline]] void fetch_some(int count) noexcept {
     for (; count > 0 && next < end; --count) fetch_at(*next++, lines);

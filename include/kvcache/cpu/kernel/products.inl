@@ -12,6 +12,12 @@ constexpr int strips_for(int rows) noexcept {
 /// instructions then come between the multiplications, which counts most when a core is shared.
 inline constexpr int turn_strips = tile_tokens / strip_tokens;
 
+/// An offset in bytes takes no instruction of its own, since an address can be the sum of two registers.
+template <class Code>
+[[nodiscard, gnu::always_inline]] inline const Code* moved(const Code* codes, std::int64_t bytes) noexcept {
+  return reinterpret_cast<const Code*>(reinterpret_cast<const std::byte*>(codes) + bytes);
+}
+
 template <int Rows, int Strips>
 struct strip_sums {
   vec sums[std::size_t{Rows}][std::size_t{Strips}][std::size_t{strip_vectors}];
@@ -62,7 +68,7 @@ struct score_product {
     }
   }
 
-  /// `offset` is that of `channel` in a strip, and moves on.
+  /// `offset` is that of `channel` in a strip, in bytes, and moves on.
   template <int Steps, int Rows, int Strips>
   [[gnu::always_inline]] void add_channels(strip_sums<Rows, Strips>& tile, const float* query, std::int64_t first,
                                            std::int64_t channel, std::int64_t& offset) const noexcept {
@@ -70,8 +76,9 @@ struct score_product {
     for (int i = 0; i < Steps * Strips; ++i) {
       const std::int64_t s = first + i % Strips;
       const std::int64_t at = channel + i / Strips;
-      strip key = load_strip(keys.first[s] + offset);
-      if (i % Strips == Strips - 1) offset += IsInPlace ? keys.channel_stride : strip_tokens;
+      strip key = load_strip(moved(keys.first[s], offset));
+      if (i % Strips == Strips - 1)
+        offset += (IsInPlace ? keys.channel_stride : strip_tokens) * std::int64_t{sizeof(Code)};
       if constexpr (HasRanges) key = in_range(key, ranges.steps[s][at], ranges.centres[s][at]);
       tile.add(i % Strips, key, query + at, query_stride);
     }
@@ -146,15 +153,15 @@ struct value_product {
   }
 
   /// The strips take the fields in turn, from `FirstField`, so that both halves of a byte share a load. `offset` is
-  /// that of the first token's row, and moves on.
+  /// that of the first token's row, in bytes, and moves on.
   template <int Steps, int FirstField, int Rows, int Strips>
   [[gnu::always_inline]] void add_tokens(strip_sums<Rows, Strips>& tile, const float* weight, const code* first_row,
                                          std::int64_t& offset) const noexcept {
 #pragma GCC unroll 4
     for (int i = 0; i < Steps * Strips; ++i) {
       const int s = i % Strips;
-      const code* codes = first_row + offset + s / fields<Format> * strip_tokens;
-      if (s == Strips - 1) offset += values.token_stride;
+      const code* codes = moved(first_row, offset) + s / fields<Format> * strip_tokens;
+      if (s == Strips - 1) offset += values.token_stride * std::int64_t{sizeof(code)};
       tile.add(s,
                (FirstField + s) % fields<Format> == 0
                    ? load_strip(reinterpret_cast<const field_code<Format, 0>*>(codes))

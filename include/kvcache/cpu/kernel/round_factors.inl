@@ -1,5 +1,9 @@
 // Folds a plane's scales into the queries or weights that multiply its codes, and rounds those. Part of dots.inl.
 
+/// A strip of each query's factors, once they are rounded.
+template <int Rows>
+using factor_strip = std::byte[std::size_t{Rows}][32];
+
 /// The factors of a few queries. A sum of their products with codes stands for sum × unit + bias.
 template <class Code, int Rows>
 struct rounded_factors {
@@ -7,7 +11,7 @@ struct rounded_factors {
 
   vec units[std::size_t{Rows}];
   vec biases[std::size_t{Rows}];
-  alignas(64) std::byte strips[most_dot_rows / strip_tokens][std::size_t{Rows}][factor_strip_bytes];
+  alignas(64) factor_strip<Rows> strips[most_dot_rows / strip_tokens];
 
   /// Each query's largest factor becomes the codec's. A NaN among them makes its unit NaN. The centres follow the
   /// scales.

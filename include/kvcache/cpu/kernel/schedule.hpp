@@ -132,7 +132,7 @@ class schedule {
 
   /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
   [[nodiscard]] int heads_together(std::int64_t segments, int threads) const noexcept {
-    constexpr int channels_a_run = 2048;
+    const int channels_a_run = shape_.is_token_major ? 8192 : 2048;
     const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
     const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
     return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, std::min(wanted, shape_.kv_heads)));

@@ -15,14 +15,13 @@ inline vec sum_of_lanes(vec a) noexcept {
   return a;
 }
 
-/// (2^x − 1) / x for |x| ≤ 1/2, from its Taylor series, whose terms are ln(2)^n / n!.
+/// (2^x − 1) / x for |x| ≤ 1/2, by the polynomial that gives 2^x the least relative error.
 inline vec exp2_slope(vec x) noexcept {
-  vec sum = splat(1.5403530e-4F);
-  sum = multiply_add(sum, x, splat(1.3333558e-3F));
-  sum = multiply_add(sum, x, splat(9.6181291e-3F));
-  sum = multiply_add(sum, x, splat(5.5504109e-2F));
-  sum = multiply_add(sum, x, splat(2.4022651e-1F));
-  return multiply_add(sum, x, splat(ln_2));
+  vec sum = splat(1.3264727e-3F);
+  sum = multiply_add(sum, x, splat(9.6715128e-3F));
+  sum = multiply_add(sum, x, splat(5.5507337e-2F));
+  sum = multiply_add(sum, x, splat(2.4022242e-1F));
+  return multiply_add(sum, x, splat(6.9314698e-1F));
 }
 
 /// 2^x for x ≤ 0, to 2e-7. Exactly 1 at 0, exactly 0 from −127 down, and NaN for NaN.
@@ -89,8 +88,9 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
   const std::int64_t stride = shape.state_stride();
   for (int i = 0; cap != 0 && i < queries * tile_tokens; i += lanes) store(logits + i, soft_cap(load(logits + i), cap));
   for (std::int64_t query = 0; query < queries; ++query) {
+    if (~tile.present == 0 && tile.is_inside(visible[query])) continue;
     const std::uint64_t seen = tile.present & tile.columns(visible[query]);
-    for (int column = 0; ~seen != 0 && column < tile_tokens; column += lanes) {
+    for (int column = 0; column < tile_tokens; column += lanes) {
       float* const logit = logits + query * tile_tokens + column;
       store(logit, select(seen >> column, load(logit), splat(masked_logit)));
     }

@@ -72,6 +72,21 @@ void scale_weights(const plane_view<Format>& plane, const tile_step& step, float
   }
 }
 
+/// Copies a piece to its place in [column][unit], which it returns. A row is a whole number of lines.
+template <class Format, class Code>
+[[gnu::noinline]] const Code* copy_rows(const plane_view<Format>& plane, const Code* rows, const tile_piece& piece,
+                                        void* buffer) noexcept {
+  constexpr std::int64_t line = line_bytes / sizeof(Code);
+  const std::int64_t units = plane.units();
+  const std::int64_t stride = plane.strides.token;
+  Code* const first = static_cast<Code*>(buffer) + piece.column * units;
+  Code* to = first;
+  for (int token = piece.tokens; token > 0; --token, rows += stride) {
+    for (std::int64_t unit = 0; unit < units; unit += line, to += line) copy_line(rows + unit, to);
+  }
+  return first;
+}
+
 /// states = corrections × states + weights · values
 template <class Format>
 // NOLINTNEXTLINE(readability-non-const-parameter): the product writes to `states`
@@ -81,9 +96,12 @@ void accumulate(const plane_view<Format>& plane, const tile_step& step, float* s
     if (step.queries <= most_direct_queries && plane.strides.channel == 1 &&
         plane.width % (strip_tokens * fields<Format>) == 0 && step.tile.is_in_fours) {
       scale_weights(plane, step, code_unit<field_code<Format, 0>>, memory);
-      value_runs<typename Format::code> values(plane.strides.token);
-      for (const tile_piece& piece : step.tile.pieces())
-        values.add(piece, plane.row(piece.block, step.head, piece.offset));
+      const bool copies = has_clashing_rows(plane);
+      value_runs<typename Format::code> values(copies ? plane.units() : plane.strides.token);
+      for (const tile_piece& piece : step.tile.pieces()) {
+        const auto* const rows = plane.row(piece.block, step.head, piece.offset);
+        values.add(piece, copies ? copy_rows(plane, rows, piece, memory.codes) : rows);
+      }
       value_product<Format, true> product{values, plane.units(),        memory.logits, memory.corrections,
                                           states, shape.state_stride(), ahead,         step.queries};
       run_product(product, step.queries);

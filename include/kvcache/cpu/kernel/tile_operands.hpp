@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kvcache/cpu/kernel/key_tile.hpp"
+#include "kvcache/storage/fp8.hpp"
 #include "kvcache/view/layer_view.hpp"
 
 // Where a tile's codes and scales are, in the forms that the matrix products take.
@@ -18,8 +19,17 @@ namespace kvcache::detail::cpu {
 template <class Format>
 inline constexpr int fields = nibble_format<Format> ? 2 : 1;
 
+/// An e4m3 code that has a scale. `write` puts a NaN in the scale and never in the code, which is then quicker to read.
+struct finite_e4m3 {
+  float8_e4m3 code;
+
+  explicit operator float() const noexcept { return static_cast<float>(code); }
+};
+
 template <class Format, int Field>
-using field_code = std::conditional_t<nibble_format<Format>, nibble<Field>, typename packing<Format>::stored>;
+using field_code = std::conditional_t<
+    nibble_format<Format>, nibble<Field>,
+    std::conditional_t<std::is_same_v<Format, fp8_e4m3>, finite_e4m3, typename packing<Format>::stored>>;
 
 template <int Field, class Format>
 [[nodiscard]] int field_width(const plane_view<Format>& plane) noexcept {
@@ -63,6 +73,15 @@ template <class Format>
   std::fill_n(keys.first, tile_strips, start(tile.pieces()[0]));
   for (const tile_piece& piece : tile.pieces()) keys.first[piece.column / strip_tokens] = start(piece);
   return keys;
+}
+
+/// Whether a head's rows are so far apart that they compete for a few sets of the first cache. A product, which reads
+/// a little of each row in every pass, would then miss it every time.
+template <class Format>
+[[nodiscard]] bool has_clashing_rows(const plane_view<Format>& plane) noexcept {
+  constexpr std::int64_t size = sizeof(typename Format::code);
+  return plane.strides.token != plane.units() && plane.strides.token * size % 1024 == 0 &&
+         plane.units() * size % 64 == 0;
 }
 
 /// Values as runs of [token][channel]. Only the runs are read, since 0 × a stale NaN is not 0.

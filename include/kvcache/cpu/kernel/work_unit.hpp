@@ -28,6 +28,7 @@ struct attention_shape {
   int block_size;
   int staged_block;
   bool reports_mass;
+  bool is_token_major = false;
 
   /// As positions, or as key numbers if the row has holes, so that its tiles are full.
   template <class Table>

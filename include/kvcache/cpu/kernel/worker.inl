@@ -10,8 +10,9 @@ class worker {
         work_(work),
         shape_(work.shape()),
         scratch_(work.scratch_of(index)),
+        logits_(scratch_.logits),
+        corrections_(scratch_.corrections),
         rows_alternate_(has_alternating_rows(layer)),
-        is_token_major_(is_token_major(layer.first) && is_token_major(layer.second)),
         first_ahead_(layer_.first, rows_alternate_ ? row_order::before_values : row_order::apart, layer.block_size,
                      dots.values != nullptr ? dot_turns(layer.first) : shape_.value_size, scratch_.turns),
         second_ahead_(layer_.second, rows_alternate_ ? row_order::after_keys : row_order::apart, layer.block_size,
@@ -37,7 +38,7 @@ class worker {
   }
 
  private:
-  [[nodiscard]] bool joins_heads() const noexcept { return is_token_major_ && unit_.heads > 1; }
+  [[nodiscard]] bool joins_heads() const noexcept { return shape_.is_token_major && unit_.heads > 1; }
 
   [[nodiscard]] float* states_of(int segment) const noexcept {
     return unit_.tasks > 1 ? work_.partial(unit_, segment) : scratch_.segment;
@@ -80,38 +81,54 @@ class worker {
     }
   }
 
-  void attend_tile(const key_tile& tile, const key_tile& next, float* states,
-                   [[maybe_unused]] bool is_staged) noexcept {
+  /// Each product fetches the operand of the next. Joined heads take each product together, and so read whole rows.
+  void attend_tile(const key_tile& tile, const key_tile& next, float* states, bool is_staged) noexcept {
+    const int together = joins_heads() ? unit_.heads : 1;
+    const std::int64_t head_floats = std::int64_t{unit_.queries} * shape_.state_stride();
+    for (int first = 0; first < unit_.heads; first += together) {
+      const int head = unit_.first_head + first;
+      const bool is_last = first + together == unit_.heads;
+      const int later_head = is_last ? unit_.first_head : head + together;
+      const key_tile& later_tile = is_last ? next : tile;
+      for (int share = 0; share < together; ++share) {
+        choose_weights(share);
+        weigh_keys(tile, first + share, states + (first + share) * head_floats, is_staged,
+                   second_ahead_.aim(rows_alternate_ ? later_head : head, share, rows_alternate_ ? later_tile : tile));
+      }
+      for (int share = 0; share < together; ++share) {
+        choose_weights(share);
+        sum_values({tile, head + share, unit_.queries}, states + (first + share) * head_floats,
+                   first_ahead_.aim(later_head, share, later_tile));
+      }
+    }
+  }
+
+  /// Each joined head has its own.
+  void choose_weights(std::int64_t share) noexcept {
+    scratch_.logits = logits_ + share * unit_.queries * tile_tokens;
+    scratch_.corrections = corrections_ + share * unit_.queries * widest_vector;
+  }
+
+  /// Leaves the weights and corrections of one of the unit's heads.
+  void weigh_keys(const key_tile& tile, int index, float* states, bool is_staged, const fetch_list& ahead) noexcept {
     constexpr bool is_latent = Layer::storage::is_latent;
-    for (int index = 0; index < unit_.heads; ++index, states += std::int64_t{unit_.queries} * shape_.state_stride()) {
-      const tile_step step{.tile = tile, .head = unit_.first_head + index, .queries = unit_.queries};
-      const float* queries = query_of(index, 0);
-      const int later = index + 1 == unit_.heads ? 0 : index + 1;
-      // Whole rows are fetched a tile ahead. Otherwise each product fetches the operand of the next.
-      const bool joins = joins_heads();
-      const key_tile& later_tile = joins || later == 0 ? next : tile;
-      const int later_head = joins ? unit_.first_head : unit_.first_head + later;
-      const int share = joins ? index : 0;
-      const bool is_early = joins || rows_alternate_;
-      const fetch_list& second = second_ahead_.aim(is_early ? later_head : step.head, share, is_early ? later_tile : tile);
-      if constexpr (is_latent) {
-        score<true>(layer_.first, step, queries, false, second, shape_, scratch_);
-        queries += layer_.first.width;
-      }
-      if (!is_staged) {
-        score_keys(step, queries, second);
-      } else if constexpr (staged_storage<typename Layer::storage>) {
-        key_tile staged;
-        find_staged(layer_, unit_.row.table_row, tile, staged);
-        score<false>(layer_.staging.keys, {staged, step.head, step.queries}, queries, is_latent, second, shape_,
-                     scratch_);
-      }
-      update_softmax(tile, visible_, unit_.queries, arguments_.soft_cap, states, shape_, scratch_);
-      if (unit_.observed != 0) {
-        float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
-        note_mass(unit_, scratch_.logits, states, shape_, cells);
-      }
-      sum_values(step, states, first_ahead_.aim(later_head, share, later_tile));
+    const tile_step step{.tile = tile, .head = unit_.first_head + index, .queries = unit_.queries};
+    const float* queries = query_of(index, 0);
+    if constexpr (is_latent) {
+      score<true>(layer_.first, step, queries, false, ahead, shape_, scratch_);
+      queries += layer_.first.width;
+    }
+    if (!is_staged) {
+      score_keys(step, queries, ahead);
+    } else if constexpr (staged_storage<typename Layer::storage>) {
+      key_tile staged;
+      find_staged(layer_, unit_.row.table_row, tile, staged);
+      score<false>(layer_.staging.keys, {staged, step.head, step.queries}, queries, is_latent, ahead, shape_, scratch_);
+    }
+    update_softmax(tile, visible_, unit_.queries, arguments_.soft_cap, states, shape_, scratch_);
+    if (unit_.observed != 0) {
+      float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
+      note_mass(unit_, scratch_.logits, states, shape_, cells);
     }
   }
 
@@ -189,8 +206,9 @@ class worker {
   schedule& work_;
   attention_shape shape_;
   scratch scratch_;
+  float* logits_;
+  float* corrections_;
   bool rows_alternate_;
-  bool is_token_major_;
   prefetcher<typename Layer::storage::first_format> first_ahead_;    // while the values are summed
   prefetcher<typename Layer::storage::second_format> second_ahead_;  // while the keys are scored
   work_unit unit_{};

@@ -74,7 +74,8 @@ class row_buffer {
       if constexpr (staged_format<Format>) {
         using group = code_group<std::size_t{depth}>;
         const group* rows[strip_tokens];
-        for (together = 0; together < count_; ++together) rows[together] = reinterpret_cast<const group*>(rows_[together]);
+        for (together = 0; together < count_; ++together)
+          rows[together] = reinterpret_cast<const group*>(rows_[together]);
         transpose_codes(rows, 1, count_, units / depth, reinterpret_cast<group*>(to), plane_.strides.channel);
       } else {
         together = next_.offset % depth == 0 && done + depth <= count_ ? depth : 1;

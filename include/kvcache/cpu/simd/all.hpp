@@ -7,7 +7,9 @@
 #include "kvcache/cpu/simd/avx2.hpp"
 #include "kvcache/cpu/simd/avx2_dots.hpp"
 #include "kvcache/cpu/simd/avx512.hpp"
+#include "kvcache/cpu/simd/avx512_dots.hpp"
 #include "kvcache/cpu/simd/neon.hpp"
+#include "kvcache/cpu/simd/neon_dots.hpp"
 #include "kvcache/cpu/simd/portable.hpp"
 #ifdef __NVCC__
 #pragma nv_diagnostic pop

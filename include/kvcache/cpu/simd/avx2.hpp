@@ -36,6 +36,8 @@ inline constexpr float code_unit<nibble<Field>> = 0x1p-28F;
 template <>
 inline constexpr float code_unit<float8_e4m3> = 256;
 template <>
+inline constexpr float code_unit<finite_e4m3> = 256;
+template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
 
 inline vec splat(float value) noexcept { return _mm256_set1_ps(value); }
@@ -96,12 +98,21 @@ inline __m256i e4m3_as_halves(const float8_e4m3* codes) noexcept {
   return _mm256_xor_si256(shifted, flip);
 }
 inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(e4m3_as_halves(codes)); }
+inline __m256i e4m3_as_halves(const finite_e4m3* codes) noexcept {
+  return _mm256_and_si256(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7), _mm256_set1_epi16(~0x4000));
+}
+inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(e4m3_as_halves(codes)); }
 template <class Code>
 inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
 }
 
 inline void store(float* to, vec a) noexcept { _mm256_storeu_ps(to, a); }
+inline void copy_line(const void* from, void* to) noexcept {
+  const auto* const in = static_cast<const __m256i*>(from);
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_loadu_si256(in));
+  _mm256_storeu_si256(static_cast<__m256i*>(to) + 1, _mm256_loadu_si256(in + 1));
+}
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {
@@ -119,7 +130,8 @@ inline vec minimum(vec a, vec b) noexcept { return _mm256_min_ps(a, b); }
 inline vec nearest(vec a) noexcept { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 
 inline vec times_power_of_two(vec a, vec n) noexcept {
-  const __m256i exponents = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
+  // Adding 2^23 leaves a whole number in the lowest bits.
+  const __m256i exponents = _mm256_castps_si256(add(n, splat(0x1p23F + 127)));
   return multiply(a, _mm256_castsi256_ps(_mm256_slli_epi32(exponents, 23)));
 }
 

@@ -37,6 +37,8 @@ inline constexpr float code_unit = 1;
 template <>
 inline constexpr float code_unit<float8_e4m3> = 256;
 template <>
+inline constexpr float code_unit<finite_e4m3> = 256;
+template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
 
 // The masked intrinsics compile to the same instructions as the plain ones, whose definitions make
@@ -71,12 +73,14 @@ inline strip load_strip(const float8_e5m2* codes) noexcept {
   return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(avx2::load_16(codes)), 8));
 }
 inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(avx2::e4m3_as_halves(codes)); }
+inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(avx2::e4m3_as_halves(codes)); }
 template <class Code>
 inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
 }
 
 inline void store(float* to, vec a) noexcept { _mm512_storeu_ps(to, a); }
+using avx2::copy_line;
 inline float first_lane(vec a) noexcept { return _mm512_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {

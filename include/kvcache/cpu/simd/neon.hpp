@@ -27,6 +27,8 @@ inline constexpr float code_unit = 1;
 template <>
 inline constexpr float code_unit<float8_e4m3> = 256;
 template <>
+inline constexpr float code_unit<finite_e4m3> = 256;
+template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
 
 inline vec splat(float value) noexcept { return vdupq_n_f32(value); }
@@ -83,12 +85,14 @@ inline strip load_strip(const float8_e4m3* codes) noexcept {
   const int8x16_t bytes = load_signed(codes);
   return from_halves(e4m3_as_halves(vshll_n_s8(vget_low_s8(bytes), 7)), e4m3_as_halves(vshll_high_n_s8(bytes, 7)));
 }
+inline strip load_strip(const finite_e4m3* codes) noexcept { return load_strip(&codes->code); }
 template <class Code>
 inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
 }
 
 inline void store(float* to, vec a) noexcept { vst1q_f32(to, a); }
+inline void copy_line(const void* from, void* to) noexcept { std::memcpy(to, from, line_bytes); }
 inline float first_lane(vec a) noexcept { return vgetq_lane_f32(a, 0); }
 
 inline vec settled(vec a) noexcept {

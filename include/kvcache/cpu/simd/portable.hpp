@@ -52,6 +52,7 @@ inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
 }
 inline void store(float* to, vec a) noexcept { std::copy_n(a.lane.data(), lanes, to); }
+inline void copy_line(const void* from, void* to) noexcept { std::memcpy(to, from, line_bytes); }
 inline float first_lane(vec a) noexcept { return a.lane[0]; }
 
 /// `a`, computed here. Left alone, g++ reorders an unrolled product until its sums no longer stay in their registers.
