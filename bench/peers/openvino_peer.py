@@ -82,7 +82,7 @@ class Openvino:
         self.threads = threads
         self.name = f"OpenVINO {ov.get_version().split('-')[0]}"
         has_bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        self.ways = [(storage, "f32 products") for storage in ("f32", "f16", "bf16", "u8", "u4")]
+        self.ways = [(storage, "f32 products") for storage in ("f32", "f16", "u8", "u4")]
         self.ways += [(storage, "bf16 products") for storage in ("bf16", "u8", "u4") if has_bf16]
 
     def make(self, problem: Problem, storage: str, method: str) -> Contender:

@@ -54,12 +54,10 @@ class dot_tile {
            (IsOfKeys ? strip * strip_tokens * task_.row_stride : std::int64_t{first_column(panel)} * dot_depth<Code>);
   }
 
-  /// One step of some vectors, as [vector][half].
-  template <int Vectors>
-  [[gnu::always_inline]] static void load_step(const Code* codes, std::int64_t row_stride, operand* to) noexcept {
-#pragma GCC unroll 16
-    for (int i = 0; i < Vectors * halves; ++i)
-      to[i] = ops::load_codes(codes + std::int64_t{i / halves} * lanes * dot_depth<Code>, row_stride, i % halves);
+  /// One of a step's operands, which are [vector][half].
+  [[gnu::always_inline]] static operand load_operand(const Code* codes, std::int64_t row_stride,
+                                                     std::int64_t index) noexcept {
+    return ops::load_codes(codes + index / halves * lanes * dot_depth<Code>, row_stride, index % halves == 1 ? 1 : 0);
   }
 
   /// [step][vector][half]
@@ -73,16 +71,19 @@ class dot_tile {
     for (int panel = 0; panel < panels(); ++panel) {
       for (std::int64_t strip = 0; strip < strips(); ++strip) {
         const Code* codes = find(panel, 0, strip);
-        for (int step = 0; step < strip_steps; ++step, codes += ops::step_rows * stride, to += step_operands)
-          load_step<panel_vectors>(codes, stride, to);
+        for (int step = 0; step < strip_steps; ++step, codes += ops::step_rows * stride, to += step_operands) {
+          operand operands[std::size_t{step_operands}];
+#pragma GCC unroll 16
+          for (int i = 0; i < step_operands; ++i) operands[i] = load_operand(codes, stride, i);
+#pragma GCC unroll 16
+          for (int i = 0; i < step_operands; ++i) to[i] = operands[i];
+        }
       }
     }
   }
 
   template <int Rows>
   [[gnu::noinline]] void multiply_group(std::int64_t query) noexcept {
-    constexpr int most = greater(ops::most_sums(Rows == shared_rows) / (Rows * column_halves), 1);
-    constexpr int vectors = lesser(panel_vectors, static_cast<int>(std::bit_floor(unsigned{most})));
     const std::int64_t stride = IsOfKeys ? task_.query_stride : tile_tokens;
     const int count = IsOfKeys ? task_.units * halves : tile_tokens;
     rounded_factors<Code, Rows> factors;
@@ -94,17 +95,45 @@ class dot_tile {
           factors.divide_by(task_.factors + query * stride, stride, count, task_.factor_unit);
         }
       }
-      const int repeated = (panel * panel_columns - first_column(panel)) / lanes;
-#pragma GCC unroll 1
-      for (int first = repeated / vectors * vectors; first < panel_vectors; first += vectors)
-        sum_columns<vectors>(factors, query, panel, first, repeated > first);
+      sum_panel(factors, query, panel, IsOfKeys && task_.adds);
+      if constexpr (row_halves == 2) {
+        for (int r = 0; r < Rows; ++r) {
+          if (factors.is_coarse(r, count)) refine(query + r, panel, factors.units[r], factors.inverses[r]);
+        }
+      }
     }
+  }
+
+  /// Adds the product of what rounding has left of one query's factors.
+  [[gnu::noinline]] void refine(std::int64_t query, int panel, const vec& unit, const vec& inverse) noexcept {
+    const int count = task_.units * halves;
+    float rest[most_dot_rows];
+    float ones[most_dot_rows];
+    for (std::int64_t i = 0; i < count; i += lanes) {
+      const vec exact = multiply(load(task_.factors + query * task_.query_stride + i), load(task_.scales[panel] + i));
+      store(rest + i, multiply_add(nearest(multiply(exact, inverse)), subtract(splat(0), unit), exact));
+      store(ones + i, splat(1));
+    }
+    rounded_factors<Code, 1> factors;
+    factors.template fold<false>(rest, 0, count, ones);
+    sum_panel(factors, query, panel, true);
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void sum_panel(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
+                                   bool adds) noexcept {
+    constexpr int most = greater(ops::most_sums(Rows == shared_rows) / (Rows * column_halves), 1);
+    constexpr int vectors = lesser(panel_vectors, static_cast<int>(std::bit_floor(unsigned{most})));
+    const int repeated = (panel * panel_columns - first_column(panel)) / lanes;
+#pragma GCC unroll 1
+    for (int first = repeated / vectors * vectors; first < panel_vectors; first += vectors)
+      sum_columns<vectors>(factors, query, panel, first, repeated > first, adds);
   }
 
   /// One pass over a panel's rows, for `Vectors` of its columns. If it `overlaps`, their first strip is not stored.
   template <int Vectors, int Rows>
   [[gnu::always_inline]] void sum_columns(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
-                                          int first, bool overlaps) noexcept {
+                                          int first, bool overlaps, bool adds) noexcept {
     constexpr int count = Rows * Vectors * column_halves;
     // A pass fetches as many bytes as it uses.
     constexpr int turns = greater(strip_tokens * int{sizeof(Code)} * Vectors * lanes / dot_turn_bytes, 1);
@@ -130,7 +159,7 @@ class dot_tile {
       for (int i = 0; i < count; ++i) sums[i] = ops::close(sums[i], parts[i]);
     }
     turn_ = turn;
-    store_sums<Vectors>(sums, factors, query, first_column(panel) + first * lanes, overlaps);
+    store_sums<Vectors>(sums, factors, query, first_column(panel) + first * lanes, overlaps, adds);
   }
 
   /// `parts` is [vector][column half][query]. The factors of the high halves of keys are `high_strips` further on.
@@ -142,14 +171,13 @@ class dot_tile {
     constexpr int together = Rows == 1 ? 1 : Vectors;
 #pragma GCC unroll 8
     for (std::int64_t first = 0; first < Vectors; first += together) {
-      operand operands[std::size_t{together} * halves];
-      if constexpr (Rows != shared_rows)
-        load_step<together>(codes + first * lanes * dot_depth<Code>, row_stride, operands);
 #pragma GCC unroll 2
       for (int half = 0; half < row_halves; ++half) {
-        if constexpr (Rows == shared_rows) {
+        operand operands[std::size_t{together} * column_halves];
 #pragma GCC unroll 16
-          for (int i = half; i < together * halves; i += row_halves) operands[i] = shared[i];
+        for (int i = 0; i < together * column_halves; ++i) {
+          const std::int64_t index = first * halves + std::int64_t{i} * row_halves + half;
+          operands[i] = Rows == shared_rows ? shared[index] : load_operand(codes, row_stride, index);
         }
 #pragma GCC unroll 6
         for (int r = 0; r < Rows; ++r) {
@@ -157,7 +185,7 @@ class dot_tile {
 #pragma GCC unroll 16
           for (int i = 0; i < together * column_halves; ++i) {
             auto& part = parts[(first * column_halves + i) * Rows + r];
-            part = ops::dot(part, operands[i * row_halves + half], factor);
+            part = ops::dot(part, operands[i], factor);
           }
         }
       }
@@ -166,10 +194,9 @@ class dot_tile {
 
   template <int Vectors, int Rows>
   [[gnu::always_inline]] void store_sums(const typename ops::sum* sums, const rounded_factors<Code, Rows>& factors,
-                                         std::int64_t query, int column, bool overlaps) const noexcept {
+                                         std::int64_t query, int column, bool overlaps, bool adds) const noexcept {
     const std::int64_t stride = IsOfKeys ? tile_tokens : task_.query_stride;
     const std::int64_t half_stride = task_.units;
-    const bool adds = !IsOfKeys || task_.adds;
     const float* const corrections = IsOfKeys ? nullptr : task_.corrections + query * widest_vector;
     float* row = task_.sums + query * stride + column;
 #pragma GCC unroll 6
@@ -180,7 +207,8 @@ class dot_tile {
         const std::int64_t vector = i / column_halves;
         if (Vectors > strip_vectors && vector < strip_vectors && overlaps) continue;
         float* const at = row + i % column_halves * half_stride + vector * lanes;
-        const vec before = adds ? multiply_add(load(at), correction, factors.biases[r]) : factors.biases[r];
+        const vec before =
+            !IsOfKeys || adds ? multiply_add(load(at), correction, factors.biases[r]) : factors.biases[r];
         store(at, multiply_add(ops::value_of(sums[i * Rows + r]), factors.units[r], before));
       }
     }

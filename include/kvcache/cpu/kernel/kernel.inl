@@ -8,6 +8,7 @@
 #include "kvcache/cpu/kernel/strips.inl"
 #include "kvcache/cpu/kernel/products.inl"
 #include "kvcache/cpu/kernel/convert.inl"
+#include "kvcache/cpu/kernel/widen.inl"
 #include "kvcache/cpu/kernel/tile.inl"
 #include "kvcache/cpu/kernel/dot_operands.inl"
 #include "kvcache/cpu/kernel/worker.inl"

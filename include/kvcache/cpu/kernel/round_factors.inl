@@ -11,6 +11,8 @@ struct rounded_factors {
 
   vec units[std::size_t{Rows}];
   vec biases[std::size_t{Rows}];
+  vec inverses[std::size_t{Rows}];  ///< Of the units.
+  vec squares[std::size_t{Rows}];   ///< Summed, in units, if they have centres and 8 bits.
   alignas(64) factor_strip<Rows> strips[most_dot_rows / strip_tokens];
 
   /// Each query's largest factor becomes the codec's. A NaN among them makes its unit NaN. The centres follow the
@@ -37,12 +39,12 @@ struct rounded_factors {
     for (int r = 0; r < Rows; ++r) {
       largest[r] = largest_of_lanes(largest[r]);
       units[r] = multiply(largest[r], splat(1 / ops::largest_factor));
-      largest[r] = divide(splat(ops::largest_factor), largest[r]);
+      inverses[r] = divide(splat(ops::largest_factor), largest[r]);
       biases[r] = centred[r];
     }
 
     words totals[std::size_t{Rows}]{};
-    round(factors, stride, count, scales, largest, totals);
+    round<HasCentres && std::is_same_v<Code, nibble_pair>>(factors, stride, count, scales, totals);
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
       if constexpr (ops::code_offset != 0)
@@ -53,7 +55,6 @@ struct rounded_factors {
 
   /// For codes with no scales.
   [[gnu::always_inline]] void divide_by(const float* factors, std::int64_t stride, int count, float unit) noexcept {
-    vec inverses[std::size_t{Rows}];
     words totals[std::size_t{Rows}]{};
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
@@ -61,12 +62,21 @@ struct rounded_factors {
       inverses[r] = splat(1 / unit);
       biases[r] = splat(0);
     }
-    round(factors, stride, count, nullptr, inverses, totals);
+    round<false>(factors, stride, count, nullptr, totals);
+  }
+
+  /// Whether a few outliers have left the other factors so few bits that rounding them could add a quarter of the
+  /// codes' own error. It adds about the codes' root mean square ÷ the factors', and the first is at most 4.6.
+  [[nodiscard, gnu::always_inline]] bool is_coarse(int row, int count) const noexcept {
+    constexpr float least_root_mean_square = 19;
+    return first_lane(squares[row]) < least_root_mean_square * least_root_mean_square * static_cast<float>(count);
   }
 
  private:
+  template <bool SumsSquares>
   [[gnu::always_inline]] void round(const float* factors, std::int64_t stride, int count,
-                                    [[maybe_unused]] const float* scales, const vec* inverses, words* totals) noexcept {
+                                    [[maybe_unused]] const float* scales, words* totals) noexcept {
+    [[maybe_unused]] vec sums[std::size_t{Rows}]{};
     auto* to = strips;
     for (std::int64_t i = 0; i < count; i += strip_tokens, ++to) {
 #pragma GCC unroll 6
@@ -76,9 +86,14 @@ struct rounded_factors {
         for (std::int64_t v = 0; v < strip_vectors; ++v) {
           if constexpr (integer_code<Code>) scaled.part[v] = multiply(scaled.part[v], load(scales + i + v * lanes));
           scaled.part[v] = multiply(scaled.part[v], inverses[r]);
+          if constexpr (SumsSquares) sums[r] = multiply_add(scaled.part[v], scaled.part[v], sums[r]);
         }
         ops::store_factors((*to)[r], scaled, totals[r]);
       }
+    }
+    if constexpr (SumsSquares) {
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) squares[r] = sum_of_lanes(sums[r]);
     }
   }
 

@@ -35,6 +35,13 @@ void score(const plane_view<Format>& plane, const tile_step& step, const float* 
       using code = field_code<Format, 0>;
       const auto keys = strips_of(plane, step.head, shape.block_size, step.tile, memory.codes, ahead);
       const float* scales = scales_of(plane, step.head, step.tile, has_ranges ? 1 : code_unit<code>, memory.scales);
+      if constexpr (loads_by_halves<code> && !has_ranges) {
+        if (widens_first<code>(step.queries)) {
+          return score_field<score_product<half, true>>(
+              widen_keys(keys.template as<code>(), plane.width, memory.converted), {}, 0, plane.width, scales, queries,
+              adds, step.queries, shape, memory, ahead);
+        }
+      }
       strip_ranges ranges{};
       if constexpr (has_ranges) ranges = ranges_of(plane, step.head, step.tile, code_unit<code>, memory.ranges);
       score_field<score_product<code, true, has_ranges>>(keys.template as<code>(), ranges, 0, field_width<0>(plane),
@@ -72,6 +79,15 @@ void scale_weights(const plane_view<Format>& plane, const tile_step& step, float
   }
 }
 
+template <class Format, bool IsInPlace>
+// NOLINTNEXTLINE(readability-non-const-parameter): the product writes to `states`
+void sum_runs(const value_runs<typename Format::code>& values, int units, int queries, float* states,
+              const fetch_list& ahead, const attention_shape& shape, const scratch& memory) noexcept {
+  value_product<Format, IsInPlace> product{
+      values, units, memory.logits, memory.corrections, states, shape.state_stride(), ahead, queries};
+  run_product(product, queries);
+}
+
 /// Copies a piece to its place in [column][unit], which it returns. A row is a whole number of lines.
 template <class Format, class Code>
 [[gnu::noinline]] const Code* copy_rows(const plane_view<Format>& plane, const Code* rows, const tile_piece& piece,
@@ -89,29 +105,30 @@ template <class Format, class Code>
 
 /// states = corrections × states + weights · values
 template <class Format>
-// NOLINTNEXTLINE(readability-non-const-parameter): the product writes to `states`
 void accumulate(const plane_view<Format>& plane, const tile_step& step, float* states, fetch_list ahead,
                 const attention_shape& shape, const scratch& memory) noexcept {
   if constexpr (reads_in_place && element_format<Format>) {
     if (step.queries <= most_direct_queries && plane.strides.channel == 1 &&
         plane.width % (strip_tokens * fields<Format>) == 0 && step.tile.is_in_fours) {
       scale_weights(plane, step, code_unit<field_code<Format, 0>>, memory);
+      if constexpr (loads_by_halves<field_code<Format, 0>>) {
+        if (widens_first<field_code<Format, 0>>(step.queries)) {
+          value_runs<half> values(plane.width);
+          widen_values(plane, step.head, step.tile, memory.converted, values);
+          return sum_runs<f16, true>(values, plane.width, step.queries, states, ahead, shape, memory);
+        }
+      }
       const bool copies = has_clashing_rows(plane);
       value_runs<typename Format::code> values(copies ? plane.units() : plane.strides.token);
       for (const tile_piece& piece : step.tile.pieces()) {
         const auto* const rows = plane.row(piece.block, step.head, piece.offset);
         values.add(piece, copies ? copy_rows(plane, rows, piece, memory.codes) : rows);
       }
-      value_product<Format, true> product{values, plane.units(),        memory.logits, memory.corrections,
-                                          states, shape.state_stride(), ahead,         step.queries};
-      run_product(product, step.queries);
-      return;
+      return sum_runs<Format, true>(values, plane.units(), step.queries, states, ahead, shape, memory);
     }
   }
   scale_weights(plane, step, 1, memory);
   value_runs<float> values(shape.value_stride() | strip_tokens);  // odd in cache lines, so that columns use all sets
   convert_values(plane, step.head, step.tile, memory.converted, values);
-  value_product<f32, false> product{values, shape.value_stride(), memory.logits, memory.corrections,
-                                    states, shape.state_stride(), ahead,         step.queries};
-  run_product(product, step.queries);
+  sum_runs<f32, false>(values, shape.value_stride(), step.queries, states, ahead, shape, memory);
 }

@@ -123,7 +123,10 @@ class worker {
     } else if constexpr (staged_storage<typename Layer::storage>) {
       key_tile staged;
       find_staged(layer_, unit_.row.table_row, tile, staged);
-      score<false>(layer_.staging.keys, {staged, step.head, step.queries}, queries, is_latent, ahead, shape_, scratch_);
+      const plane_view<f16>& keys = layer_.staging.keys;
+      for (const tile_piece& piece : staged.pieces())
+        fetch_all(keys.row(piece.block, step.head, piece.offset), piece.tokens * keys.width);
+      score<false>(keys, {staged, step.head, step.queries}, queries, is_latent, ahead, shape_, scratch_);
     }
     update_softmax(tile, visible_, unit_.queries, arguments_.soft_cap, states, shape_, scratch_);
     if (unit_.observed != 0) {

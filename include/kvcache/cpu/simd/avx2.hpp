@@ -39,6 +39,8 @@ template <>
 inline constexpr float code_unit<finite_e4m3> = 256;
 template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
+template <class Code>
+inline constexpr bool loads_by_halves = one_of<Code, float8_e5m2, float8_e4m3, finite_e4m3>;
 
 inline vec splat(float value) noexcept { return _mm256_set1_ps(value); }
 inline vec load(const float* from) noexcept { return _mm256_loadu_ps(from); }
@@ -87,24 +89,32 @@ inline strip load_strip(const short_half* codes) noexcept {
   return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16(codes)), 7));
 }
 inline strip load_strip(const short_scale* codes) noexcept { return load_strip(&codes->units); }
-inline strip load_strip(const float8_e5m2* codes) noexcept {
-  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16(codes)), 8));
+inline __m256i as_halves(const float8_e5m2* codes) noexcept {
+  const __m256i into_high_bytes =
+      _mm256_setr_epi64x(0x0380'0280'0180'0080, 0x0780'0680'0580'0480, 0x0B80'0A80'0980'0880, 0x0F80'0E80'0D80'0C80);
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(codes)), into_high_bytes);
 }
+inline strip load_strip(const float8_e5m2* codes) noexcept { return from_halves(as_halves(codes)); }
 /// Shifted, these are halves 256 times too small, with the sign's copy in the top bit of the exponent. That
 /// bit must be set for NaN alone, whose seven ones carry into it.
-inline __m256i e4m3_as_halves(const float8_e4m3* codes) noexcept {
+inline __m256i as_halves(const float8_e4m3* codes) noexcept {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7);
   const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
   return _mm256_xor_si256(shifted, flip);
 }
-inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(e4m3_as_halves(codes)); }
-inline __m256i e4m3_as_halves(const finite_e4m3* codes) noexcept {
+inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(as_halves(codes)); }
+inline __m256i as_halves(const finite_e4m3* codes) noexcept {
   return _mm256_and_si256(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7), _mm256_set1_epi16(~0x4000));
 }
-inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(e4m3_as_halves(codes)); }
+inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(as_halves(codes)); }
 template <class Code>
 inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
+}
+
+template <class Code>
+inline void store_halves(half* to, const Code* codes) noexcept {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), as_halves(codes));
 }
 
 inline void store(float* to, vec a) noexcept { _mm256_storeu_ps(to, a); }

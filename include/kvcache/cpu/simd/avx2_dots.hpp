@@ -27,10 +27,17 @@ inline vec larger(vec a, vec b) noexcept {
   return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
 }
 
-inline words settled(words a) noexcept {
-  asm volatile("" : "+x"(a));
-  return a;
+// Sums have the type of their lanes. As `words`, g++ copies each to another register after every addition.
+using int_sums [[gnu::vector_size(32)]] = std::uint32_t;
+using short_sums [[gnu::vector_size(32)]] = std::uint16_t;
+
+template <class Sums>
+inline Sums added(Sums before, words more) noexcept {
+  before += reinterpret_cast<Sums>(more);
+  asm volatile("" : "+x"(before));  // as in `settled`
+  return before;
 }
+
 inline words load_32(const void* bytes) noexcept { return _mm256_loadu_si256(static_cast<const words*>(bytes)); }
 inline int word_at(const std::byte* bytes, std::int64_t index) noexcept {
   int word = 0;
@@ -46,8 +53,8 @@ struct codec;
 template <>
 struct codec<std::int8_t> {
   using operand = words;
-  using part = words;
-  using sum = words;
+  using part = int_sums;
+  using sum = int_sums;
 
   /// The rows that one `dot` takes, which are a *step*.
   static constexpr int step_rows = 2;
@@ -76,18 +83,18 @@ struct codec<std::int8_t> {
   /// A turn of up to 8 steps sums into what `open` gives, which `close` then joins to the total.
   static part open(sum total) noexcept { return total; }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled(_mm256_add_epi32(before, _mm256_madd_epi16(codes, factor)));
+    return added(before, _mm256_madd_epi16(codes, factor));
   }
   static sum close(sum /*total*/, part last) noexcept { return last; }
-  static vec value_of(sum total) noexcept { return to_floats(total); }
+  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
 };
 
 /// Nibbles become unsigned bytes, and meet factors of 8 bits. A turn's sums fit 16 bits: 8 × 2 × 15 × 127.
 template <>
 struct codec<nibble_pair> {
   using operand = words;
-  using part = words;
-  using sum = words;
+  using part = short_sums;
+  using sum = int_sums;
 
   static constexpr int step_rows = 4;
   static constexpr float largest_factor = 127;
@@ -111,14 +118,14 @@ struct codec<nibble_pair> {
     return _mm256_set1_epi32(word_at(factors, step % 2 * 4 + step / 2));
   }
 
-  static part open(sum /*total*/) noexcept { return _mm256_setzero_si256(); }
+  static part open(sum /*total*/) noexcept { return part{}; }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled(_mm256_add_epi16(before, _mm256_maddubs_epi16(codes, factor)));
+    return added(before, _mm256_maddubs_epi16(codes, factor));
   }
   static sum close(sum total, part last) noexcept {
-    return _mm256_add_epi32(total, _mm256_madd_epi16(last, _mm256_set1_epi16(1)));
+    return total + reinterpret_cast<sum>(_mm256_madd_epi16(reinterpret_cast<words>(last), _mm256_set1_epi16(1)));
   }
-  static vec value_of(sum total) noexcept { return to_floats(total); }
+  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
 };
 
 #include "kvcache/cpu/kernel/dots.inl"

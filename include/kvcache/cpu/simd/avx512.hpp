@@ -40,6 +40,8 @@ template <>
 inline constexpr float code_unit<finite_e4m3> = 256;
 template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
+template <class Code>
+inline constexpr bool loads_by_halves = false;
 
 // The masked intrinsics compile to the same instructions as the plain ones, whose definitions make
 // g++ 12 warn of uninitialised values.
@@ -69,11 +71,9 @@ inline strip load_strip(const short_half* codes) noexcept {
   return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(avx2::load_16(codes)), 7));
 }
 inline strip load_strip(const short_scale* codes) noexcept { return load_strip(&codes->units); }
-inline strip load_strip(const float8_e5m2* codes) noexcept {
-  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(avx2::load_16(codes)), 8));
-}
-inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(avx2::e4m3_as_halves(codes)); }
-inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(avx2::e4m3_as_halves(codes)); }
+inline strip load_strip(const float8_e5m2* codes) noexcept { return from_halves(avx2::as_halves(codes)); }
+inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(avx2::as_halves(codes)); }
+inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(avx2::as_halves(codes)); }
 template <class Code>
 inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());

@@ -27,9 +27,12 @@ inline vec larger(vec a, vec b) noexcept {
   return _mm512_castsi512_ps(_mm512_maskz_max_epi32(all, _mm512_castps_si512(a), _mm512_castps_si512(b)));
 }
 
-inline words settled(words a) noexcept {
-  asm volatile("" : "+v"(a));
-  return a;
+using int_sums [[gnu::vector_size(64)]] = std::int32_t;
+
+inline int_sums settled_sums(words sums) noexcept {
+  auto typed = reinterpret_cast<int_sums>(sums);
+  asm volatile("" : "+v"(typed));
+  return typed;
 }
 
 /// What these instructions have in common: each adds straight to a sum of 32 bits.
@@ -51,8 +54,8 @@ struct codec;
 
 template <>
 struct codec<std::int8_t> : wide_sums {
-  using part = words;
-  using sum = words;
+  using part = int_sums;
+  using sum = int_sums;
 
   static constexpr int step_rows = 2;
   static constexpr float largest_factor = avx2::codec<std::int8_t>::largest_factor;
@@ -66,15 +69,15 @@ struct codec<std::int8_t> : wide_sums {
                        _mm512_maskz_cvtepi32_epi16(all, _mm512_maskz_cvtps_epi32(all, factors.part[0])));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled(_mm512_dpwssd_epi32(before, codes, factor));
+    return settled_sums(_mm512_dpwssd_epi32(reinterpret_cast<words>(before), codes, factor));
   }
-  static vec value_of(sum total) noexcept { return to_floats(total); }
+  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
 };
 
 template <>
 struct codec<nibble_pair> : wide_sums {
-  using part = words;
-  using sum = words;
+  using part = int_sums;
+  using sum = int_sums;
 
   static constexpr int step_rows = 4;
   static constexpr float largest_factor = 127;
@@ -92,9 +95,9 @@ struct codec<nibble_pair> : wide_sums {
     _mm_store_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(all, whole));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled(_mm512_dpbusd_epi32(before, codes, factor));
+    return settled_sums(_mm512_dpbusd_epi32(reinterpret_cast<words>(before), codes, factor));
   }
-  static vec value_of(sum total) noexcept { return to_floats(total); }
+  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
 };
 
 #include "kvcache/cpu/kernel/dots.inl"

@@ -30,6 +30,8 @@ template <>
 inline constexpr float code_unit<finite_e4m3> = 256;
 template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
+template <class Code>
+inline constexpr bool loads_by_halves = false;
 
 inline vec splat(float value) noexcept { return vdupq_n_f32(value); }
 inline vec load(const float* from) noexcept { return vld1q_f32(from); }

@@ -37,6 +37,10 @@ struct strip {
 template <class Code>
 inline constexpr float code_unit = 1;
 
+/// Whether `load_strip` passes a code through memory as halves. If so, `store_halves` does the first part alone.
+template <class Code>
+inline constexpr bool loads_by_halves = false;
+
 template <class Function>
 inline vec each(Function function) noexcept {
   return {{function(0U), function(1U), function(2U), function(3U)}};
