@@ -31,10 +31,15 @@ inline vec larger(vec a, vec b) noexcept {
 using int_sums [[gnu::vector_size(32)]] = std::uint32_t;
 using short_sums [[gnu::vector_size(32)]] = std::uint16_t;
 
-template <class Sums>
-inline Sums added(Sums before, words more) noexcept {
-  before += reinterpret_cast<Sums>(more);
-  asm volatile("" : "+x"(before));  // as in `settled`
+/// Computed here, as by `settled`.
+inline int_sums added(int_sums before, words more) noexcept {
+  before += reinterpret_cast<int_sums>(more);
+  asm volatile("" : "+x"(before));
+  return before;
+}
+inline short_sums added(short_sums before, words more) noexcept {
+  before += reinterpret_cast<short_sums>(more);
+  asm volatile("" : "+x"(before));
   return before;
 }
 

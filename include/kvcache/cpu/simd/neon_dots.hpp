@@ -55,10 +55,21 @@ struct signed_nibbles {
 /// With the dot-product extension.
 namespace dotted {
 
-/// As assembly, because compilers offer the intrinsic only to a build that requires the extension.
-inline words add_dots(words before, int8x16_t a, int8x16_t b) noexcept {
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(before) : "w"(a), "w"(b));
+[[gnu::always_inline]] inline words add_dots(words before, int8x16_t a, int8x16_t b) noexcept {
+#ifdef __ARM_FEATURE_DOTPROD
+  return vdotq_s32(before, a, b);
+#else
+  // Assemblers take `sdot` only in a build that requires it, so this encodes it from the registers' numbers.
+  asm(".ifndef .Lkvcache_v0\n"
+      ".irp number,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+      ".set .Lkvcache_v\\number, \\number\n"
+      ".endr\n"
+      ".endif\n"
+      ".inst 0x4E809400 + .Lkvcache_%0 + 32 * .Lkvcache_%1 + 65536 * .Lkvcache_%2"
+      : "+w"(before)
+      : "w"(a), "w"(b));
   return before;
+#endif
 }
 
 template <class Code>
