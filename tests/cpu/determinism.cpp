@@ -36,6 +36,24 @@ TEST_CASE("a query's result has the same bits whatever the batch, chunks, layout
   CHECK(last_output(3, is_staged(base.storage.keys()) ? 16 : 4, token_major, 2, true) == alone);
 }
 
+TEST_CASE("token-major heads that are read together get the bits of the native layout") {
+  const variant way = GENERATE(from_range(variants()));
+  // Rows of 1 and of 4 KiB in f16, which take different routes.
+  const int kv_heads = GENERATE(4, 16);
+  const auto last_output = [&, storage = all_storage[GENERATE(1U, 5U, 6U)]](kvcache::block_layout layout) {
+    session run({.model = {.layers = 1, .query_heads = 16, .kv_heads = kv_heads, .head_size = 128},
+                 .storage = storage,
+                 .layout = layout,
+                 .threads = 1},
+                way);
+    const auto id = run.admit(run_of(kv_heads == 4 ? 520 : 70)).id;
+    run.fill();
+    run.append(id, {1});
+    return run.step();
+  };
+  CHECK(last_output(kvcache::block_layout::token_major) == last_output(kvcache::block_layout::native));
+}
+
 TEST_CASE("rows that share prefixes get the bits that they would get alone") {
   const variant way = GENERATE(from_range(variants()));
   const int prefix = GENERATE(512, 1100);

@@ -45,6 +45,35 @@ template <class Format>
   return ranges;
 }
 
+/// Makes one strip of `key_strips` by a special route, if there is one for it.
+template <class Format>
+[[nodiscard]] bool transpose_at_once([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] int head,
+                                     [[maybe_unused]] const key_tile& tile, [[maybe_unused]] std::int64_t index,
+                                     [[maybe_unused]] typename Format::code* to) noexcept {
+  if constexpr (interleave_depth<Format> > 1) {
+    if (!plane.is_interleaved) return false;
+    for (const tile_piece& piece : tile.pieces()) {
+      for (int token = 0; piece.column / strip_tokens == index && token < piece.tokens; ++token) {
+        for (int unit = 0; unit < plane.units(); ++unit)
+          to[unit * strip_tokens + piece.column % strip_tokens + token] =
+              *plane.unit(piece.block, head, piece.offset + token, unit);
+      }
+    }
+    return true;
+  } else if constexpr (square_bytes == 2 * strip_tokens && sizeof(*to) == 2) {
+    // Rows that are a whole page apart share one set of the first cache, which does not hold a strip's.
+    constexpr std::int64_t page = 4096 / sizeof(*to);
+    if (~tile.present != 0 || tile.piece_count != tile_strips || plane.strides.channel != 1 || plane.units() % 8 != 0 ||
+        plane.strides.token % page == 0)
+      return false;
+    const tile_piece& piece = tile.pieces()[index];
+    transpose_strip(plane.row(piece.block, head, piece.offset), plane.strides.token, plane.units(), to);
+    return true;
+  } else {
+    return false;
+  }
+}
+
 /// The plane's own memory, or else its codes transposed into `buffer`.
 template <class Format>
 [[nodiscard]] auto strips_of(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile,
@@ -63,15 +92,7 @@ template <class Format>
     code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();
     keys.first[index] = to;
     if (static_cast<std::uint16_t>(tile.present >> (index * strip_tokens)) == 0) continue;
-    if constexpr (interleave_depth<Format> > 1) {
-      constexpr int depth = interleave_depth<Format>;
-      for (std::int64_t unit = 0; plane.is_interleaved && unit < plane.units(); unit += depth) {
-        for (int i = 0; i < depth * strip_tokens; ++i)
-          to[unit * strip_tokens + i] =
-              rows[index * strip_tokens + i % strip_tokens][unit * plane.strides.channel + i / strip_tokens];
-      }
-      if (plane.is_interleaved) continue;
-    }
+    if (transpose_at_once(plane, head, tile, index, to)) continue;
     constexpr int square_tokens = std::max(1, 16 / int{sizeof(code)});
     for (int token = 0; token < strip_tokens; token += square_tokens) {
       ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // the first half, so that memory is not idle

@@ -130,7 +130,8 @@ class schedule {
            std::int64_t{2} * tile_strips * shape_.key_stride() + tile_tokens + (2 + largest_code) * tile_floats();
   }
 
-  /// Adjacent heads are adjacent in memory, and longer runs read faster. But every thread needs work.
+  /// Adjacent heads are adjacent in memory, and longer runs read faster. Token-major heads make a run of only one
+  /// token. But every thread needs work.
   [[nodiscard]] int heads_together(std::int64_t segments, int threads) const noexcept {
     const int channels_a_run = shape_.is_token_major ? 8192 : 2048;
     const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);

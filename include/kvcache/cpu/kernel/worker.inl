@@ -123,7 +123,7 @@ class worker {
     } else if constexpr (staged_storage<typename Layer::storage>) {
       key_tile staged;
       find_staged(layer_, unit_.row.table_row, tile, staged);
-      const plane_view<f16>& keys = layer_.staging.keys;
+      const plane_view<f16>& keys = layer_.staging.keys;  // which no product has fetched
       for (const tile_piece& piece : staged.pieces())
         fetch_all(keys.row(piece.block, step.head, piece.offset), piece.tokens * keys.width);
       score<false>(keys, {staged, step.head, step.queries}, queries, is_latent, ahead, shape_, scratch_);

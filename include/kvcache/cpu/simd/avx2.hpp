@@ -169,7 +169,20 @@ inline __m256i interleave(__m256i a, __m256i b, bool is_high) noexcept {
   return is_high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
 }
 
-/// to[unit × stride + token] = rows[token][first_unit + unit], by perfect shuffles of two squares side by side.
+/// Transposes two squares side by side, by perfect shuffles.
+template <int Side>
+[[gnu::always_inline]] inline void shuffle_squares(__m256i* square) noexcept {
+#pragma GCC unroll 4
+  for (int round = 1; round < Side; round *= 2) {
+    __m256i mixed[std::size_t{Side}];
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) mixed[i] = interleave<16 / Side>(square[i / 2], square[(i + Side) / 2], i % 2 != 0);
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) square[i] = mixed[i];
+  }
+}
+
+/// to[unit × stride + token] = rows[token][first_unit + unit]
 template <class Code>
 [[gnu::always_inline]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
                                                     std::int64_t stride) noexcept {
@@ -177,19 +190,28 @@ template <class Code>
   __m256i square[std::size_t{side}];
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) square[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[i] + first_unit));
-#pragma GCC unroll 4
-  for (int round = 1; round < side; round *= 2) {
-    __m256i mixed[std::size_t{side}];
-#pragma GCC unroll 16
-    for (int i = 0; i < side; ++i)
-      mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
-#pragma GCC unroll 16
-    for (int i = 0; i < side; ++i) square[i] = mixed[i];
-  }
+  shuffle_squares<side>(square);
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i * stride), _mm256_castsi256_si128(square[i]));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to + (i + side) * stride), _mm256_extracti128_si256(square[i], 1));
+  }
+}
+
+/// to[unit][token], for a whole strip of 16-bit codes. With its squares one above the other, it takes half the stores.
+template <class Code>
+[[gnu::noinline]] void transpose_strip(const Code* rows, std::int64_t stride, int units, Code* to) noexcept {
+  constexpr int side = 8;
+  const Code* lower = rows + side * stride;
+  for (int unit = 0; unit < units; unit += side, rows += side, lower += side) {
+    __m256i square[side];
+#pragma GCC unroll 8
+    for (int i = 0; i < side; ++i)
+      square[i] =
+          _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(rows + i * stride)), load_16(lower + i * stride), 1);
+    shuffle_squares<side>(square);
+#pragma GCC unroll 8
+    for (int i = 0; i < side; ++i, to += strip_tokens) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), square[i]);
   }
 }
 

@@ -25,6 +25,7 @@ inline constexpr int strip_vectors = 1;
 // Shuffles of bytes and halves are not in the foundation set.
 using avx2::square_bytes;
 using avx2::transpose_square;
+using avx2::transpose_strip;
 
 using vec = __m512;
 

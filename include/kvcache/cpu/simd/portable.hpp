@@ -19,7 +19,8 @@ inline constexpr int accumulators = 4;
 inline constexpr int most_rows = 2;
 /// Whether converting a strip is cheap enough to repeat for each group of queries.
 inline constexpr bool reads_in_place = false;
-/// The bytes that `transpose_square` takes from each of 16 ÷ code size rows, or 0 if there is none.
+/// The bytes that `transpose_square` takes from each of 16 ÷ code size rows, or 0 if there is none. With
+/// 32, there is also a `transpose_strip`.
 inline constexpr int square_bytes = 0;
 
 struct vec {
