@@ -19,7 +19,7 @@ ROWS = [
     ["cuda.cuh"],
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
-GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "immintrin.h", "sched.h", "sys/mman.h"}
+GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "immintrin.h", "sched.h", "sys/auxv.h", "sys/mman.h"}
 
 
 def squeezed(text):

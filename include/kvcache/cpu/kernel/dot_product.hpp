@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "kvcache/cpu/kernel/prefetcher.hpp"
 #include "kvcache/cpu/kernel/scalar_write.hpp"

@@ -21,7 +21,7 @@ inline vec exp2_slope(vec x) noexcept {
   sum = multiply_add(sum, x, splat(9.6715128e-3F));
   sum = multiply_add(sum, x, splat(5.5507337e-2F));
   sum = multiply_add(sum, x, splat(2.4022242e-1F));
-  return multiply_add(sum, x, splat(6.9314698e-1F));
+  return multiply_add(sum, x, splat(6.9314698e-1F));  // NOLINT(modernize-use-std-numbers): fitted, and not ln 2
 }
 
 /// 2^x for x ≤ 0, to 2e-7. Exactly 1 at 0, exactly 0 from −127 down, and NaN for NaN.
