@@ -25,6 +25,7 @@ class dot_tile {
   dot_tile(const dot_product& task, const fetch_list& ahead) noexcept : task_(task), ahead_(ahead), turn_(ahead.next) {}
 
   void run() noexcept {
+    turn_ = ahead_.take_pairs<4>(turn_);  // so that memory is not idle while the factors are rounded
     int query = 0;
     if (task_.queries >= 2 * shared_rows) {
       unpack();

@@ -91,13 +91,14 @@ void sum_runs(const value_runs<typename Format::code>& values, int units, int qu
 /// Copies a piece to its place in [column][unit], which it returns. A row is a whole number of lines.
 template <class Format, class Code>
 [[gnu::noinline]] const Code* copy_rows(const plane_view<Format>& plane, const Code* rows, const tile_piece& piece,
-                                        void* buffer) noexcept {
+                                        void* buffer, fetch_list& early) noexcept {
   constexpr std::int64_t line = line_bytes / sizeof(Code);
   const std::int64_t units = plane.units();
   const std::int64_t stride = plane.strides.token;
   Code* const first = static_cast<Code*>(buffer) + piece.column * units;
   Code* to = first;
   for (int token = piece.tokens; token > 0; --token, rows += stride) {
+    if (token % 2 == 0) early.fetch_some(1);  // so that memory is not idle
     for (std::int64_t unit = 0; unit < units; unit += line, to += line) copy_line(rows + unit, to);
   }
   return first;
@@ -118,11 +119,12 @@ void accumulate(const plane_view<Format>& plane, const tile_step& step, float* s
           return sum_runs<f16, true>(values, plane.width, step.queries, states, ahead, shape, memory);
         }
       }
+      fetch_list early = ahead;
       const bool copies = has_clashing_rows(plane);
       value_runs<typename Format::code> values(copies ? plane.units() : plane.strides.token);
       for (const tile_piece& piece : step.tile.pieces()) {
         const auto* const rows = plane.row(piece.block, step.head, piece.offset);
-        values.add(piece, copies ? copy_rows(plane, rows, piece, memory.codes) : rows);
+        values.add(piece, copies ? copy_rows(plane, rows, piece, memory.codes, early) : rows);
       }
       return sum_runs<Format, true>(values, plane.units(), step.queries, states, ahead, shape, memory);
     }
