@@ -92,7 +92,10 @@ template <class Format>
     code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();
     keys.first[index] = to;
     if (static_cast<std::uint16_t>(tile.present >> (index * strip_tokens)) == 0) continue;
-    if (transpose_at_once(plane, head, tile, index, to)) continue;
+    if (transpose_at_once(plane, head, tile, index, to)) {
+      ahead.fetch_some(plane.width / (2 * tile_strips));  // as below
+      continue;
+    }
     constexpr int square_tokens = std::max(1, 16 / int{sizeof(code)});
     for (int token = 0; token < strip_tokens; token += square_tokens) {
       ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // the first half, so that memory is not idle
