@@ -36,7 +36,11 @@ inline constexpr float code_unit<nibble<Field>> = 0x1p-28F;
 template <>
 inline constexpr float code_unit<float8_e4m3> = 256;
 template <>
+inline constexpr float code_unit<finite_e4m3> = 256;
+template <>
 inline constexpr float code_unit<short_scale> = short_scale::unit;
+template <class Code>
+inline constexpr bool loads_by_halves = one_of<Code, float8_e5m2, float8_e4m3, finite_e4m3>;
 
 inline vec splat(float value) noexcept { return _mm256_set1_ps(value); }
 inline vec load(const float* from) noexcept { return _mm256_loadu_ps(from); }
@@ -85,23 +89,40 @@ inline strip load_strip(const short_half* codes) noexcept {
   return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16(codes)), 7));
 }
 inline strip load_strip(const short_scale* codes) noexcept { return load_strip(&codes->units); }
-inline strip load_strip(const float8_e5m2* codes) noexcept {
-  return from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16(codes)), 8));
+inline __m256i as_halves(const float8_e5m2* codes) noexcept {
+  const __m256i into_high_bytes =
+      _mm256_setr_epi64x(0x0380'0280'0180'0080, 0x0780'0680'0580'0480, 0x0B80'0A80'0980'0880, 0x0F80'0E80'0D80'0C80);
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(codes)), into_high_bytes);
 }
+inline strip load_strip(const float8_e5m2* codes) noexcept { return from_halves(as_halves(codes)); }
 /// Shifted, these are halves 256 times too small, with the sign's copy in the top bit of the exponent. That
 /// bit must be set for NaN alone, whose seven ones carry into it.
-inline __m256i e4m3_as_halves(const float8_e4m3* codes) noexcept {
+inline __m256i as_halves(const float8_e4m3* codes) noexcept {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7);
   const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
   return _mm256_xor_si256(shifted, flip);
 }
-inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(e4m3_as_halves(codes)); }
+inline strip load_strip(const float8_e4m3* codes) noexcept { return from_halves(as_halves(codes)); }
+inline __m256i as_halves(const finite_e4m3* codes) noexcept {
+  return _mm256_and_si256(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7), _mm256_set1_epi16(~0x4000));
+}
+inline strip load_strip(const finite_e4m3* codes) noexcept { return from_halves(as_halves(codes)); }
 template <class Code>
 inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
 }
 
+template <class Code>
+inline void store_halves(half* to, const Code* codes) noexcept {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), as_halves(codes));
+}
+
 inline void store(float* to, vec a) noexcept { _mm256_storeu_ps(to, a); }
+inline void copy_line(const void* from, void* to) noexcept {
+  const auto* const in = static_cast<const __m256i*>(from);
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_loadu_si256(in));
+  _mm256_storeu_si256(static_cast<__m256i*>(to) + 1, _mm256_loadu_si256(in + 1));
+}
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {
@@ -119,7 +140,8 @@ inline vec minimum(vec a, vec b) noexcept { return _mm256_min_ps(a, b); }
 inline vec nearest(vec a) noexcept { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 
 inline vec times_power_of_two(vec a, vec n) noexcept {
-  const __m256i exponents = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
+  // Adding 2^23 leaves a whole number in the lowest bits.
+  const __m256i exponents = _mm256_castps_si256(add(n, splat(0x1p23F + 127)));
   return multiply(a, _mm256_castsi256_ps(_mm256_slli_epi32(exponents, 23)));
 }
 
@@ -147,7 +169,20 @@ inline __m256i interleave(__m256i a, __m256i b, bool is_high) noexcept {
   return is_high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
 }
 
-/// to[unit × stride + token] = rows[token][first_unit + unit], by perfect shuffles of two squares side by side.
+/// Transposes two squares side by side, by perfect shuffles.
+template <int Side>
+[[gnu::always_inline]] inline void shuffle_squares(__m256i* square) noexcept {
+#pragma GCC unroll 4
+  for (int round = 1; round < Side; round *= 2) {
+    __m256i mixed[std::size_t{Side}];
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) mixed[i] = interleave<16 / Side>(square[i / 2], square[(i + Side) / 2], i % 2 != 0);
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) square[i] = mixed[i];
+  }
+}
+
+/// to[unit × stride + token] = rows[token][first_unit + unit]
 template <class Code>
 [[gnu::always_inline]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
                                                     std::int64_t stride) noexcept {
@@ -155,19 +190,28 @@ template <class Code>
   __m256i square[std::size_t{side}];
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) square[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[i] + first_unit));
-#pragma GCC unroll 4
-  for (int round = 1; round < side; round *= 2) {
-    __m256i mixed[std::size_t{side}];
-#pragma GCC unroll 16
-    for (int i = 0; i < side; ++i)
-      mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
-#pragma GCC unroll 16
-    for (int i = 0; i < side; ++i) square[i] = mixed[i];
-  }
+  shuffle_squares<side>(square);
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i * stride), _mm256_castsi256_si128(square[i]));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to + (i + side) * stride), _mm256_extracti128_si256(square[i], 1));
+  }
+}
+
+/// to[unit][token], for a whole strip of 16-bit codes. With its squares one above the other, it takes half the stores.
+template <class Code>
+[[gnu::noinline]] void transpose_strip(const Code* rows, std::int64_t stride, int units, Code* to) noexcept {
+  constexpr int side = 8;
+  const Code* lower = rows + side * stride;
+  for (int unit = 0; unit < units; unit += side, rows += side, lower += side) {
+    __m256i square[side];
+#pragma GCC unroll 8
+    for (int i = 0; i < side; ++i)
+      square[i] =
+          _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(rows + i * stride)), load_16(lower + i * stride), 1);
+    shuffle_squares<side>(square);
+#pragma GCC unroll 8
+    for (int i = 0; i < side; ++i, to += strip_tokens) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), square[i]);
   }
 }
 

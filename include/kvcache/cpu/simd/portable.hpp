@@ -19,7 +19,8 @@ inline constexpr int accumulators = 4;
 inline constexpr int most_rows = 2;
 /// Whether converting a strip is cheap enough to repeat for each group of queries.
 inline constexpr bool reads_in_place = false;
-/// The bytes that `transpose_square` takes from each of 16 ÷ code size rows, or 0 if there is none.
+/// The bytes that `transpose_square` takes from each of 16 ÷ code size rows, or 0 if there is none. With
+/// 32, there is also a `transpose_strip`.
 inline constexpr int square_bytes = 0;
 
 struct vec {
@@ -37,6 +38,10 @@ struct strip {
 template <class Code>
 inline constexpr float code_unit = 1;
 
+/// Whether `load_strip` passes a code through memory as halves. If so, `store_halves` does the first part alone.
+template <class Code>
+inline constexpr bool loads_by_halves = false;
+
 template <class Function>
 inline vec each(Function function) noexcept {
   return {{function(0U), function(1U), function(2U), function(3U)}};
@@ -52,6 +57,7 @@ inline strip load_strip(const Code* codes) noexcept {
   return load_strip(decode(codes).data());
 }
 inline void store(float* to, vec a) noexcept { std::copy_n(a.lane.data(), lanes, to); }
+inline void copy_line(const void* from, void* to) noexcept { std::memcpy(to, from, line_bytes); }
 inline float first_lane(vec a) noexcept { return a.lane[0]; }
 
 /// `a`, computed here. Left alone, g++ reorders an unrolled product until its sums no longer stay in their registers.
