@@ -21,6 +21,7 @@ set_source_files_properties(machine_limits.cpp PROPERTIES COMPILE_OPTIONS "${KVC
 
 if(KVCACHE_BUILD_CUDA)
   add_executable(bench_gpu gpu/attention.cu)
+  target_include_directories(bench_gpu PRIVATE ../tests)
   target_link_libraries(bench_gpu PRIVATE kvcache::cuda)
 
   find_path(FLASHINFER_DATA include/flashinfer/page.cuh PATHS ${PROJECT_SOURCE_DIR}/build/deps/flashinfer/data)
@@ -42,8 +43,7 @@ endif()
 if(TARGET emulator)
   kvcache_emulate(bench_emulated bench_gpu)
   add_test(NAME "emulated/the GPU benchmark" COMMAND bench_emulated --smoke)
-  set_tests_properties("emulated/the GPU benchmark" PROPERTIES
-    LABELS emulated FAIL_REGULAR_EXPRESSION "left out of (decode|ragged|prefill)") # MLA needs a cooperative launch
+  set_tests_properties("emulated/the GPU benchmark" PROPERTIES LABELS emulated FAIL_REGULAR_EXPRESSION warning)
 
   add_executable(bench_instructions gpu/instructions.cu)
   target_link_libraries(bench_instructions PRIVATE kvcache::cuda emulator)

@@ -1,5 +1,6 @@
 // Times `attend` and `write` on the GPU, beside the card's bandwidth and FlashInfer. Prints a line of JSON for each
-// case as it ends, and a table on standard error. docs/performance.md gives the method.
+// case as it ends, and a table on standard error. With --smoke it runs every case at a tiny size.
+// docs/performance.md gives the method.
 
 #include <cstdio>
 #include <kvcache/interop/export_table.cuh>
@@ -8,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "emulator/emulator.hpp"
 #include "flashinfer.cuh"
 #include "workload.cuh"
 
@@ -139,6 +141,8 @@ void time_attend(const timed_case& one, const setting& at) {
     try {
       for (const contender& peer :
            (Storage::is_latent ? flashinfer_latent : flashinfer_attention)(*batch, queries.data(), output.data())) {
+        // Its other kernels need a cooperative launch, or share memory more loosely than the emulator allows.
+        if (emulator::is_present() && !peer.name.ends_with("CUDA cores")) continue;
         check(peer);
         contenders.push_back(peer);
       }
