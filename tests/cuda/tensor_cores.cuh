@@ -139,7 +139,8 @@ TEST_CASE("a tile in many pieces is merged as a tree, to the same bits every tim
     run.append(id, run_of(tokens));
     return run.step();
   };
-  CHECK(output() == output());
+  const std::vector<float> first = output();
+  CHECK(output() == first);
 }
 
 TEST_CASE_METHOD(cuda_device, "more rows than a thread block has threads are all attended, among padding") {
