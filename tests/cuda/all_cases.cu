@@ -7,7 +7,7 @@
 
 namespace test {
 
-/// Float inputs take the general kernel, and the others the tuned ones wherever those apply.
+/// Float inputs take the general kernel, and the others tensor cores wherever those apply.
 std::vector<variant> variants() {
   return {{.name = "float inputs", .inputs = number::f32},
           {.name = "f16 inputs", .inputs = number::f16, .uses_tensor_cores = true},

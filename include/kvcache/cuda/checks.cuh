@@ -39,7 +39,7 @@ inline void require_current(int device, const char* owner) {
   require(device == current, owner, " belongs to device ", device, ", but device ", current, " is current");
 }
 
-/// CUDA does not tell the device of a stream that is being captured, or of any before version 12.8.
+/// A stream that is being captured is not asked, since a refused query would end its capture. CUDA 12.8 added the call.
 inline void require_stream_on([[maybe_unused]] int device, [[maybe_unused]] cudaStream_t stream,
                               [[maybe_unused]] const char* owner) {
 #if CUDART_VERSION >= 12080

@@ -13,7 +13,7 @@ namespace kvcache::detail::cuda {
 inline constexpr int warp_threads = 32;
 inline constexpr unsigned all_lanes = 0xFFFF'FFFFU;
 
-/// The size of a thread block, in every kernel but the tuned ones.
+/// The size of a thread block, in every kernel but those for tensor cores.
 inline constexpr int block_warps = 4;
 inline constexpr int block_threads = block_warps * warp_threads;
 
