@@ -38,7 +38,9 @@ class MachineCode(unittest.TestCase):
                 self.assertTrue(re.search(instruction, text), f"{name} for {architecture} has no {instruction}")
 
     def test_write_stores_16_bytes_at_once(self):
-        names = {name for _, name, _ in kernels("--dump-resource-usage") if re.search("write_tokens.*(int4|int8|3f16)", name)}
+        names = {
+            name for _, name, _ in kernels("--dump-resource-usage") if re.search("write_tokens.*(int4|int8|3f16)", name)
+        }
         found = list(kernels("--dump-sass", "--function", ",".join(names)))
         self.assertGreaterEqual(len(found), 6)
         for architecture, name, text in found:
