@@ -139,7 +139,9 @@ class decode_attention {
 
   __device__ void fetch(stage& target, const strip* step, int head) const noexcept {
     if (strips > 1 && is_one_run(step, target)) return fetch_strips<strips>(target, 0, step[0], head);
-#pragma unroll(staged_format<key_format> ? 1 : strips)
+    // Staged keys have large blocks, and so seldom come this way.
+    [[maybe_unused]] constexpr int unrolled = staged_format<key_format> ? 1 : strips;
+#pragma unroll unrolled
     for (int index = 0; index < strips; ++index) fetch_strips<1>(target, index, step[index], head);
   }
 

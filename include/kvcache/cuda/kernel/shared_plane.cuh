@@ -135,9 +135,9 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
       const unsigned first = threadIdx.x % Threads * chunk_scales;
       const std::int64_t start = plane.scale_strides.at(place.block, head, 0);
       if constexpr (scaled_format<Format>) {
-        if (first < Strips * strip_keys)
+        if (first < unsigned{Strips * strip_keys})
           copy_async(&this->scales[index * strip_keys + first], plane.scales + start + (place.offset + first), true);
-      } else if (first < Width) {
+      } else if (first < unsigned{Width}) {
         static_assert(Width <= Threads * chunk_scales);
         constexpr unsigned field_width = Width / operands<Format>::fields;
         const unsigned units = static_cast<unsigned>(plane.width) / operands<Format>::fields;
