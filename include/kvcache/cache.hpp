@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/manager/awaited_plans.hpp"
 #include "kvcache/manager/manager.hpp"
 #include "kvcache/storage/storage.hpp"
@@ -40,7 +41,7 @@ class cache : private manager<Eviction, Allocator, Table> {
   /// Depends on the storage and the table alone, and so do the kernels.
   using view_type = cache_view<Storage, typename base::table_type>;
 
-  [[gnu::cold]] explicit cache(const cache_config& config, Eviction eviction = {})
+  [[KVCACHE_COLD]] explicit cache(const cache_config& config, Eviction eviction = {})
       : cache(config, layout_for(config, eviction), detail::layers_apart(eviction), std::move(eviction)) {}
 
   /// The bytes of one block under this config, for sizing its pool.
@@ -170,7 +171,7 @@ class cache : private manager<Eviction, Allocator, Table> {
     }
   }
 
-  [[gnu::cold]] static layout_type layout_for(const cache_config& config, const Eviction& eviction) {
+  [[KVCACHE_COLD]] static layout_type layout_for(const cache_config& config, const Eviction& eviction) {
     // Transposed, the keys of a small block would not fill a vector.
     const block_layout native =
         0 < config.block_size && config.block_size < 16 ? block_layout::head_major : Backend::native_layout;
@@ -178,7 +179,8 @@ class cache : private manager<Eviction, Allocator, Table> {
             config.block_size, config.layout == block_layout::native ? native : config.layout};
   }
 
-  [[gnu::cold]] static std::size_t blocks_for(const cache_config& config, const layout_type& layout, int layers_apart) {
+  [[KVCACHE_COLD]] static std::size_t blocks_for(const cache_config& config, const layout_type& layout,
+                                                 int layers_apart) {
     const bool borrows = !config.memory.empty();
     detail::require(borrows != (config.pool_bytes != 0), "give either pool_bytes (", config.pool_bytes, ") or memory (",
                     config.memory.size(), " bytes), and not both");

@@ -51,9 +51,7 @@ class Avx512(Case):
                 "_mm512_": "soft::",
                 '"+v"': '"+m"',
             },
-            "instruction_set.hpp": {
-                f'__builtin_cpu_supports("avx512{name}")': "true" for name in ("f", "bw", "vnni", "bf16")
-            },
+            "x86_features.hpp": {"= find_x86_features()": "{true, true, true, true}"},
         }
         for name, replacements in changes.items():
             text = (INCLUDE / "kvcache/cpu" / name).read_text(encoding="utf-8")

@@ -19,7 +19,7 @@ ROWS = [
     ["cuda.cuh"],
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
-GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "immintrin.h", "sched.h", "sys/auxv.h", "sys/mman.h"}
+GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "sched.h", "sys/auxv.h", "sys/mman.h"}
 
 
 def squeezed(text):
@@ -39,14 +39,15 @@ class Structure(unittest.TestCase):
                 self.assertNotIn("tier", (LIBRARY / "kvcache.hpp").read_text(encoding="utf-8"))
                 continue
             for header in re.findall(r"#include <(.+)>", file.read_text(encoding="utf-8")):
-                self.assertTrue(re.fullmatch(r"[a-z_]+", header) or header in GUARDED_SYSTEM_HEADERS, (file, header))
+                self.assertTrue(re.fullmatch(r"[a-z_]+|\w*intrin\.h", header) or header in GUARDED_SYSTEM_HEADERS, (file, header))
 
-    def test_the_headers_define_one_macro(self):
+    def test_every_macro_has_the_librarys_prefix(self):
         texts = [file.read_text(encoding="utf-8") for file in LIBRARY.rglob("*.*")]
         macros = {
             name for text in texts for name in re.findall(r"^\s*#\s*(?:define|undef)\s+(\w+)", text, re.MULTILINE)
         }
-        self.assertEqual(macros, {"KVCACHE_HOST_DEVICE"})
+        self.assertIn("KVCACHE_HOST_DEVICE", macros)
+        self.assertEqual([name for name in macros if not name.startswith("KVCACHE_")], [])
 
     def test_the_version_is_stated_once(self):
         header = LIBRARY / "core/version.hpp"

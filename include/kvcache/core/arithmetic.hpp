@@ -18,7 +18,7 @@ template <std::integral T>
   return ceil_div(value, step) * step;
 }
 
-// Device code cannot call std::min and std::max without a compiler flag.
+// In place of std::min and std::max, which windows.h hides with macros, and which device code cannot call.
 template <class T>
 [[nodiscard]] KVCACHE_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) noexcept {
   return b < a ? b : a;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/fixed_array.hpp"
 
 namespace kvcache::detail {
@@ -27,7 +28,7 @@ class block_heap {
   [[nodiscard]] bool empty() const noexcept { return !has_front_ && heap_.empty(); }
   [[nodiscard]] const entry& first() const noexcept { return has_front_ ? front_ : heap_[0]; }
 
-  [[gnu::noinline]] void push(block_id block, const Key& key) noexcept {
+  [[KVCACHE_NOINLINE]] void push(block_id block, const Key& key) noexcept {
     entry added{key, block};
     if (empty() || before(added, first())) {
       std::swap(added, front_);
@@ -54,7 +55,7 @@ class block_heap {
   }
 
   /// Moves the gap at `place` up or down until `moved` belongs there.
-  [[gnu::noinline]] void settle(const entry& moved, std::int64_t place) noexcept {
+  [[KVCACHE_NOINLINE]] void settle(const entry& moved, std::int64_t place) noexcept {
     for (; place > 0 && before(moved, heap_[(place - 1) / 2]); place = (place - 1) / 2)
       put(heap_[(place - 1) / 2], place);
     for (std::int64_t child = 2 * place + 1; child < heap_.size(); child = 2 * place + 1) {

@@ -1,14 +1,19 @@
 #pragma once
 
 #include <concepts>
+#include <cstdio>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <type_traits>
 
+#include "kvcache/core/compiler.hpp"
+
 namespace kvcache {
 
-/// A call broke a rule that the message names. The call changed nothing.
+/// A call broke a rule that the message names. The call changed nothing. A build without exceptions prints
+/// the message and aborts.
 class usage_error : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
@@ -16,8 +21,19 @@ class usage_error : public std::invalid_argument {
 
 namespace detail {
 
-[[gnu::noinline]] inline void append(std::string& message, std::string_view text) { message += text; }
-[[gnu::noinline]] inline void append_number(std::string& message, bool is_negative, unsigned long long bits) {
+/// In a build without exceptions, it prints the message and aborts.
+template <class Error>
+[[noreturn]] void throw_or_abort(const Error& error) {
+#ifdef __cpp_exceptions
+  throw error;
+#else
+  std::fprintf(stderr, "kvcache: %s\n", error.what());
+  std::abort();
+#endif
+}
+
+[[KVCACHE_NOINLINE]] inline void append(std::string& message, std::string_view text) { message += text; }
+[[KVCACHE_NOINLINE]] inline void append_number(std::string& message, bool is_negative, unsigned long long bits) {
   if (is_negative) append(message, "-");
   append(message, std::to_string(is_negative ? 0 - bits : bits));
 }
@@ -31,7 +47,7 @@ template <class Error = usage_error, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   std::string message;
   (append(message, parts), ...);
-  throw Error(message);
+  throw_or_abort(Error(message));
 }
 
 /// Throws the joined parts unless the rule holds. Nothing is allocated when it does.

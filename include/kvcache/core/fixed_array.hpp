@@ -7,6 +7,7 @@
 #include <new>
 #include <type_traits>
 
+#include "kvcache/core/error.hpp"
 #include "kvcache/core/ids.hpp"
 
 namespace kvcache::detail {
@@ -24,7 +25,7 @@ class fixed_array {
   fixed_array() = default;
   explicit fixed_array(std::int64_t size)
       : data_(std::calloc(static_cast<std::size_t>(size > 0 ? size : 1), sizeof(T))), size_(size) {
-    if (!data_) throw std::bad_alloc();
+    if (!data_) throw_or_abort(std::bad_alloc());
   }
 
   [[nodiscard]] T* data() noexcept { return static_cast<T*>(data_.get()); }

@@ -4,9 +4,10 @@
 #include <cstddef>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/constexpr_vector.hpp"
 #include "kvcache/core/model_shape.hpp"
 
 namespace kvcache {
@@ -47,11 +48,12 @@ class layer_groups {
   /// Each group gets `staging_parts` more, after all the others, for its staged keys. If
   /// `layers_apart` is not 0, a group has at most that many layers, and may hold other tokens than the rest.
   /// A saved sequence records those groups, so another rule for them would need a new version of the stored format.
-  [[gnu::cold]] constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0, int layers_apart = 0) {
+  [[KVCACHE_COLD]] constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0,
+                                                   int layers_apart = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
     layers_per_group_ = families_.front().layers;
-    if (layers_apart > 0) layers_per_group_ = std::min(layers_per_group_, layers_apart);
+    if (layers_apart > 0) layers_per_group_ = detail::lesser(layers_per_group_, layers_apart);
     while (!padding_is_small()) --layers_per_group_;
 
     places_.resize(static_cast<std::size_t>(model.layers));
@@ -72,16 +74,18 @@ class layer_groups {
   [[nodiscard]] constexpr int size() const noexcept { return size_; }
   [[nodiscard]] constexpr int layers_per_group() const noexcept { return layers_per_group_; }
   /// One for each layer.
-  [[nodiscard]] constexpr std::span<const layer_place> places() const noexcept { return places_; }
+  [[nodiscard]] constexpr std::span<const layer_place> places() const noexcept {
+    return {places_.begin(), places_.size()};
+  }
 
   /// Widest window first, so full attention leads.
   friend constexpr std::span<const detail::layer_family> families_of(const layer_groups& groups) noexcept {
-    return groups.families_;
+    return {groups.families_.begin(), groups.families_.size()};
   }
 
  private:
   constexpr detail::layer_family& family_for(int window) {
-    auto family = std::find_if(families_.begin(), families_.end(), [&](const detail::layer_family& other) {
+    auto* family = std::find_if(families_.begin(), families_.end(), [&](const detail::layer_family& other) {
       return window == 0 || (other.window != 0 && other.window <= window);
     });
     if (family == families_.end() || family->window != window) family = families_.insert(family, {.window = window});
@@ -119,8 +123,8 @@ class layer_groups {
     }
   }
 
-  std::vector<detail::layer_family> families_;
-  std::vector<layer_place> places_;
+  detail::constexpr_vector<detail::layer_family> families_;
+  detail::constexpr_vector<layer_place> places_;
   int layers_per_group_ = 0;
   int size_ = 0;
 };

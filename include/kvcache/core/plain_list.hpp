@@ -6,13 +6,15 @@
 #include <new>
 #include <type_traits>
 
+#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/error.hpp"
 #include "kvcache/core/fixed_array.hpp"
 
 namespace kvcache::detail {
 
-[[gnu::noinline]] inline void reallocate(std::unique_ptr<void, calls_free>& memory, std::size_t bytes) {
+[[KVCACHE_NOINLINE]] inline void reallocate(std::unique_ptr<void, calls_free>& memory, std::size_t bytes) {
   void* const moved = std::realloc(memory.get(), bytes);
-  if (moved == nullptr) throw std::bad_alloc();
+  if (moved == nullptr) throw_or_abort(std::bad_alloc());
   [[maybe_unused]] const void* const freed = memory.release();
   memory.reset(moved);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/checks.hpp"
 #include "kvcache/cpu/choose_dots.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
@@ -12,10 +13,10 @@ namespace detail::cpu {
 
 template <class Layer>
 [[nodiscard]] auto* attend_kernel([[maybe_unused]] instruction_set instructions) noexcept {
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef KVCACHE_X86_64
   if (instructions == instruction_set::avx512) return &avx512::attend_tasks<Layer>;
   if (instructions == instruction_set::avx2) return &avx2::attend_tasks<Layer>;
-#elif defined(__aarch64__) && defined(__GNUC__)
+#elif defined(__aarch64__)
   if (instructions == instruction_set::neon) return &neon::attend_tasks<Layer>;
 #endif
   return &portable::attend_tasks<Layer>;

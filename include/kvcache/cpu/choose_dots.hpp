@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/instruction_set.hpp"
 #include "kvcache/cpu/kernel/dot_product.hpp"
 #include "kvcache/cpu/simd/all.hpp"
@@ -10,14 +11,14 @@ namespace kvcache::detail::cpu {
 /// Null if this CPU has no dot product for the code in that instruction set.
 template <class Code, bool IsOfKeys>
 [[nodiscard]] dot_kernel dot_kernel_for([[maybe_unused]] instruction_set instructions) noexcept {
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef KVCACHE_X86_64
   if constexpr (integer_code<Code>) {
     if (has_integer_extension(instructions)) return &avx512::vnni::multiply_by_dots<Code, IsOfKeys>;
     if (instructions != instruction_set::portable) return &avx2::multiply_by_dots<Code, IsOfKeys>;
   } else {
     if (has_bf16_extension(instructions)) return &avx512::bfloats::multiply_by_dots<Code, IsOfKeys>;
   }
-#elif defined(__aarch64__) && defined(__GNUC__)
+#elif defined(__aarch64__)
   if constexpr (integer_code<Code>) {
     if (has_integer_extension(instructions)) return &neon::dotted::multiply_by_dots<Code, IsOfKeys>;
     if (instructions == instruction_set::neon) return &neon::widening::multiply_by_dots<Code, IsOfKeys>;

@@ -7,6 +7,8 @@
 #include <sys/auxv.h>
 #endif
 
+#include "kvcache/cpu/x86_features.hpp"
+
 namespace kvcache {
 
 enum class instruction_set : std::uint8_t {
@@ -24,13 +26,9 @@ enum class instruction_set : std::uint8_t {
 
 /// Whether this CPU, and this build, can run it.
 [[nodiscard]] inline bool is_supported(instruction_set set) noexcept {
-#if defined(__x86_64__) && defined(__GNUC__)
-  __builtin_cpu_init();
-  // Every CPU that has these two has F16C, which clang 14 cannot ask about.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (set == instruction_set::avx2) return has_avx2;
-  if (set == instruction_set::avx512) return has_avx2 && __builtin_cpu_supports("avx512f");
-#elif defined(__aarch64__) && defined(__GNUC__)
+  if (set == instruction_set::avx2) return detail::cpu::x86().avx2;
+  if (set == instruction_set::avx512) return detail::cpu::x86().avx512;
+#if defined(__aarch64__)
   if (set == instruction_set::neon) return true;
 #endif
   return set == instruction_set::portable;
@@ -45,24 +43,18 @@ enum class instruction_set : std::uint8_t {
 namespace detail::cpu {
 
 /// Whether `avx512` has VNNI here, or `neon` its dot product. Call it only for a supported set.
-[[nodiscard]] inline bool has_integer_extension([[maybe_unused]] instruction_set set) noexcept {
-#if defined(__x86_64__) && defined(__GNUC__)
-  return set == instruction_set::avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
-#elif defined(__ARM_FEATURE_DOTPROD)
+[[nodiscard]] inline bool has_integer_extension(instruction_set set) noexcept {
+#if defined(__ARM_FEATURE_DOTPROD)
   return set == instruction_set::neon;
 #elif defined(__aarch64__) && defined(__linux__)
   return set == instruction_set::neon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #else
-  return false;
+  return set == instruction_set::avx512 && x86().avx512_vnni;
 #endif
 }
 
-[[nodiscard]] inline bool has_bf16_extension([[maybe_unused]] instruction_set set) noexcept {
-#if defined(__x86_64__) && defined(__GNUC__)
-  return has_integer_extension(set) && __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
+[[nodiscard]] inline bool has_bf16_extension(instruction_set set) noexcept {
+  return set == instruction_set::avx512 && x86().avx512_bf16;
 }
 
 }  // namespace detail::cpu

@@ -13,6 +13,7 @@
 #include <sched.h>
 #endif
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
 #include "kvcache/cpu/task_board.hpp"
 
@@ -23,15 +24,10 @@ namespace kvcache {
 class thread_pool {
  public:
   /// 0 means one for each CPU that the process may use.
-  explicit thread_pool(int threads = 0) {
+  explicit thread_pool(int threads = 0) : thread_pool(no_workers{}) {
     detail::require_between("threads", threads, 0, 4096);
-    try {
-      for (int started = 1; started < (threads != 0 ? threads : usable_cpus()); ++started)
-        workers_.emplace_back([this] { serve(); });
-    } catch (...) {
-      stop();
-      throw;
-    }
+    for (int started = 1; started < (threads != 0 ? threads : usable_cpus()); ++started)
+      workers_.emplace_back([this] { serve(); });
   }
 
   thread_pool(const thread_pool&) = delete;
@@ -52,11 +48,15 @@ class thread_pool {
   }
 
  private:
+  /// Once this has run, the destructor stops the workers even if a later one cannot start.
+  struct no_workers {};
+  explicit thread_pool(no_workers /*tag*/) {}
+
   static int usable_cpus() noexcept {
 #if defined(__linux__)
     if (cpu_set_t cpus; ::sched_getaffinity(0, sizeof cpus, &cpus) == 0) return CPU_COUNT(&cpus);
 #endif
-    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+    return detail::greater(1, static_cast<int>(std::thread::hardware_concurrency()));
   }
 
   void serve() noexcept {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/checks.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
 #include "kvcache/cpu/simd/all.hpp"
@@ -21,7 +23,7 @@ struct writer {
 
   /// What `memory` must hold: a row of values, two of ranges and a strip of codes, each padded.
   [[nodiscard]] static std::int64_t floats_for(const Layer& layer) noexcept {
-    const int width = round_up(std::max(layer.first.width, layer.second.width), widest_vector) + widest_vector;
+    const int width = round_up(greater(layer.first.width, layer.second.width), widest_vector) + widest_vector;
     return std::int64_t{3 + strip_tokens} * width;
   }
 
@@ -38,9 +40,9 @@ struct writer {
 
   void seal(std::int64_t token, int head) const noexcept {
     if constexpr (plain_format<key_format_of<typename Layer::storage>>) {
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef KVCACHE_X86_64
       if (has_vectors) return avx2::seal_head(layer, batch, token, head, memory);
-#elif defined(__aarch64__) && defined(__GNUC__)
+#elif defined(__aarch64__)
       if (has_vectors) return neon::seal_head(layer, batch, token, head, memory);
 #endif
     }
@@ -61,9 +63,9 @@ struct writer {
   void write_head(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor, const token_run& run,
                   int head) const noexcept {
     if constexpr (plain_format<Format>) {
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef KVCACHE_X86_64
       if (has_vectors) return avx2::write_run(plane, tensor, run, head, memory);
-#elif defined(__aarch64__) && defined(__GNUC__)
+#elif defined(__aarch64__)
       if (has_vectors) return neon::write_run(plane, tensor, run, head, memory);
 #endif
     }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/cuda/cuda_context.cuh"
 #include "kvcache/cuda/kernel/collect_mass.cuh"
 #include "kvcache/cuda/kernel/launch_attention.cuh"
@@ -46,8 +47,9 @@ template <class Layer>
   require_reachable(arguments.log_sum_exp, "log_sum_exp");
 
   // A batch of the engine's own may have only rows, which the kernels then check against the tensors.
-  std::int64_t tokens = std::min({arguments.queries.tokens, arguments.sink_queries.tokens, arguments.output.tokens});
-  if (!options.log_sum_exp.empty()) tokens = std::min(tokens, std::ssize(options.log_sum_exp) / layer.query_heads);
+  std::int64_t tokens =
+      lesser(lesser(arguments.queries.tokens, arguments.sink_queries.tokens), arguments.output.tokens);
+  if (!options.log_sum_exp.empty()) tokens = lesser(tokens, std::ssize(options.log_sum_exp) / layer.query_heads);
   if (!batch.positions.empty()) tokens = batch.positions.size();
 
   return {.arguments = arguments,

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/cuda/checks.cuh"
 #include "kvcache/cuda/kernel/apply_plan.cuh"
 #include "kvcache/cuda/mass_queue.cuh"
@@ -153,11 +154,11 @@ class cuda_backend {
   template <class T>
   static void replace(region<T>& array, const std::vector<T>& values, int padding, auto& edits) {
     const auto bytes = std::as_bytes(std::span(values));
-    for (std::size_t at = 0; at < std::max(bytes.size(), array.used_bytes); at += line_bytes) {
+    for (std::size_t at = 0; at < detail::greater(bytes.size(), array.used_bytes); at += line_bytes) {
       table_edit edit;
       edit.first_word = array.first_word + static_cast<std::int64_t>(at / sizeof(std::int32_t));
       std::memset(edit.words, padding, line_bytes);
-      if (at < bytes.size()) std::memcpy(edit.words, &bytes[at], std::min(line_bytes, bytes.size() - at));
+      if (at < bytes.size()) std::memcpy(edit.words, &bytes[at], detail::lesser(line_bytes, bytes.size() - at));
       edits.push(edit);
     }
     array.used_bytes = bytes.size();

@@ -28,7 +28,7 @@ namespace detail::cuda {
 inline void check(cudaError_t code, const char* what) {
   if (code == cudaSuccess) return;
   cudaGetLastError();  // or the engine's next check would report it again
-  throw cuda_error(code, what);
+  throw_or_abort(cuda_error(code, what));
 }
 
 [[nodiscard]] inline int current_device() {

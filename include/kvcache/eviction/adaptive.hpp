@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/fixed_array.hpp"
 #include "kvcache/eviction/eviction_policy.hpp"
 #include "kvcache/eviction/reuse_odds.hpp"
@@ -23,10 +24,11 @@ class adaptive {
     blocks_ = detail::fixed_array<tracked>(static_cast<std::int64_t>(blocks));
     offered_ = detail::fixed_stack<candidate>(blocks_.size());
     // It looks back at least 16 fillings of the pool, and further for a small one, which empties in seconds.
-    const std::size_t reach = std::bit_ceil(std::max({16 * blocks, std::min(128 * blocks, most_ghosts), least_reach}));
+    const std::size_t reach = std::bit_ceil(
+        detail::greater(detail::greater(16 * blocks, detail::lesser(128 * blocks, most_ghosts)), least_reach));
     epoch_bits_ = std::countr_zero(reach / odds::horizon);
-    ghosts_ = detail::fixed_array<life>(static_cast<std::int64_t>(std::min(reach, most_ghosts)));
-    sampling_ = static_cast<std::uint32_t>(reach / std::min(reach, most_ghosts));
+    ghosts_ = detail::fixed_array<life>(static_cast<std::int64_t>(detail::lesser(reach, most_ghosts)));
+    sampling_ = static_cast<std::uint32_t>(reach / detail::lesser(reach, most_ghosts));
   }
 
   void introduce(block_id block, block_origin origin) noexcept {
@@ -84,7 +86,7 @@ class adaptive {
     block_id least = offered_[others].block;
     if (rank lowest = rank_of(offered_[others]); runner_up_ < lowest) {
       runner_up_ = {};
-      for (std::int64_t left = std::min(others, sample_size); left > 0; --left) {
+      for (std::int64_t left = detail::lesser(others, sample_size); left > 0; --left) {
         golden_ += 0x9E37'79B9U;
         const candidate& other = offered_[others <= sample_size ? left - 1 : golden_ * others >> 32U];
         rank found = rank_of(other);
@@ -139,7 +141,7 @@ class adaptive {
   };
 
   [[nodiscard]] static std::uint8_t bumped(std::uint8_t count) noexcept {
-    return static_cast<std::uint8_t>(std::min(count + 1, 255));
+    return static_cast<std::uint8_t>(detail::lesser(count + 1, 255));
   }
   [[nodiscard]] static bool is_common(const life& block) noexcept { return block.branches > 2; }
 
@@ -147,8 +149,8 @@ class adaptive {
   [[nodiscard]] static std::int32_t level(std::int32_t count, std::int32_t first, int bits,
                                           std::int32_t most) noexcept {
     const auto width =
-        static_cast<std::int32_t>(std::bit_width(static_cast<std::uint32_t>(std::max(0, count) / first)));
-    return std::min((width + bits - 1) / bits, most);
+        static_cast<std::int32_t>(std::bit_width(static_cast<std::uint32_t>(detail::greater(0, count) / first)));
+    return detail::lesser((width + bits - 1) / bits, most);
   }
 
   [[nodiscard]] static std::int32_t kind_of(const tracked& last, std::int32_t answer_tokens) noexcept {
@@ -198,7 +200,7 @@ class adaptive {
     if (&block != next_of_chain_) chain_ = block.depth;
     next_of_chain_ = block.depth > 1 ? &blocks_[block.parent] : nullptr;
     if (!is_sampled(block)) return;
-    now.weight = std::min(1.0F, static_cast<float>(sampling_) / static_cast<float>(std::max(1, chain_)));
+    now.weight = detail::lesser(1.0F, static_cast<float>(sampling_) / static_cast<float>(detail::greater(1, chain_)));
     odds_.start_waiting(now.kind, now.weight);
   }
 
@@ -206,8 +208,8 @@ class adaptive {
 
   /// Worths are cut to quarter octaves: a finer difference is noise, and recency should decide.
   [[nodiscard]] rank rank_of(const candidate& block) const noexcept {
-    const auto age =
-        static_cast<std::int64_t>(std::min(clock_ - block.released_at, std::uint64_t{odds::horizon} << epoch_bits_));
+    const auto age = static_cast<std::int64_t>(
+        detail::lesser(clock_ - block.released_at, std::uint64_t{odds::horizon} << epoch_bits_));
     const float worth = odds_.worth(block.kind, static_cast<float>(age) / static_cast<float>(1 << epoch_bits_));
     return {std::bit_cast<std::int32_t>(worth) >> 21, block.order};
   }

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
+
 namespace kvcache::detail {
 
 /// Learns how the chance that an idle block is wanted again depends on its kind and its age, from blocks whose
@@ -48,7 +50,7 @@ class reuse_odds {
     for (kind_record& kind : kinds_) {
       if (!kind.is_seen) continue;
       for (std::uint32_t age = 0; age < horizon; ++age)
-        kind.trials[span_of(age)] += std::max(0.0F, kind.waiting[(epoch_ - age) % horizon]);
+        kind.trials[span_of(age)] += greater(0.0F, kind.waiting[(epoch_ - age) % horizon]);
       kind.waiting[(epoch_ + 1) % horizon] = 0;
       for (std::size_t span = 0; span < spans; ++span) {
         kind.hits[span] = faded(kind.hits[span]);
@@ -84,7 +86,7 @@ class reuse_odds {
       }
       return span;
     }();
-    return table[std::min(age, horizon)];
+    return table[lesser(age, horizon)];
   }
 
   /// Evidence halves in 88 epochs, which is how a changed workload is followed.
@@ -112,7 +114,7 @@ class reuse_odds {
     float guess = 0.1F;
     for (std::size_t span = 0; span < spans; ++span) {
       chances[span] = (hits[span] + 1) / (trials[span] + 1 / guess);
-      guess = std::max(1e-9F, chances[span] / 2);
+      guess = greater(1e-9F, chances[span] / 2);
     }
     return chances;
   }
@@ -147,7 +149,7 @@ class reuse_odds {
       by_span chances{};
       for (std::size_t span = 0; span < spans; ++span)
         chances[span] =
-            std::min(0.99F, (kind.hits[span] + doubt) / (kind.trials[span] + doubt / (common[span] * factor)));
+            lesser(0.99F, (kind.hits[span] + doubt) / (kind.trials[span] + doubt / (common[span] * factor)));
       fill_worths(chances, &worths_[index * (spans + 1)]);
     }
   }
@@ -165,7 +167,7 @@ class reuse_odds {
       stretch held{chances[span], span == 0 ? 0.5F : 1, 1 - chances[span]};  // released in mid-epoch
       const auto join = [&](stretch next) {
         held = {held.hits + held.survival * next.hits, held.time + held.survival * next.time,
-                std::max(1e-9F, held.survival * next.survival)};
+                greater(1e-9F, held.survival * next.survival)};
       };
       for (std::size_t doubling = 1; doubling < span / 4; ++doubling) join(held);
       while (count > 0 && later[count - 1].hits * held.time > held.hits * later[count - 1].time) join(later[--count]);

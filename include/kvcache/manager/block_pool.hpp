@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kvcache/alloc/block_allocator.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/manager/prefix_cache.hpp"
 
@@ -142,7 +143,7 @@ class block_pool {
     bool is_listed;        // in copy_targets_
   };
 
-  [[gnu::noinline]] void retire_if_unused(block_id bundle, bool slid) noexcept {
+  [[KVCACHE_NOINLINE]] void retire_if_unused(block_id bundle, bool slid) noexcept {
     if (blocks_[bundle].owners > 0 || blocks_[bundle].readers > 0) return;
     if (prefixes_.is_published(bundle)) {
       prefixes_.park(bundle, slid);
@@ -159,14 +160,14 @@ class block_pool {
   }
 
   /// Returns its number of blocks.
-  [[gnu::noinline]] std::uint64_t free(block_id bundle) noexcept {
+  [[KVCACHE_NOINLINE]] std::uint64_t free(block_id bundle) noexcept {
     end_copy(bundle);
     std::uint64_t count = 0;
     for (block_id block = bundle; block != no_block; block = next(block), ++count) allocator_.give_back(block);
     return count;
   }
 
-  [[gnu::noinline]] void reclaim_one() noexcept {
+  [[KVCACHE_NOINLINE]] void reclaim_one() noexcept {
     if (!expire_one()) reclaimed_ += free(prefixes_.evict());
   }
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/visibility.hpp"
 #include "kvcache/eviction/block_ranking.hpp"
 
@@ -28,7 +29,7 @@ class block_scores {
  public:
   /// The one call that may allocate.
   void make_room(std::size_t wanted) {
-    if (wanted > blocks_.capacity()) blocks_.reserve(std::max(wanted, 2 * blocks_.capacity()));
+    if (wanted > blocks_.capacity()) blocks_.reserve(greater(wanted, 2 * blocks_.capacity()));
   }
 
   void copy(const block_scores& other) noexcept {
@@ -69,7 +70,7 @@ class block_scores {
     if (!std::isfinite(total) || total <= 0) return;  // the step was not run, or its numbers are broken
 
     const float decay =
-        std::exp2(static_cast<float>(std::min(0, last_query_ - position)) / static_cast<float>(half_life));
+        std::exp2(static_cast<float>(lesser(0, last_query_ - position)) / static_cast<float>(half_life));
     last_query_ = position;
     auto block = blocks_.begin();
     for (std::size_t index = 0; index < starts.size() && starts[index] <= position; ++index) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/manager/block_scores.hpp"
 #include "kvcache/manager/retention.hpp"
@@ -40,13 +41,13 @@ class budget_keeper {
   /// For any batch of up to `tokens`.
   [[nodiscard]] std::int64_t most_masses(std::int64_t tokens) const noexcept {
     tokens = std::clamp<std::int64_t>(tokens, 0, INT32_MAX);
-    return std::min(most_masses_, std::min(most_masses_, tokens * most_entries(tokens)) * mass_groups_);
+    return lesser(most_masses_, lesser(most_masses_, tokens * most_entries(tokens)) * mass_groups_);
   }
 
   /// Before a sequence's table rows grow to `entries`. The one call that may throw.
   void make_room(int sequence, std::int64_t entries) {
     if constexpr (budget_policy<Eviction>) {
-      const auto wanted = static_cast<std::size_t>(std::max(entries, budget_blocks_ + 1));
+      const auto wanted = static_cast<std::size_t>(greater(entries, budget_blocks_ + 1));
       if (wanted > worths_.capacity()) worths_.reserve(2 * wanted);
       for (const layer_family& family : families_) scores_of(sequence, family).make_room(wanted);
     }
@@ -125,10 +126,10 @@ class budget_keeper {
       std::int64_t entries = 0;
       for (int group = 0; group < mass_groups_; ++group)
         entries = std::max<std::int64_t>(entries, held.tables().view(group).size(row.table_row));
-      entries = std::min(entries, most_entries(row.tokens));
+      entries = lesser(entries, most_entries(row.tokens));
       const std::int64_t room = (most_masses_ - plan.masses) / (entries * mass_groups_);
       row.mass = {.first = plan.masses / mass_groups_,
-                  .tokens = static_cast<std::int32_t>(std::min({std::int64_t{row.tokens}, watched_tokens, room})),
+                  .tokens = static_cast<std::int32_t>(lesser(lesser(std::int64_t{row.tokens}, watched_tokens), room)),
                   .entries = static_cast<std::int32_t>(entries)};
       plan.masses += row.mass.tokens * row.mass.entries * mass_groups_;
       for (int group = 0; group < mass_groups_; ++group) {

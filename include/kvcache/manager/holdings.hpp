@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/manager/block_pool.hpp"
 #include "kvcache/manager/retention.hpp"
 #include "kvcache/table/table_store.hpp"
@@ -24,7 +26,7 @@ struct demand {
 template <eviction_policy Eviction, block_allocator Allocator, block_table Table>
 class holdings {
  public:
-  [[gnu::cold]] holdings(const manager_config& config, const layer_groups& groups, Eviction eviction)
+  [[KVCACHE_COLD]] holdings(const manager_config& config, const layer_groups& groups, Eviction eviction)
       : families_(families_of(groups).begin(), families_of(groups).end()),
         block_size_(config.block_size),
         rewind_(config.limits.rewind),
@@ -51,8 +53,8 @@ class holdings {
   [[nodiscard]] demand peak(const retention_rule& rule, std::int64_t length, std::int64_t chunk) const noexcept {
     demand total;
     for (const layer_family& family : families_) {
-      std::int64_t entries = std::min(blocks_for(length), window_entries(rule, family, chunk));
-      if (is_budgeted(rule, family)) entries = std::min(entries, rule.blocks + blocks_for(chunk - 1));
+      std::int64_t entries = lesser(blocks_for(length), window_entries(rule, family, chunk));
+      if (is_budgeted(rule, family)) entries = lesser(entries, rule.blocks + blocks_for(chunk - 1));
       count(total, family, 0, entries, entries);
     }
     return total;
@@ -155,10 +157,10 @@ class holdings {
     return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
       visible_keys keys = visible_from(length, family.window, mask_of(rule, family));
       if (rule.has_holes && is_budgeted(rule, family))
-        keys.recent.begin = std::max(keys.recent.begin, length - rule.recent + 1);
+        keys.recent.begin = greater(keys.recent.begin, length - rule.recent + 1);
       const std::int32_t block_start = length - length % block_size_;
       return has(family, intersect(keys.sinks, {0, length})) &&
-             has(family, position_range{std::min(keys.recent.begin, block_start), length});
+             has(family, position_range{lesser(keys.recent.begin, block_start), length});
     });
   }
 
@@ -177,7 +179,7 @@ class holdings {
           pool_.release(entry(sequence, family, last).block);
           resize(sequence, family, last);
         }
-        next = std::max(next, last_position(sequence, family));
+        next = greater(next, last_position(sequence, family));
       }
       position = next;
     }
@@ -185,7 +187,7 @@ class holdings {
 
   /// Lets go of the blocks that no query sees again, even after a rewind from `length`.
   void slide(int sequence, std::int32_t length) noexcept {
-    const std::int32_t oldest_query = std::max(0, length - rewind_);
+    const std::int32_t oldest_query = greater(0, length - rewind_);
     for (const layer_family& family : families_) {
       const token_retention mask = mask_of(rules_[sequence], family);
       const visible_keys keys = visible_from(oldest_query, family.window, mask);
@@ -257,7 +259,7 @@ class holdings {
                                             std::int64_t chunk) const noexcept {
     const auto [sinks, recent] = mask_of(rule, family);
     const std::int64_t window =
-        family.window == 0 || recent == 0 ? std::max(family.window, recent) : std::min(family.window, recent);
+        family.window == 0 || recent == 0 ? greater(family.window, recent) : lesser(family.window, recent);
     return window == 0 ? INT64_MAX : blocks_for(sinks) + blocks_for(window + rewind_ + chunk - 2) + 1;
   }
 
@@ -286,10 +288,10 @@ class holdings {
   [[nodiscard]] std::int32_t row_entries(const manager_config& config) const noexcept {
     int fewest_groups = INT32_MAX;  // that grow together
     for (const layer_family& family : families_) {
-      if (!family.is_staging) fewest_groups = std::min(fewest_groups, groups_with_window(families_, family.window));
+      if (!family.is_staging) fewest_groups = lesser(fewest_groups, groups_with_window(families_, family.window));
     }
     const std::int64_t limit = blocks_for(config.limits.tokens != 0 ? config.limits.tokens : longest_sequence);
-    return static_cast<std::int32_t>(std::min(limit, static_cast<std::int64_t>(config.blocks) / fewest_groups));
+    return static_cast<std::int32_t>(lesser(limit, static_cast<std::int64_t>(config.blocks) / fewest_groups));
   }
 
   void count(demand& total, const layer_family& family, std::int32_t from, std::int64_t to,
@@ -297,7 +299,7 @@ class holdings {
     const Table& table = tables_.policy();
     total.blocks += bundles * family.groups;
     total.table_room += (table.room_for(static_cast<std::int32_t>(to)) - table.room_for(from)) * family.groups;
-    total.longest_row = std::max(total.longest_row, to);
+    total.longest_row = greater(total.longest_row, to);
   }
 
   [[nodiscard]] std::int32_t shared_entries(prefix_hit hit, const layer_family& family) const noexcept {
@@ -326,14 +328,15 @@ class holdings {
     const std::int32_t entries = size(sequence, family);
     return entries > 0 ? entry(sequence, family, entries - 1).first_position : -1;
   }
-  [[nodiscard, gnu::noinline]] std::int32_t find(int sequence, const layer_family& family,
-                                                 std::int32_t position) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] std::int32_t find(int sequence, const layer_family& family,
+                                                    std::int32_t position) const noexcept {
     return find_entry(tables_.view(family.first_group), sequence, position, block_size_);
   }
-  [[gnu::noinline]] void resize(int sequence, const layer_family& family, std::int32_t entries) noexcept {
+  [[KVCACHE_NOINLINE]] void resize(int sequence, const layer_family& family, std::int32_t entries) noexcept {
     for (int group = 0; group < family.groups; ++group) tables_.resize(family.first_group + group, sequence, entries);
   }
-  [[gnu::noinline]] void set(int sequence, const layer_family& family, std::int32_t index, table_entry value) noexcept {
+  [[KVCACHE_NOINLINE]] void set(int sequence, const layer_family& family, std::int32_t index,
+                                table_entry value) noexcept {
     for (int group = 0; group < family.groups; ++group, value.block = pool_.next(value.block)) {
       tables_.set(family.first_group + group, sequence, index, value);
     }

@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "kvcache/alloc/free_list.hpp"
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/manager/batch_builder.hpp"
 #include "kvcache/manager/budget_keeper.hpp"
@@ -35,7 +37,7 @@ class manager {
  public:
   using table_type = detail::group_table_of<Table>;
 
-  [[gnu::cold]] explicit manager(const manager_config& config, Eviction eviction = {})
+  [[KVCACHE_COLD]] explicit manager(const manager_config& config, Eviction eviction = {})
       : config_(detail::validated(config)),
         groups_(config.model, config.staging_parts, detail::layers_apart(eviction)),
         rules_(eviction, config),
@@ -66,7 +68,7 @@ class manager {
   [[nodiscard]] std::optional<admission> admit(std::span<const token_id> prompt, const request_options& options = {}) {
     detail::require(options.chunk > 0, "chunk (0) must be at least 1");
     const auto end_of = [&](detail::prefix_hit hit) {
-      return extended(hit.tokens, std::min(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
+      return extended(hit.tokens, detail::lesser(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
     };
     detail::prefix_hit hit = lookup(prompt, options);
     // A hit that ends inside a block needs room for a copy, and a window's blocks may outweigh a cold
@@ -206,7 +208,7 @@ class manager {
     request_of(id.index).note_cut(end);
     follow(id);
     if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
-    sequences_.update(id, {std::min(progress.committed, end), std::min(progress.prepared, end), end});
+    sequences_.update(id, {detail::lesser(progress.committed, end), detail::lesser(progress.prepared, end), end});
     return static_cast<std::size_t>(end);
   }
 
@@ -218,7 +220,7 @@ class manager {
     if (config_.staging_parts == 0 && !trails_.tail(id.index).empty() && held_.owns(id.index, position))
       publish_tail(id.index, position);
     const detail::request_record request = std::exchange(request_of(id.index), {});
-    const std::size_t prompt_tokens = std::min(request.prompt_tokens, static_cast<std::size_t>(committed));
+    const std::size_t prompt_tokens = detail::lesser(request.prompt_tokens, static_cast<std::size_t>(committed));
     held_.finish(id.index, committed - static_cast<std::int32_t>(prompt_tokens));
     held_.cut(id.index, 0);
     follow(id);
@@ -262,7 +264,7 @@ class manager {
     const detail::retention_rule rule = rules_.rule_for(budget);
     if (tokens > detail::longest_sequence) return false;
     const detail::demand peak =
-        held_.peak(rule, static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(std::min(chunk, tokens)));
+        held_.peak(rule, static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(detail::lesser(chunk, tokens)));
     return std::cmp_less_equal(peak.blocks, config_.blocks) && within_token_limit(peak);
   }
 
@@ -304,7 +306,7 @@ class manager {
   void follow(sequence_id id) noexcept { budgets_.follow(held_, id.index); }
 
   /// The clock is not read until a request has asked for a time to live.
-  [[nodiscard, gnu::noinline]] std::int64_t now() const {
+  [[nodiscard, KVCACHE_NOINLINE]] std::int64_t now() const {
     if (!prefixes().queue().needs_time()) return 0;
     const auto& clock = config_.prompts.clock;
     return std::chrono::nanoseconds(clock ? clock() : std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -315,7 +317,7 @@ class manager {
                                                std::int64_t time) const {
     const std::int32_t longest = rules_.rule_for(options.budget).longest_hit(config_.block_size);
     const std::size_t reusable =
-        std::min(std::max<std::size_t>(prompt.size(), 1) - 1, static_cast<std::size_t>(longest));
+        detail::lesser(std::max<std::size_t>(prompt.size(), 1) - 1, static_cast<std::size_t>(longest));
     return prefixes().longest_hit(detail::prompt_of(prompt.first(reusable), options), time);
   }
 
@@ -327,8 +329,8 @@ class manager {
   }
 
   /// Does all that can throw in taking on a request's terms and media.
-  [[nodiscard, gnu::noinline]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
-                                                                const request_options& options) {
+  [[nodiscard, KVCACHE_NOINLINE]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
+                                                                   const request_options& options) {
     auto& queue = held_.pool().prefixes().queue();
     detail::caching_terms terms{options.time_to_live.count(), options.priority};
     const block_id last =
@@ -389,7 +391,7 @@ class manager {
     detail::node_id node = detail::no_node;
     // No hit goes past the policy's budget, so later blocks would only crowd the tree.
     const std::int32_t useful =
-        std::min(held_.rule(sequence).exact_length(), rules_.usual().longest_hit(config_.block_size) + 1);
+        detail::lesser(held_.rule(sequence).exact_length(), rules_.usual().longest_hit(config_.block_size) + 1);
     if (end <= request.cache_up_to && std::cmp_less_equal(end, useful))
       node = held_.pool().node_to_publish(trails_.tip(sequence), request.key_at(position, tail), request.media);
     if (node != detail::no_node) {

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/config.hpp"
 #include "kvcache/core/fixed_array.hpp"
 #include "kvcache/core/layer_groups.hpp"
@@ -27,7 +29,7 @@ struct prefix_hit {
 template <eviction_policy Eviction>
 class prefix_cache {
  public:
-  [[gnu::cold]] prefix_cache(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
+  [[KVCACHE_COLD]] prefix_cache(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
       : families_(families.begin(), families.end()),
         block_size_(config.block_size),
         tree_(node_capacity(config, families), config.block_size),
@@ -69,7 +71,7 @@ class prefix_cache {
       for (const layer_family& family : families_) {
         if (loss_at(child.node, family, now) == miss_reason::none) continue;
         if (family.window == 0) return best;
-        shortest_valid = std::max(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
+        shortest_valid = greater(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
       }
       length += child.tokens;
       if (length >= shortest_valid) best = {length, child.node};
@@ -147,13 +149,13 @@ class prefix_cache {
 
   /// No sequence holds the bundle any more. One that `slid` out of a window may go before its
   /// successors, since a conversation continues from its tail; any other goes after them.
-  [[gnu::noinline]] void park(block_id bundle, bool slid) noexcept {
+  [[KVCACHE_NOINLINE]] void park(block_id bundle, bool slid) noexcept {
     queue_.start_idling(bundle);
     listings_[bundle].slid = slid;
     set_idle(bundle, true);
   }
 
-  [[gnu::noinline]] void unpark(block_id bundle) noexcept {
+  [[KVCACHE_NOINLINE]] void unpark(block_id bundle) noexcept {
     queue_.stop_idling(bundle);
     set_idle(bundle, false);
   }
@@ -166,7 +168,7 @@ class prefix_cache {
     return bundle;
   }
 
-  [[gnu::noinline]] void unpublish(block_id bundle, miss_reason reason) noexcept {
+  [[KVCACHE_NOINLINE]] void unpublish(block_id bundle, miss_reason reason) noexcept {
     listing& listed = listings_[bundle];
     if (listed.idle) unpark(bundle);
     removals_.note(tree_.hash(tree_.root_of(listed.node)), tree_.hash(listed.node), reason);
@@ -233,7 +235,7 @@ class prefix_cache {
     if (above.bundle_plus_one != 0) update_offer(block_id{above.bundle_plus_one - 1});
   }
 
-  [[gnu::noinline]] void update_offer(block_id bundle) noexcept {
+  [[KVCACHE_NOINLINE]] void update_offer(block_id bundle) noexcept {
     listing& listed = listings_[bundle];
     const bool offered =
         listed.idle && (listed.slid || shelves_[shelf_index(listed.node, listed.family)].idle_children == 0);

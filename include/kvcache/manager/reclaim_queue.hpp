@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/block_heap.hpp"
 #include "kvcache/eviction/eviction_policy.hpp"
 #include "kvcache/manager/requests.hpp"
@@ -56,8 +57,8 @@ class reclaim_queue {
   void raise(block_id bundle, caching_terms asked) noexcept {
     if (!has_terms_) return;
     caching_terms& terms = kept_[bundle].terms;
-    terms = {terms.time_to_live == 0 ? 0 : std::max(terms.time_to_live, asked.time_to_live),
-             std::max(terms.priority, asked.priority)};
+    terms = {terms.time_to_live == 0 ? 0 : greater(terms.time_to_live, asked.time_to_live),
+             greater(terms.priority, asked.priority)};
   }
 
   void start_idling(block_id bundle) noexcept {
@@ -65,7 +66,7 @@ class reclaim_queue {
     if (!has_terms_) return;
     keeping& idle = kept_[bundle];
     idle.order = ++rekept_;
-    idle.deadline = now_ + std::min(idle.terms.time_to_live, INT64_MAX - std::max<std::int64_t>(0, now_));
+    idle.deadline = now_ + lesser(idle.terms.time_to_live, INT64_MAX - std::max<std::int64_t>(0, now_));
     if (idle.terms.time_to_live != 0) by_deadline_.push(bundle, {idle.deadline, idle.order});
   }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/manager/reclaim_queue.hpp"
 #include "kvcache/manager/requests.hpp"
 
@@ -34,8 +35,7 @@ struct request_record {
 
   /// Whatever is written in the place of truncated media may be something else.
   void note_cut(std::int32_t length) noexcept {
-    if (media && length < media->ranges.back().end)
-      cache_up_to = std::min(cache_up_to, static_cast<std::size_t>(length));
+    if (media && length < media->ranges.back().end) cache_up_to = lesser(cache_up_to, static_cast<std::size_t>(length));
   }
 
   [[nodiscard]] prompt_usage usage() const noexcept {

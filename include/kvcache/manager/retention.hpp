@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/config.hpp"
 #include "kvcache/core/layer_groups.hpp"
 #include "kvcache/core/visibility.hpp"
@@ -24,7 +26,7 @@ struct retention_rule {
 
   /// A query at this position or before sees all that it would have seen without a cached prefix.
   [[nodiscard]] std::int32_t longest_hit(std::int32_t block_size) const noexcept {
-    return std::min(exact_length(), blocks != 0 ? blocks * block_size : longest_sequence) - 1;
+    return lesser(exact_length(), blocks != 0 ? blocks * block_size : longest_sequence) - 1;
   }
 };
 
@@ -52,7 +54,7 @@ class retention_rules {
   /// The policy's own, which no request exceeds.
   [[nodiscard]] const retention_rule& usual() const noexcept { return usual_; }
 
-  [[nodiscard, gnu::noinline]] retention_rule rule_for(std::int32_t budget) const {
+  [[nodiscard, KVCACHE_NOINLINE]] retention_rule rule_for(std::int32_t budget) const {
     if (budget == 0) return usual_;
     require(most_ != 0, "a request's budget (", budget, ") needs the eviction policy budget or sink_window");
     require(budget >= least_, "a budget of ", budget,
@@ -73,7 +75,7 @@ class retention_rules {
     if (usual_.blocks != 0)
       return rule.mask.window == usual_.mask.window && least_ / block_size_ <= rule.blocks &&
              rule.blocks <= usual_.blocks;
-    return rule.blocks == 0 && !rule.has_holes && std::min(1, usual_.mask.window) <= rule.mask.window &&
+    return rule.blocks == 0 && !rule.has_holes && lesser(1, usual_.mask.window) <= rule.mask.window &&
            rule.mask.window <= usual_.mask.window;
   }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/fixed_array.hpp"
 #include "kvcache/prefix/prefix_tree.hpp"
 
@@ -45,7 +46,7 @@ class token_trails {
   /// Appends tokens until the tail is a full block, and returns the rest.
   std::span<const token_id> fill_tail(int sequence, std::span<const token_id> tokens) noexcept {
     std::int32_t& size = trails_[sequence].tail_tokens;
-    const std::size_t taken = std::min(tokens.size(), static_cast<std::size_t>(block_size_ - size));
+    const std::size_t taken = lesser(tokens.size(), static_cast<std::size_t>(block_size_ - size));
     std::copy_n(tokens.begin(), taken, &tails_[sequence * block_size_] + size);
     size += static_cast<std::int32_t>(taken);
     return tokens.subspan(taken);

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/manager/manager.hpp"
 
 namespace kvcache::detail {
@@ -70,7 +71,7 @@ class transfer_port final : public prefix_port {
     const std::int32_t longest = manager_.rules_.rule_for(options.budget).longest_hit(block_size()) + 1;
     return tokens < manager_.config_.prompts.least_tokens
                ? 0
-               : static_cast<std::int32_t>(std::min(tokens, static_cast<std::size_t>(longest)));
+               : static_cast<std::int32_t>(lesser(tokens, static_cast<std::size_t>(longest)));
   }
 
   void pin(const prompt_ref& prompt, std::vector<lease>& leases) override {
@@ -109,7 +110,7 @@ class transfer_port final : public prefix_port {
                std::span<const lease* const> loaded) override {
     auto& prefixes = pool().prefixes();
     for (const lease* each : loaded)
-      prefixes.queue().expect({std::max(terms.time_to_live, each->time_to_live), terms.priority});
+      prefixes.queue().expect({greater(terms.time_to_live, each->time_to_live), terms.priority});
     drop_expired();
     prefix_tree& tree = prefixes.tree();
     if (media) tree.allow_media();
@@ -122,7 +123,7 @@ class transfer_port final : public prefix_port {
       tree.let_go(std::exchange(node, child));
       for (; node != no_node && !loaded.empty() && loaded[0]->position == position; loaded = loaded.subspan(1)) {
         const std::int64_t time =
-            loaded[0]->time_to_live == 0 ? 0 : std::max(loaded[0]->time_to_live, terms.time_to_live);
+            loaded[0]->time_to_live == 0 ? 0 : greater(loaded[0]->time_to_live, terms.time_to_live);
         auto bundle = loaded[0]->bundles.begin();
         for_families(loaded[0]->window, [&](const layer_family& family) {
           if (prefixes.bundle_at(node, family) == no_block)

@@ -10,6 +10,8 @@
 #include <tuple>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/ids.hpp"
 
 namespace kvcache {
@@ -35,7 +37,7 @@ struct owned_media {
 };
 using media_owner = std::shared_ptr<const owned_media>;
 
-[[nodiscard, gnu::cold]] inline media_owner own(std::span<const media_range> media) {
+[[nodiscard, KVCACHE_COLD]] inline media_owner own(std::span<const media_range> media) {
   if (media.empty()) return {};
   const auto copy = std::make_shared<owned_media>();
   for (const media_range& range : media) copy->digests += range.digest;
@@ -54,8 +56,8 @@ struct block_key {
   std::int32_t position = 0;
 
   /// Takes what it needs of a sequence's `media`.
-  [[nodiscard, gnu::noinline]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
-                                                   std::span<const media_range> media) noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
+                                                      std::span<const media_range> media) noexcept {
     const auto from = [&](std::int64_t first) {
       return std::partition_point(media.begin(), media.end(),
                                   [&](const media_range& range) { return range.begin < first; });
@@ -83,8 +85,8 @@ struct block_key {
   const auto [x, y] = std::mismatch(a.media.begin(), a.media.end(), b.media.begin(), b.media.end());
   const std::int32_t in_a = x != a.media.end() ? x->begin % block_size : block_size;
   const std::int32_t in_b = y != b.media.end() ? y->begin % block_size : block_size;
-  const std::int32_t first = std::min(in_a, in_b);
-  if (first > token_a - a.tokens.begin() || first >= std::min(a.size(), b.size()))
+  const std::int32_t first = lesser(in_a, in_b);
+  if (first > token_a - a.tokens.begin() || first >= lesser(a.size(), b.size()))
     return token_b != b.tokens.end() && (token_a == a.tokens.end() || *token_a < *token_b);
   if (in_a != in_b) return in_a > in_b;
   return x->end != y->end ? x->end < y->end : x->digest < y->digest;
@@ -98,8 +100,8 @@ struct prompt_ref {
 
   /// Short or empty at the prompt's end.
   [[nodiscard]] block_key block_at(std::int32_t position, std::int32_t block_size) const noexcept {
-    const auto rest = tokens.subspan(std::min(tokens.size(), static_cast<std::size_t>(position)));
-    return block_key::at(position, rest.first(std::min(rest.size(), static_cast<std::size_t>(block_size))), media);
+    const auto rest = tokens.subspan(lesser(tokens.size(), static_cast<std::size_t>(position)));
+    return block_key::at(position, rest.first(lesser(rest.size(), static_cast<std::size_t>(block_size))), media);
   }
 };
 

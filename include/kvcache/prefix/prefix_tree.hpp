@@ -7,6 +7,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/fixed_array.hpp"
 #include "kvcache/prefix/prefix_hash.hpp"
 #include "kvcache/prefix/sibling_order.hpp"
@@ -41,7 +42,7 @@ class prefix_tree {
   }
 
   /// The scope's root, made if need be, or none if there is no room for it. Hold it at once.
-  [[nodiscard, gnu::cold]] node_id root(scope_ref scope) {
+  [[nodiscard, KVCACHE_COLD]] node_id root(scope_ref scope) {
     if (const node_id found = find_root(scope); found != no_node || room() == 0) return found;
     const auto entry = roots_.emplace(scope, no_node).first;
     entry->second = make_node(no_node, hash_of(scope));
@@ -50,7 +51,7 @@ class prefix_tree {
   }
 
   /// The child that shares the most leading tokens with `key`, and one equal to it if there is one.
-  [[nodiscard, gnu::noinline]] match closest_child(node_id node, const block_key& key) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] match closest_child(node_id node, const block_key& key) const noexcept {
     const auto [before, after] = siblings_.find(nodes_[node].children, key);
     const match first = compare(before, key);
     const match second = compare(after, key);
@@ -69,7 +70,7 @@ class prefix_tree {
   }
 
   /// Removes the node, and then its ancestors, as far as nothing else keeps them.
-  [[gnu::noinline]] void let_go(node_id node) noexcept {
+  [[KVCACHE_NOINLINE]] void let_go(node_id node) noexcept {
     if (node != no_node) --nodes_[node].holders;
     while (node != no_node && nodes_[node].holders == 0 && nodes_[node].children == no_node) {
       const node_id above = parent(node);
@@ -107,7 +108,7 @@ class prefix_tree {
     return node;
   }
 
-  [[nodiscard, gnu::noinline]] match compare(node_id node, const block_key& key) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] match compare(node_id node, const block_key& key) const noexcept {
     if (node == no_node) return {};
     return {node, common_tokens(siblings_.key_of(node), key)};
   }

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/fixed_array.hpp"
 #include "kvcache/prefix/block_key.hpp"
 
@@ -27,7 +28,7 @@ class sibling_order {
       : words_(std::int64_t{nodes} * (3 + block_size)), stride_(3 + block_size) {}
 
   /// Before a key with media is inserted.
-  [[gnu::cold]] void allow_media() {
+  [[KVCACHE_COLD]] void allow_media() {
     if (media_.empty()) media_ = std::vector<held_media>(static_cast<std::size_t>(words_.size() / stride_));
   }
 
@@ -98,7 +99,7 @@ class sibling_order {
   [[nodiscard]] node_id& left_of(node_id node) noexcept { return words_[node * stride_]; }
   [[nodiscard]] node_id& right_of(node_id node) noexcept { return words_[node * stride_ + 1]; }
 
-  [[nodiscard, gnu::noinline]] bool is_before(node_id node, const block_key& key) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] bool is_before(node_id node, const block_key& key) const noexcept {
     return detail::is_before(key_of(node), key, static_cast<std::int32_t>(stride_ - 3));
   }
 

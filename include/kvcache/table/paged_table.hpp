@@ -32,7 +32,7 @@ class paged_table {
   explicit paged_table(table_shape shape)
       : locator_{room_for(shape.row_entries), shape.rows * room_for(shape.row_entries)},
         pages_(static_cast<std::int32_t>(
-            std::min(locator_.first_page_word, shape.rows + sharing * room_for(shape.blocks)))) {}
+            detail::lesser(locator_.first_page_word, shape.rows + sharing * room_for(shape.blocks)))) {}
 
   [[nodiscard]] std::int64_t words() const noexcept {
     return locator_.first_page_word + (pages_.available() + pages_.taken()) * 2 * page_entries;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/layer_groups.hpp"
 #include "kvcache/view/pool_layout.hpp"
 
@@ -49,9 +50,9 @@ template <storage_policy Storage>
   std::uint64_t blocks = 0;
   for (const detail::layer_family& family : families_of(groups)) {
     const std::uint64_t window = family.window != 0 ? count(family.window) : tokens;
-    seen += count(family.layers) * std::min(tokens, window);
-    blocks += count(family.groups) *
-              std::min(ceil_div(tokens, block_size), ceil_div(window + count(options.rewind) - 1, block_size) + 1);
+    seen += count(family.layers) * detail::lesser(tokens, window);
+    blocks += count(family.groups) * detail::lesser(ceil_div(tokens, block_size),
+                                                    ceil_div(window + count(options.rewind) - 1, block_size) + 1);
   }
   return {.bytes_per_token = ceil_div(count(model.layers) * layer_bytes, block_size),
           .bytes = detail::add_product(ceil_div(seen % block_size * layer_bytes, block_size), seen / block_size,

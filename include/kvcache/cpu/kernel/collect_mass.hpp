@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/cpu/kernel/schedule.hpp"
 #include "kvcache/view/batch_view.hpp"
 
@@ -24,7 +25,7 @@ void add_shares(const Table& table, const attention_shape& shape, const work_uni
     int block_end = cell - cell % block_cells + block_cells;
     int entry = entry_of(table, unit.row, keys.begin, shape.block_size);
     if (block_cells == 1) {
-      for (const int last = std::min(end, cell + static_cast<int>(masses.size) - entry); cell < last; ++cell)
+      for (const int last = lesser(end, cell + static_cast<int>(masses.size) - entry); cell < last; ++cell)
         masses[entry++] += weight * shares[shift + cell];
     }
     for (; cell < end && entry < masses.size; ++cell) {

@@ -20,8 +20,8 @@ template <class Format>
 
 /// One block's steps, times `factor`, and then its centres.
 template <class Format>
-[[gnu::noinline]] void read_ranges(const plane_view<Format>& plane, block_id block, int head, float factor,
-                                   float* buffer) noexcept {
+[[KVCACHE_NOINLINE]] void read_ranges(const plane_view<Format>& plane, block_id block, int head, float factor,
+                                      float* buffer) noexcept {
   const std::int64_t first = plane.scale_strides.at(block, head, 0);
   convert_run(plane.scales + first, 1, plane.width, buffer, factor);
   convert_run(plane.centres + first, 1, plane.width, buffer + plane.width);
@@ -96,7 +96,7 @@ template <class Format>
       ahead.fetch_some(plane.width / (2 * tile_strips));  // as below
       continue;
     }
-    constexpr int square_tokens = std::max(1, 16 / int{sizeof(code)});
+    constexpr int square_tokens = greater(1, 16 / int{sizeof(code)});
     for (int token = 0; token < strip_tokens; token += square_tokens) {
       ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // the first half, so that memory is not idle
       transpose_codes(rows + index * strip_tokens + token, plane.strides.channel, square_tokens, plane.units(),
@@ -114,7 +114,7 @@ void decode_row(const plane_view<Format>& plane, const tile_piece& piece, int he
     float values[std::size_t{Format::channels}];
     plane.decode(piece.block, head, piece.offset + token, unit, values);
     const int first = unit * Format::channels;
-    for (int i = 0; i < std::min(int{Format::channels}, plane.width - first); ++i)
+    for (int i = 0; i < lesser(int{Format::channels}, plane.width - first); ++i)
       floats[(first + i) * stride] = values[i];
   }
 }
@@ -152,8 +152,8 @@ void convert_strips(const key_strips<Code>& keys, int channels, std::int64_t str
 }
 
 template <class Format>
-[[gnu::noinline]] key_strips<float> convert_keys(const plane_view<Format>& plane, int head, int block_size,
-                                                 const key_tile& tile, const scratch& memory) noexcept {
+[[KVCACHE_NOINLINE]] key_strips<float> convert_keys(const plane_view<Format>& plane, int head, int block_size,
+                                                    const key_tile& tile, const scratch& memory) noexcept {
   float* const floats = memory.converted;
   const std::int64_t size = std::int64_t{strip_tokens} * plane.width;
   if constexpr (grouped_format<Format>) {
@@ -174,8 +174,8 @@ template <class Format>
 
 /// Pads each token with zeros to a whole number of strips.
 template <class Format>
-[[gnu::noinline]] void convert_values(const plane_view<Format>& plane, int head, const key_tile& tile, float* buffer,
-                                      value_runs<float>& values) noexcept {
+[[KVCACHE_NOINLINE]] void convert_values(const plane_view<Format>& plane, int head, const key_tile& tile, float* buffer,
+                                         value_runs<float>& values) noexcept {
   const int padded = round_up(plane.width, strip_tokens);
   for (const tile_piece& piece : tile.pieces()) {
     float* floats = buffer + piece.column * values.token_stride;

@@ -3,8 +3,8 @@
 
 /// Copies a tile's keys to [unit ÷ depth][column][depth]. Columns with no token hold anything.
 template <class Format>
-[[gnu::noinline]] void interleave_keys(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile,
-                                       typename Format::code* to) noexcept {
+[[KVCACHE_NOINLINE]] void interleave_keys(const plane_view<Format>& plane, int head, int block_size,
+                                          const key_tile& tile, typename Format::code* to) noexcept {
   using code = typename Format::code;
   constexpr int depth = dot_depth<dot_code<Format>>;
   const std::int64_t stride = plane.strides.channel;
@@ -71,8 +71,8 @@ void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const til
 
 /// Copies a tile's values to [column ÷ depth][unit][depth], with zeros where a column has no token.
 template <class Format>
-[[gnu::noinline]] void interleave_values(const plane_view<Format>& plane, int head, const key_tile& tile,
-                                         typename Format::code* to) noexcept {
+[[KVCACHE_NOINLINE]] void interleave_values(const plane_view<Format>& plane, int head, const key_tile& tile,
+                                            typename Format::code* to) noexcept {
   constexpr int depth = dot_depth<dot_code<Format>>;
   const std::int64_t units = plane.units();
   if (~tile.present != 0)

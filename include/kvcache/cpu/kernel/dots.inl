@@ -48,16 +48,16 @@ class dot_tile {
   }
 
   /// The codes of a strip of rows, from one vector of a panel.
-  [[nodiscard, gnu::always_inline]] const Code* find(int panel, std::int64_t vector,
-                                                     std::int64_t strip) const noexcept {
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const Code* find(int panel, std::int64_t vector,
+                                                        std::int64_t strip) const noexcept {
     const Code* const start = static_cast<const Code*>(task_.starts[IsOfKeys ? panel : strip]);
     return start + vector * lanes * dot_depth<Code> +
            (IsOfKeys ? strip * strip_tokens * task_.row_stride : std::int64_t{first_column(panel)} * dot_depth<Code>);
   }
 
   /// One of a step's operands, which are [vector][half].
-  [[gnu::always_inline]] static operand load_operand(const Code* codes, std::int64_t row_stride,
-                                                     std::int64_t index) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] static operand load_operand(const Code* codes, std::int64_t row_stride,
+                                                        std::int64_t index) noexcept {
     return ops::load_codes(codes + index / halves * lanes * dot_depth<Code>, row_stride, index % halves == 1 ? 1 : 0);
   }
 
@@ -66,7 +66,7 @@ class dot_tile {
     return static_cast<operand*>(task_.memory) + panel * strips() * strip_steps * step_operands;
   }
 
-  [[gnu::noinline]] void unpack() const noexcept {
+  [[KVCACHE_NOINLINE]] void unpack() const noexcept {
     const std::int64_t stride = task_.row_stride;
     operand* to = unpacked(0);
     for (int panel = 0; panel < panels(); ++panel) {
@@ -84,7 +84,7 @@ class dot_tile {
   }
 
   template <int Rows>
-  [[gnu::noinline]] void multiply_group(std::int64_t query) noexcept {
+  [[KVCACHE_NOINLINE]] void multiply_group(std::int64_t query) noexcept {
     const std::int64_t stride = IsOfKeys ? task_.query_stride : tile_tokens;
     const int count = IsOfKeys ? task_.units * halves : tile_tokens;
     rounded_factors<Code, Rows> factors;
@@ -106,7 +106,7 @@ class dot_tile {
   }
 
   /// Adds the product of what rounding has left of one query's factors.
-  [[gnu::noinline]] void refine(std::int64_t query, int panel, const vec& unit, const vec& inverse) noexcept {
+  [[KVCACHE_NOINLINE]] void refine(std::int64_t query, int panel, const vec& unit, const vec& inverse) noexcept {
     const int count = task_.units * halves;
     float rest[most_dot_rows];
     float ones[most_dot_rows];
@@ -121,8 +121,8 @@ class dot_tile {
   }
 
   template <int Rows>
-  [[gnu::noinline]] void sum_panel(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
-                                   bool adds) noexcept {
+  [[KVCACHE_NOINLINE]] void sum_panel(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
+                                      bool adds) noexcept {
     constexpr int most = greater(ops::most_sums(Rows == shared_rows) / (Rows * column_halves), 1);
     constexpr int vectors = lesser(panel_vectors, static_cast<int>(std::bit_floor(unsigned{most})));
     const int repeated = (panel * panel_columns - first_column(panel)) / lanes;
@@ -133,8 +133,8 @@ class dot_tile {
 
   /// One pass over a panel's rows, for `Vectors` of its columns. If it `overlaps`, their first strip is not stored.
   template <int Vectors, int Rows>
-  [[gnu::always_inline]] void sum_columns(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
-                                          int first, bool overlaps, bool adds) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void sum_columns(const rounded_factors<Code, Rows>& factors, std::int64_t query, int panel,
+                                             int first, bool overlaps, bool adds) noexcept {
     constexpr int count = Rows * Vectors * column_halves;
     // A pass fetches as many bytes as it uses.
     constexpr int turns = greater(strip_tokens * int{sizeof(Code)} * Vectors * lanes / dot_turn_bytes, 1);
@@ -165,9 +165,9 @@ class dot_tile {
 
   /// `parts` is [vector][column half][query]. The factors of the high halves of keys are `high_strips` further on.
   template <int Rows, int Vectors>
-  [[gnu::always_inline]] static void add_step(typename ops::part* parts, const Code* codes, std::int64_t row_stride,
-                                              const operand* shared, const factor_strip<Rows>* factors,
-                                              std::int64_t high_strips, int step) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] static void add_step(typename ops::part* parts, const Code* codes, std::int64_t row_stride,
+                                                 const operand* shared, const factor_strip<Rows>* factors,
+                                                 std::int64_t high_strips, int step) noexcept {
     // One query takes a vector at a time, or its operands would not stay in registers.
     constexpr int together = Rows == 1 ? 1 : Vectors;
 #pragma GCC unroll 8
@@ -194,8 +194,8 @@ class dot_tile {
   }
 
   template <int Vectors, int Rows>
-  [[gnu::always_inline]] void store_sums(const typename ops::sum* sums, const rounded_factors<Code, Rows>& factors,
-                                         std::int64_t query, int column, bool overlaps, bool adds) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void store_sums(const typename ops::sum* sums, const rounded_factors<Code, Rows>& factors,
+                                            std::int64_t query, int column, bool overlaps, bool adds) const noexcept {
     const std::int64_t stride = IsOfKeys ? tile_tokens : task_.query_stride;
     const std::int64_t half_stride = task_.units;
     const float* const corrections = IsOfKeys ? nullptr : task_.corrections + query * widest_vector;
@@ -222,6 +222,6 @@ class dot_tile {
 
 /// A `dot_kernel`.
 template <class Code, bool IsOfKeys>
-[[gnu::noinline]] void multiply_by_dots(const dot_product& task, const fetch_list& ahead) noexcept {
+[[KVCACHE_NOINLINE]] void multiply_by_dots(const dot_product& task, const fetch_list& ahead) noexcept {
   dot_tile<Code, IsOfKeys>(task, ahead).run();
 }

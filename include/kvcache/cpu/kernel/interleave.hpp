@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/kernel/key_tile.hpp"
 
 // Between a few rows of codes and their interleaved form. `columns` is a whole number of strips. Compilers turn these
@@ -14,13 +15,13 @@ namespace kvcache::detail::cpu {
 
 /// A few adjacent codes, to be moved as one.
 template <std::size_t Size>
-struct [[gnu::may_alias]] code_group {
+struct [[KVCACHE_GNU_ONLY(gnu::may_alias)]] code_group {
   std::byte bytes[Size];
 };
 
 /// to[column × Depth + row] = rows[row × stride + column]
 template <int Depth, class Code>
-[[gnu::noinline]] void interleave_rows(const Code* rows, std::int64_t stride, int columns, Code* to) noexcept {
+[[KVCACHE_NOINLINE]] void interleave_rows(const Code* rows, std::int64_t stride, int columns, Code* to) noexcept {
   using bits = std::conditional_t<sizeof(Code) == 1, std::uint8_t, std::uint16_t>;
   for (std::int64_t first = 0; first < columns; first += strip_tokens) {
     bits apart[std::size_t{Depth}][strip_tokens];
@@ -37,8 +38,8 @@ template <int Depth, class Code>
 
 /// The inverse, for the first `count` rows of bytes.
 template <int Depth, class Code>
-[[gnu::noinline]] void separate_rows(const Code* from, int columns, int count, Code* rows,
-                                     std::int64_t stride) noexcept {
+[[KVCACHE_NOINLINE]] void separate_rows(const Code* from, int columns, int count, Code* rows,
+                                        std::int64_t stride) noexcept {
   for (std::int64_t first = 0; first < columns; first += strip_tokens) {
     std::uint8_t apart[std::size_t{Depth}][strip_tokens];
     std::uint8_t together[std::size_t{Depth} * strip_tokens];

@@ -5,7 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/table/table_view.hpp"
 
@@ -52,8 +54,8 @@ struct key_tile {
 
 /// The index of the table entry with this position, or key number if the row has holes.
 template <table_view Table>
-[[nodiscard, gnu::noinline]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
-                                                   int block_size) noexcept {
+[[nodiscard, KVCACHE_NOINLINE]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
+                                                      int block_size) noexcept {
   return row.has_holes ? key / block_size : find_entry(table, row.table_row, key, block_size);
 }
 
@@ -72,7 +74,7 @@ class tile_walker {
         size_(table.size(row_)) {}
 
   /// Leaves `tile` empty at the end.
-  [[gnu::noinline]] void next(key_tile& tile) noexcept {
+  [[KVCACHE_NOINLINE]] void next(key_tile& tile) noexcept {
     tile.piece_count = 0;
     tile.present = 0;
     tile.is_in_fours = true;
@@ -80,11 +82,11 @@ class tile_walker {
       const table_entry entry = table_.entry(row_, index_);
       const std::int32_t block_begin = has_holes_ ? index_ * block_size_ : entry.first_position;
       const std::int32_t block_end = block_begin + block_size_;
-      const std::int32_t begin = std::max(rest_.begin, block_begin);
+      const std::int32_t begin = greater(rest_.begin, block_begin);
       if (tile.empty()) tile.first_position = begin - begin % tile_tokens;
       if (begin >= rest_.end || begin >= tile.first_position + tile_tokens) return;
 
-      const std::int32_t end = std::min({rest_.end, block_end, begin - begin % strip_tokens + strip_tokens});
+      const std::int32_t end = lesser(lesser(rest_.end, block_end), begin - begin % strip_tokens + strip_tokens);
       tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {
           .block = entry.block,
           .offset = begin - block_begin,

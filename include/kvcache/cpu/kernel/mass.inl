@@ -2,7 +2,7 @@
 
 /// The sums of `lanes` cells of `Size` weights each. Past the tile's end they are 0.
 template <int Size>
-[[gnu::always_inline]] inline vec cell_sums(const float* weights, int column) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline vec cell_sums(const float* weights, int column) noexcept {
   if (column >= tile_tokens) return splat(0);
   if constexpr (Size == 1) {
     return load(weights + column);
@@ -28,8 +28,8 @@ inline void note_cells(const float* weights, float maximum, int cell_size, float
 }
 
 /// For each of the unit's observed queries in one head. `cells` is the tile's first.
-[[gnu::noinline]] inline void note_mass(const work_unit& unit, const float* weights, const float* states,
-                                        const attention_shape& shape, float* cells) noexcept {
+[[KVCACHE_NOINLINE]] inline void note_mass(const work_unit& unit, const float* weights, const float* states,
+                                           const attention_shape& shape, float* cells) noexcept {
   for (std::int64_t query = unit.queries - unit.observed; query < unit.queries;
        ++query, cells += std::int64_t{2} * unit.cells) {
     note_cells(weights + query * tile_tokens, states[query * shape.state_stride() + shape.maximum_offset()],

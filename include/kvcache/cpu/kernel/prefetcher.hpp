@@ -6,7 +6,10 @@
 #include <type_traits>
 #include <utility>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/kernel/key_tile.hpp"
+#include "kvcache/cpu/simd/x86_intrinsics.hpp"
 #include "kvcache/view/plane_view.hpp"
 
 // A product fetches the next product's operand from memory, a little in each turn of its loop. Blocks are scattered and
@@ -18,14 +21,16 @@ inline constexpr int line_bytes = 64;
 
 /// It fills the outer caches, which keep more reads in flight than the first. Always inlined, or g++ would drop
 /// the call as having no effect.
-[[gnu::always_inline]] inline void fetch([[maybe_unused]] std::uintptr_t address) noexcept {
-#if defined(__GNUC__)
+[[KVCACHE_ALWAYS_INLINE]] inline void fetch([[maybe_unused]] std::uintptr_t address) noexcept {
+#if defined(__GNUC__) || defined(__clang__)
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 1);  // NOLINT(performance-no-int-to-ptr)
+#elif defined(KVCACHE_X86_64)
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T2);
 #endif
 }
 
 /// At least one line. The usual counts take no loop.
-[[gnu::always_inline]] inline void fetch(std::uintptr_t address, int lines) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void fetch(std::uintptr_t address, int lines) noexcept {
   fetch(address);
   if (lines > 1) fetch(address + line_bytes);
   for (int line = 2; line < lines; ++line) fetch(address + static_cast<std::uintptr_t>(line) * line_bytes);
@@ -47,34 +52,34 @@ struct fetch_list {
   const fetch_turn* end = nullptr;
   int lines = 0;  ///< That cover a turn's share.
 
-  [[gnu::always_inline]] void fetch_at(const fetch_turn& turn, int count) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void fetch_at(const fetch_turn& turn, int count) const noexcept {
     fetch(starts[turn.piece] + turn.offset, count);
   }
   template <int Rows>
-  [[gnu::always_inline]] void take(const fetch_turn* turn, int count) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void take(const fetch_turn* turn, int count) const noexcept {
     if constexpr (Rows == 1) fetch_at(turn[-retry_lag], count);
     fetch_at(*turn, count);
   }
   /// For a list whose turns are of two lines: takes `Count` of them, if so many are left. Returns the next.
   template <int Count>
-  [[nodiscard, gnu::always_inline]] const fetch_turn* take_pairs(const fetch_turn* turn) const noexcept {
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_turn* take_pairs(const fetch_turn* turn) const noexcept {
     if (turn + Count > end) return turn;
     fetch_pairs<Count>(turn);
     return turn + Count;
   }
   template <int Count>
-  [[gnu::always_inline]] void fetch_pairs(const fetch_turn* turn) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void fetch_pairs(const fetch_turn* turn) const noexcept {
     fetch_at(*turn, 2);
     if constexpr (Count > 1) fetch_pairs<Count - 1>(turn + 1);
   }
-  [[gnu::always_inline]] void fetch_some(int count) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void fetch_some(int count) noexcept {
     for (; count > 0 && next < end; --count) fetch_at(*next++, lines);
   }
 };
 
 /// Every line of an array.
 template <class T>
-[[gnu::always_inline]] inline void fetch_all(const T* first, int count) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void fetch_all(const T* first, int count) noexcept {
   const auto begin = reinterpret_cast<std::uintptr_t>(first);
   const std::uintptr_t end = begin + static_cast<std::size_t>(count) * sizeof(T);
   for (std::uintptr_t line = begin - begin % line_bytes; line < end; line += line_bytes) fetch(line);
@@ -112,7 +117,7 @@ class prefetcher {
         // A block of transposed keys has no rows, but as many bytes.
         token_size_(plane.strides.token < row_size_ ? row_size_ : plane.strides.token),
         order_(order),
-        piece_tokens_(std::min(block_size & -block_size, tile_tokens)),
+        piece_tokens_(lesser(block_size & -block_size, tile_tokens)),
         pieces_(tile_tokens / piece_tokens_),
         turns_(buffer + retry_lag),
         list_{starts_, turns_, turns_ + turns, 0} {
@@ -125,7 +130,7 @@ class prefetcher {
   [[nodiscard]] fetch_turn* buffer_end() const noexcept { return turns_ + (list_.end - turns_); }
 
   /// From now on, rows of this many adjacent heads are fetched whole, and the tile in as many shares.
-  [[gnu::noinline]] void join_heads(int heads) noexcept {
+  [[KVCACHE_NOINLINE]] void join_heads(int heads) noexcept {
     if (std::exchange(heads_, heads) == heads) return;
     const auto turns = static_cast<int>(list_.end - turns_);
     const std::int64_t run_bytes = heads * row_size_ * code_bytes;
@@ -142,12 +147,12 @@ class prefetcher {
   }
 
   /// At one share of the joined heads that start at `head`. Valid until the next call.
-  [[nodiscard, gnu::always_inline]] const fetch_list& aim(int head, int share, const key_tile& tile) noexcept {
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_list& aim(int head, int share, const key_tile& tile) noexcept {
     std::int64_t shift = order_ == row_order::after_keys ? (piece_tokens_ - 1) * row_size_ : 0;
     if (share != 0) shift += share * piece_tokens_ / heads_ * token_size_ + share * piece_tokens_ % heads_ * row_size_;
-    const int step = std::max(1, piece_tokens_ / strip_tokens);
+    const int step = greater(1, piece_tokens_ / strip_tokens);
     for (int index = 0; index < pieces_; ++index) {
-      const tile_piece& piece = tile.pieces()[std::min(index * step, tile.piece_count - 1)];
+      const tile_piece& piece = tile.pieces()[lesser(index * step, tile.piece_count - 1)];
       const int offset = piece.offset & -piece_tokens_;
       const std::uintptr_t start =
           reinterpret_cast<std::uintptr_t>(plane_.codes + plane_.strides.at(piece.block, head, 0)) +

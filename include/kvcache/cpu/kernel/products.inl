@@ -14,7 +14,7 @@ inline constexpr int turn_strips = tile_tokens / strip_tokens;
 
 /// An offset in bytes takes no instruction of its own, since an address can be the sum of two registers.
 template <class Code>
-[[nodiscard, gnu::always_inline]] inline const Code* moved(const Code* codes, std::int64_t bytes) noexcept {
+[[nodiscard, KVCACHE_ALWAYS_INLINE]] inline const Code* moved(const Code* codes, std::int64_t bytes) noexcept {
   return reinterpret_cast<const Code*>(reinterpret_cast<const std::byte*>(codes) + bytes);
 }
 
@@ -22,14 +22,15 @@ template <int Rows, int Strips>
 struct strip_sums {
   vec sums[std::size_t{Rows}][std::size_t{Strips}][std::size_t{strip_vectors}];
 
-  [[gnu::always_inline]] void clear() noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void clear() noexcept {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Strips * strip_vectors; ++i)
       sums[i / (Strips * strip_vectors)][i / strip_vectors % Strips][i % strip_vectors] = splat(0);
   }
 
   /// Row r gains `codes` times `factors[r × stride]`.
-  [[gnu::always_inline]] void add(int index, const strip& codes, const float* factors, std::int64_t stride) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void add(int index, const strip& codes, const float* factors,
+                                     std::int64_t stride) noexcept {
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
       const vec factor = splat(factors[r * stride]);
@@ -70,8 +71,8 @@ struct score_product {
 
   /// `offset` is that of `channel` in a strip, in bytes, and moves on.
   template <int Steps, int Rows, int Strips>
-  [[gnu::always_inline]] void add_channels(strip_sums<Rows, Strips>& tile, const float* query, std::int64_t first,
-                                           std::int64_t channel, std::int64_t& offset) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void add_channels(strip_sums<Rows, Strips>& tile, const float* query, std::int64_t first,
+                                              std::int64_t channel, std::int64_t& offset) const noexcept {
 #pragma GCC unroll 4
     for (int i = 0; i < Steps * Strips; ++i) {
       const std::int64_t s = first + i % Strips;
@@ -85,7 +86,7 @@ struct score_product {
   }
 
   template <int Rows, int Strips>
-  [[gnu::always_inline]] void sum(std::int64_t first_query, std::int64_t first) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void sum(std::int64_t first_query, std::int64_t first) const noexcept {
     strip_sums<Rows, Strips> tile;
     tile.clear();
 
@@ -155,8 +156,8 @@ struct value_product {
   /// The strips take the fields in turn, from `FirstField`, so that both halves of a byte share a load. `offset` is
   /// that of the first token's row, in bytes, and moves on.
   template <int Steps, int FirstField, int Rows, int Strips>
-  [[gnu::always_inline]] void add_tokens(strip_sums<Rows, Strips>& tile, const float* weight, const code* first_row,
-                                         std::int64_t& offset) const noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void add_tokens(strip_sums<Rows, Strips>& tile, const float* weight, const code* first_row,
+                                            std::int64_t& offset) const noexcept {
 #pragma GCC unroll 4
     for (int i = 0; i < Steps * Strips; ++i) {
       const int s = i % Strips;
@@ -171,7 +172,7 @@ struct value_product {
   }
 
   template <int Rows, int Strips, int FirstField>
-  [[gnu::always_inline]] void sum(std::int64_t first_query, int unit, [[maybe_unused]] int share) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void sum(std::int64_t first_query, int unit, [[maybe_unused]] int share) noexcept {
     // The few channels that are left over from wider passes are not worth unrolling.
     constexpr bool fetches = IsInPlace && Strips == strips_for(Rows);
     if constexpr (!IsInPlace) ahead.fetch_some(share);
@@ -215,7 +216,7 @@ struct value_product {
     }
   }
 
-  [[nodiscard, gnu::always_inline]] static int channel_of(int vector, int field_stride) noexcept {
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] static int channel_of(int vector, int field_stride) noexcept {
     const int index = vector / strip_vectors;
     return index % fields<Format> * field_stride + index / fields<Format> * strip_tokens +
            vector % strip_vectors * lanes;
@@ -225,7 +226,7 @@ struct value_product {
 /// Takes `Rows` queries at a time, and the rest in smaller groups. In place, each group converts every code again,
 /// so 3 is a group of its own.
 template <class Product, int Rows = Product::is_in_place ? 4 : most_rows>
-[[gnu::noinline]] void run_product(Product& product, int queries, int first = 0) noexcept {
+[[KVCACHE_NOINLINE]] void run_product(Product& product, int queries, int first = 0) noexcept {
   const int end = queries - (queries - first) % Rows;
   if (first < end) product.template run<Rows>(first, end);
   if constexpr (Rows > 1) {

@@ -18,7 +18,8 @@ struct rounded_factors {
   /// Each query's largest factor becomes the codec's. A NaN among them makes its unit NaN. The centres follow the
   /// scales.
   template <bool HasCentres>
-  [[gnu::always_inline]] void fold(const float* factors, std::int64_t stride, int count, const float* scales) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void fold(const float* factors, std::int64_t stride, int count,
+                                      const float* scales) noexcept {
     constexpr float least = 0x1p-110F;  // whose unit still has an inverse
     vec largest[std::size_t{Rows}];
     vec centred[std::size_t{Rows}];
@@ -54,7 +55,7 @@ struct rounded_factors {
   }
 
   /// For codes with no scales.
-  [[gnu::always_inline]] void divide_by(const float* factors, std::int64_t stride, int count, float unit) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void divide_by(const float* factors, std::int64_t stride, int count, float unit) noexcept {
     words totals[std::size_t{Rows}]{};
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
@@ -67,15 +68,15 @@ struct rounded_factors {
 
   /// Whether a few outliers have left the other factors so few bits that rounding them could add a quarter of the
   /// codes' own error. It adds about the codes' root mean square ÷ the factors', and the first is at most 4.6.
-  [[nodiscard, gnu::always_inline]] bool is_coarse(int row, int count) const noexcept {
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] bool is_coarse(int row, int count) const noexcept {
     constexpr float least_root_mean_square = 19;
     return first_lane(squares[row]) < least_root_mean_square * least_root_mean_square * static_cast<float>(count);
   }
 
  private:
   template <bool SumsSquares>
-  [[gnu::always_inline]] void round(const float* factors, std::int64_t stride, int count,
-                                    [[maybe_unused]] const float* scales, words* totals) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void round(const float* factors, std::int64_t stride, int count,
+                                       [[maybe_unused]] const float* scales, words* totals) noexcept {
     [[maybe_unused]] vec sums[std::size_t{Rows}]{};
     auto* to = strips;
     for (std::int64_t i = 0; i < count; i += strip_tokens, ++to) {
@@ -98,7 +99,7 @@ struct rounded_factors {
   }
 
   template <int Distance = lanes / 2>
-  [[gnu::always_inline]] static vec largest_of_lanes(vec a) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] static vec largest_of_lanes(vec a) noexcept {
     a = larger(a, swap_lanes<Distance>(a));
     if constexpr (Distance > 1) a = largest_of_lanes<Distance / 2>(a);
     return a;

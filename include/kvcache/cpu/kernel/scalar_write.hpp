@@ -4,6 +4,8 @@
 #include <concepts>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/storage/floats.hpp"
 #include "kvcache/storage/fp8.hpp"
 #include "kvcache/storage/int4.hpp"
@@ -37,19 +39,20 @@ float store_scale(const plane_view<Format>& plane, token_place place, int head, 
 }
 
 template <class Format>
-[[gnu::noinline]] void write_row(const plane_view<Format>& plane, token_place place, int head,
-                                 const float* values) noexcept {
+[[KVCACHE_NOINLINE]] void write_row(const plane_view<Format>& plane, token_place place, int head,
+                                    const float* values) noexcept {
   float scale = 1;
   if constexpr (scaled_format<Format>) {
     std::uint32_t largest = 0;
-    for (int i = 0; i < plane.width; ++i) largest = std::max(largest, magnitude_rank(values[i]));
+    for (int i = 0; i < plane.width; ++i) largest = greater(largest, magnitude_rank(values[i]));
     scale = store_scale(plane, place, head, largest);
   }
   for (int unit = 0, units = plane.units(); unit < units; ++unit) store_unit(plane, place, head, unit, values, scale);
 }
 
 template <class Layer>
-[[gnu::noinline]] void seal_units(const Layer& layer, const batch_view& batch, std::int64_t token, int head) noexcept {
+[[KVCACHE_NOINLINE]] void seal_units(const Layer& layer, const batch_view& batch, std::int64_t token,
+                                     int head) noexcept {
   for (int unit = 0; unit < layer.key_plane().units(); ++unit) seal_unit(layer, batch, token, head, unit);
 }
 

@@ -7,7 +7,9 @@
 #include <memory>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/plain_list.hpp"
 #include "kvcache/cpu/kernel/prefetcher.hpp"
 #include "kvcache/cpu/kernel/shared_prefixes.hpp"
@@ -103,7 +105,7 @@ class schedule {
            (std::int64_t{head_index} * unit.observed + observed) * 2 * unit.cells;
   }
 
-  [[nodiscard, gnu::noinline]] scratch scratch_of(int worker) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] scratch scratch_of(int worker) const noexcept {
     scratch memory{};
     memory.queries = floats_ + worker * scratch_floats();
     memory.logits = memory.queries + most_queries_ * shape_.key_stride();
@@ -122,7 +124,7 @@ class schedule {
   static constexpr int largest_code = 4;  // floats
 
   [[nodiscard]] std::int64_t tile_floats() const noexcept {
-    return std::int64_t{tile_tokens} * (std::max(shape_.key_stride(), shape_.value_stride()) + strip_tokens);
+    return std::int64_t{tile_tokens} * (greater(shape_.key_stride(), shape_.value_stride()) + strip_tokens);
   }
 
   [[nodiscard]] std::int64_t scratch_floats() const noexcept {
@@ -136,11 +138,11 @@ class schedule {
     const int channels_a_run = shape_.is_token_major ? 8192 : 2048;
     const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
     const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
-    return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, std::min(wanted, shape_.kv_heads)));
+    return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, lesser(wanted, shape_.kv_heads)));
   }
 
   /// Cuts up all heads and `queries` of `whole`.
-  [[gnu::noinline]] void add_units(const work_unit& whole, std::int64_t queries, int most_heads) {
+  [[KVCACHE_NOINLINE]] void add_units(const work_unit& whole, std::int64_t queries, int most_heads) {
     if (queries == 0) return;
     constexpr int whole_groups = 12;  // for products of 4 queries and of 6
     const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, most_unit_queries)), whole_groups);
@@ -149,9 +151,9 @@ class schedule {
       for (std::int64_t first = 0; first < queries; first += step) {
         work_unit& unit = units_.push_back(whole);
         unit.first_head = head;
-        unit.heads = std::min(heads, shape_.kv_heads - head);
+        unit.heads = lesser(heads, shape_.kv_heads - head);
         unit.first_query = first;
-        unit.queries = static_cast<int>(std::min(step, queries - first));
+        unit.queries = static_cast<int>(lesser(step, queries - first));
         unit.carried = whole.carried.of_head(head);
       }
     }
@@ -161,19 +163,19 @@ class schedule {
   void find_keys(const Table& table, work_unit& unit, std::int32_t shared_tokens) const noexcept {
     for (std::size_t index = 0; index < (shape_.staged_block != 0 ? 4U : 2U); ++index) {
       const auto part = static_cast<key_part>(index);
-      unit.keys[index] = {std::max(shape_.visible(table, unit.row, unit.first_query, part).begin, shared_tokens),
+      unit.keys[index] = {greater(shape_.visible(table, unit.row, unit.first_query, part).begin, shared_tokens),
                           shape_.visible(table, unit.row, unit.first_query + unit.queries - 1, part).end};
     }
   }
 
   /// Makes the units' tasks, and room for their work.
-  [[gnu::noinline]] void share_out(int threads) {
+  [[KVCACHE_NOINLINE]] void share_out(int threads) {
     most_queries_ = 0;
     for (const work_unit& unit : units_) {
       most_queries_ = std::max<std::int64_t>(most_queries_, unit.states());
     }
     const std::int64_t partials = place_cells(list_tasks(threads));
-    workers_ = static_cast<int>(std::min(static_cast<std::size_t>(threads), tasks_.size()));
+    workers_ = static_cast<int>(lesser(static_cast<std::size_t>(threads), tasks_.size()));
     floats_ = memory_.at_least<float>(workers_ * scratch_floats() + partials);
     if (counters_.size() <= units_.size()) counters_ = std::vector<std::atomic<int>>(2 * units_.size() + 1);
     for (std::size_t counter = 0; counter <= units_.size(); ++counter)
@@ -190,7 +192,7 @@ class schedule {
     for (std::size_t index = 0; index < units_.size(); ++index) {
       work_unit& unit = units_[index];
       const int segments = unit.segments();
-      const std::int64_t segment_cost = unit.cost() / std::max(1, segments);
+      const std::int64_t segment_cost = unit.cost() / greater(1, segments);
       unit.tasks = 0;
       int first = 0;
       do {

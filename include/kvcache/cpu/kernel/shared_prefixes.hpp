@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/plain_list.hpp"
 #include "kvcache/cpu/kernel/work_unit.hpp"
 #include "kvcache/cpu/page_buffer.hpp"
@@ -36,7 +38,7 @@ class shared_prefixes {
       return table.entry(row.table_row, index).block;
     };
     const auto common_blocks = [&](const candidate& a, const candidate& b) {
-      const std::int32_t most = ceil_div(std::min(a.most_tokens, b.most_tokens), shape.block_size);
+      const std::int32_t most = ceil_div(lesser(a.most_tokens, b.most_tokens), shape.block_size);
       std::int32_t count = 0;
       while (count < most && block(a, count) == block(b, count)) ++count;
       return count;
@@ -56,7 +58,7 @@ class shared_prefixes {
       candidate& row = candidates_[index];
       const candidate& last = candidates_[index - 1];
       const std::int32_t common = common_blocks(last, row) * shape.block_size;
-      row.common_tokens = std::min({common - common % tile_tokens, last.most_tokens, row.most_tokens});
+      row.common_tokens = lesser(lesser(common - common % tile_tokens, last.most_tokens), row.most_tokens);
     }
     choose_groups();
     list_queries(shape, rows);
@@ -109,7 +111,7 @@ class shared_prefixes {
       row.group_start = last;
       std::int32_t tokens = INT32_MAX;
       for (std::size_t first = last; first-- > 0;) {
-        tokens = std::min(tokens, candidates_[first + 1].common_tokens);
+        tokens = lesser(tokens, candidates_[first + 1].common_tokens);
         if (tokens < least_tokens) break;
         const std::int64_t saving =
             (first > 0 ? candidates_[first - 1].saving : 0) + static_cast<std::int64_t>(last - first) * tokens;
@@ -121,7 +123,7 @@ class shared_prefixes {
     }
   }
 
-  [[gnu::cold]] void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
+  [[KVCACHE_COLD]] void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
     prefixes_.clear();
     queries_.clear();
     if (candidates_.empty() || candidates_[candidates_.size() - 1].saving == 0) return;

@@ -78,9 +78,9 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
 }
 
 /// From a tile's logits to its weights, and to the corrections for the states' weighted values.
-[[gnu::noinline]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries,
-                                             float cap, float* states, const attention_shape& shape,
-                                             const scratch& memory) noexcept {
+[[KVCACHE_NOINLINE]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries,
+                                                float cap, float* states, const attention_shape& shape,
+                                                const scratch& memory) noexcept {
   float* const logits = memory.logits;
   float* const corrections = memory.corrections;
   float* const maxima = states + shape.maximum_offset();
@@ -105,8 +105,8 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
 }
 
 /// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.
-[[gnu::noinline]] inline void merge_states(float* totals, const float* parts, int queries,
-                                           const attention_shape& shape) noexcept {
+[[KVCACHE_NOINLINE]] inline void merge_states(float* totals, const float* parts, int queries,
+                                              const attention_shape& shape) noexcept {
   for (int query = 0; query < queries; ++query, totals += shape.state_stride(), parts += shape.state_stride()) {
     const vec total_maximum = load(totals + shape.maximum_offset());
     const vec part_maximum = load(parts + shape.maximum_offset());

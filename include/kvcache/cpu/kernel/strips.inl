@@ -1,20 +1,20 @@
 // Runs of codes, a strip at a time. Part of kernel.inl.
 
-[[gnu::always_inline]] inline strip in_range(strip codes, float step, float centre) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline strip in_range(strip codes, float step, float centre) noexcept {
 #pragma GCC unroll 4
   for (vec& part : codes.part) part = multiply_add(part, splat(step), splat(centre));
   return codes;
 }
 
-[[gnu::always_inline]] inline void store_strip(float* floats, const strip& values, float factor) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void store_strip(float* floats, const strip& values, float factor) noexcept {
 #pragma GCC unroll 4
   for (std::int64_t v = 0; v < strip_vectors; ++v) store(floats + v * lanes, multiply(values.part[v], splat(factor)));
 }
 
 /// floats = codes × factor
 template <class Code>
-[[gnu::always_inline]] inline void convert_run(const Code* codes, std::int64_t stride, int count, float* floats,
-                                               float factor = 1) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void convert_run(const Code* codes, std::int64_t stride, int count, float* floats,
+                                                  float factor = 1) noexcept {
   int i = 0;
   for (; stride == 1 && i + strip_tokens <= count; i += strip_tokens)
     store_strip(floats + i, load_strip(codes + i), code_unit<Code> * factor);
@@ -23,8 +23,8 @@ template <class Code>
 }
 
 /// One head of an engine's tensor, times `factor`.
-[[gnu::noinline]] inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head,
-                                        int width, float* floats, float factor = 1) noexcept {
+[[KVCACHE_NOINLINE]] inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head,
+                                           int width, float* floats, float factor = 1) noexcept {
   const std::int64_t offset = token * tensor.strides.token + head * tensor.strides.head;
   if (tensor.type == element_type::f32) {
     convert_run(static_cast<const float*>(tensor.data) + offset, 1, width, floats, factor);
@@ -37,8 +37,8 @@ template <class Code>
 
 /// to[unit × to_stride + token] = rows[token][unit × stride]
 template <class Code>
-[[gnu::noinline]] void transpose_codes(const Code* const* rows, std::int64_t stride, int tokens, int units, Code* to,
-                                       std::int64_t to_stride) noexcept {
+[[KVCACHE_NOINLINE]] void transpose_codes(const Code* const* rows, std::int64_t stride, int tokens, int units, Code* to,
+                                          std::int64_t to_stride) noexcept {
   int token = 0;
   int square_units = 0;
   if constexpr (square_bytes != 0 && sizeof(Code) <= 4) {

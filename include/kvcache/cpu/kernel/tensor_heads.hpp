@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kvcache/core/array_ref.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache::detail::cpu {
@@ -18,8 +19,8 @@ void convert(const From* from, std::int64_t count, To* to) noexcept {
   }
 }
 
-[[gnu::noinline]] inline void write_head(const shaped_tensor<void>& tensor, std::int64_t token, int head,
-                                         array_ref<const float> values) noexcept {
+[[KVCACHE_NOINLINE]] inline void write_head(const shaped_tensor<void>& tensor, std::int64_t token, int head,
+                                            array_ref<const float> values) noexcept {
   tensor.visit(token, head, [values](auto* channels) { convert(values.data(), values.size(), channels); });
 }
 

@@ -10,10 +10,11 @@ struct tile_step {
 
 /// The fields are summed apart, so that the bits are the same whether or not the keys were converted.
 template <class Product>
-[[gnu::always_inline]] inline void score_field(const decltype(Product::keys)& keys, strip_ranges ranges,
-                                               int first_channel, int width, const float* scales, const float* queries,
-                                               bool adds, int count, const attention_shape& shape,
-                                               const scratch& memory, fetch_list ahead) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void score_field(const decltype(Product::keys)& keys, strip_ranges ranges,
+                                                  int first_channel, int width, const float* scales,
+                                                  const float* queries, bool adds, int count,
+                                                  const attention_shape& shape, const scratch& memory,
+                                                  fetch_list ahead) noexcept {
   if (first_channel != 0) ahead.next += first_channel;
   for (int index = 0; ranges.steps[0] != nullptr && index < tile_strips; ++index) {
     ranges.steps[index] += first_channel;
@@ -90,8 +91,8 @@ void sum_runs(const value_runs<typename Format::code>& values, int units, int qu
 
 /// Copies a piece to its place in [column][unit], which it returns. A row is a whole number of lines.
 template <class Format, class Code>
-[[gnu::noinline]] const Code* copy_rows(const plane_view<Format>& plane, const Code* rows, const tile_piece& piece,
-                                        void* buffer, fetch_list& early) noexcept {
+[[KVCACHE_NOINLINE]] const Code* copy_rows(const plane_view<Format>& plane, const Code* rows, const tile_piece& piece,
+                                           void* buffer, fetch_list& early) noexcept {
   constexpr std::int64_t line = line_bytes / sizeof(Code);
   const std::int64_t units = plane.units();
   const std::int64_t stride = plane.strides.token;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/cpu/kernel/key_tile.hpp"
 #include "kvcache/storage/fp8.hpp"
 #include "kvcache/view/layer_view.hpp"
@@ -100,7 +101,7 @@ struct value_runs {
   explicit value_runs(std::int64_t stride) noexcept : token_stride(stride) {}
 
   void add(const tile_piece& piece, const Code* first_row) noexcept {
-    run& last = runs[std::max(0, count - 1)];
+    run& last = runs[greater(0, count - 1)];
     if (count > 0 && last.end_column == piece.column &&
         first_row - last.first_row == (piece.column - last.first_column) * token_stride) {
       last.end_column += piece.tokens;
@@ -134,7 +135,7 @@ void find_staged(const Layer& layer, std::int32_t table_row, const key_tile& til
   for (const tile_piece& piece : tile.pieces()) {
     for (int done = 0; done < piece.tokens;) {
       const int offset = (piece.offset + done) % part_tokens;
-      const int tokens = std::min(piece.tokens - done, part_tokens - offset);
+      const int tokens = lesser(piece.tokens - done, part_tokens - offset);
       staged.piece_list[static_cast<std::size_t>(staged.piece_count++)] = {
           .block = layer.staged_block(table_row, piece.position + done),
           .offset = offset,

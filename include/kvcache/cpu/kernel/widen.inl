@@ -3,13 +3,13 @@
 
 template <class Code>
 [[nodiscard]] bool widens_first(int queries) noexcept {
-  return loads_by_halves<Code> && strips_for(std::min(queries, 4)) == 1;
+  return loads_by_halves<Code> && strips_for(lesser(queries, 4)) == 1;
 }
 
 /// `count` strips that are `stride` apart, a multiple of 4, go to strips that are `to_stride` apart.
 template <class Code>
-[[gnu::noinline]] void widen_strips(const Code* codes, std::int64_t stride, std::int64_t count, half* to,
-                                    std::int64_t to_stride) noexcept {
+[[KVCACHE_NOINLINE]] void widen_strips(const Code* codes, std::int64_t stride, std::int64_t count, half* to,
+                                       std::int64_t to_stride) noexcept {
   for (std::int64_t done = 0; done < count; done += 4) {
 #pragma GCC unroll 4
     for (std::int64_t i = done; i < done + 4; ++i) store_halves(to + i * to_stride, codes + i * stride);

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/cpu/kernel/key_tile.hpp"
 
@@ -32,21 +34,22 @@ struct attention_shape {
 
   /// As positions, or as key numbers if the row has holes, so that its tiles are full.
   template <class Table>
-  [[nodiscard, gnu::noinline]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
-                                                      key_part part) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
+                                                         key_part part) const noexcept {
     const position_range keys = visible_part(part, row.position(static_cast<std::int32_t>(query / group_size)), window,
                                              row.retention, staged_block);
     return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
   }
 
   /// For attention mass, weights are summed over cells of this many keys.
-  [[nodiscard]] int cell_size() const noexcept { return std::min(block_size & -block_size, strip_tokens); }
+  [[nodiscard]] int cell_size() const noexcept { return lesser(block_size & -block_size, strip_tokens); }
   [[nodiscard]] int cells_in(position_range range) const noexcept {
     return runs_in(range, tile_tokens) * (tile_tokens / cell_size());
   }
 
   /// A query's cells are those of each part in turn: a key's is this plus key / cell size.
-  [[nodiscard, gnu::noinline]] int cell_shift(const std::array<position_range, 4>& keys, key_part part) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] int cell_shift(const std::array<position_range, 4>& keys,
+                                                 key_part part) const noexcept {
     const auto index = static_cast<std::size_t>(part);
     int shift = -(keys[index].begin - keys[index].begin % tile_tokens) / cell_size();
     for (std::size_t earlier = 0; earlier < index; ++earlier) shift += cells_in(keys[earlier]);
@@ -114,7 +117,7 @@ struct work_unit {
 
   [[nodiscard]] int states() const noexcept { return heads * queries; }
   /// Those of each part in turn.
-  [[nodiscard, gnu::noinline]] int segments() const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] int segments() const noexcept {
     int count = 0;
     for (const position_range part : keys) count += segments_in(part);
     return count;
@@ -123,7 +126,7 @@ struct work_unit {
   [[nodiscard]] int closed_segments() const noexcept {
     return sharers == nullptr ? segments() : keys[static_cast<std::size_t>(key_part::recent)].end / segment_tokens;
   }
-  [[nodiscard, gnu::noinline]] query_place place_of(int head_index, int query, int group_size) const noexcept {
+  [[nodiscard, KVCACHE_NOINLINE]] query_place place_of(int head_index, int query, int group_size) const noexcept {
     const std::int64_t number = first_query + query;
     const int first = (first_head + head_index) * group_size;
     if (sharers != nullptr) return {sharers[number].token, first + sharers[number].place};

@@ -18,7 +18,7 @@ class worker {
         second_ahead_(layer_.second, rows_alternate_ ? row_order::after_keys : row_order::apart, layer.block_size,
                       dots.keys != nullptr && !Layer::storage::is_latent
                           ? dot_turns(layer.second)
-                          : std::max(layer.first.width, layer.key_plane().width),
+                          : greater(layer.first.width, layer.key_plane().width),
                       first_ahead_.buffer_end()) {}
 
   void run() noexcept {
@@ -44,7 +44,7 @@ class worker {
     return unit_.tasks > 1 ? work_.partial(unit_, segment) : scratch_.segment;
   }
 
-  [[gnu::noinline]] void start_states(float* states, const float* carried) const noexcept {
+  [[KVCACHE_NOINLINE]] void start_states(float* states, const float* carried) const noexcept {
     if (carried == nullptr) {
       clear_states(states, unit_.states(), shape_);
     } else {
@@ -54,10 +54,10 @@ class worker {
 
   /// Attends to the task's share of one part of the unit's keys. `first_segment` is the number that the
   /// first of their segments has in the unit.
-  [[gnu::noinline]] void attend_keys(const work_task& task, key_part part, int first_segment) noexcept {
+  [[KVCACHE_NOINLINE]] void attend_keys(const work_task& task, key_part part, int first_segment) noexcept {
     const position_range keys = unit_.keys[static_cast<std::size_t>(part)];
-    const int first = std::max(task.first_segment, first_segment);
-    const int end = std::min(task.end_segment, first_segment + segments_in(keys));
+    const int first = greater(task.first_segment, first_segment);
+    const int end = lesser(task.end_segment, first_segment + segments_in(keys));
     if (first >= end) return;
     read_queries(part);
     cell_shift_ = shape_.cell_shift(unit_.keys, part);
@@ -172,7 +172,7 @@ class worker {
   }
 
   /// Leaves the softmaxes over a shared prefix where each row's own unit takes them up.
-  [[gnu::noinline]] void carry_over() noexcept {
+  [[KVCACHE_NOINLINE]] void carry_over() noexcept {
     const int stride = shape_.state_stride();
     const int closed = unit_.closed_segments();
     if (closed == unit_.segments()) clear_states(scratch_.segment, unit_.states(), shape_);
@@ -188,7 +188,7 @@ class worker {
     }
   }
 
-  [[gnu::noinline]] void write_output() noexcept {
+  [[KVCACHE_NOINLINE]] void write_output() noexcept {
     float* state = scratch_.total;
     for (int index = 0; index < unit_.heads; ++index) {
       for (int query = 0; query < unit_.queries; ++query, state += shape_.state_stride()) {
@@ -221,7 +221,7 @@ class worker {
 
 /// The way in from code that is compiled for another instruction set.
 template <class Layer>
-[[gnu::noinline]] void attend_tasks(const Layer& layer, const attend_arguments& arguments, plane_dots dots,
-                                    schedule& work, int index) noexcept {
+[[KVCACHE_NOINLINE]] void attend_tasks(const Layer& layer, const attend_arguments& arguments, plane_dots dots,
+                                       schedule& work, int index) noexcept {
   worker<Layer>(layer, arguments, dots, work, index).run();
 }

@@ -7,7 +7,7 @@ struct value_span {
   vec most;
   vec zero;  // NaN if a value is not finite
 
-  [[gnu::always_inline]] void cover(vec values) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void cover(vec values) noexcept {
     least = minimum(values, least);
     most = maximum(values, most);
     zero = add(zero, subtract(values, values));
@@ -95,8 +95,8 @@ class row_buffer {
 };
 
 template <plain_format Format>
-[[gnu::noinline]] void write_run(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor,
-                                 const token_run& run, int head, float* memory) noexcept {
+[[KVCACHE_NOINLINE]] void write_run(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor,
+                                    const token_run& run, int head, float* memory) noexcept {
   const int padded = round_up(plane.width, lanes) + (nibble_format<Format> ? lanes : 0);
   row_buffer<Format> rows(plane, head, run.place, memory + padded);
   std::fill(memory + plane.width, memory + padded, 0.0F);
@@ -105,8 +105,8 @@ template <plain_format Format>
     read_head(tensor, run.first_token + token, head, plane.width, memory);
     value_span span{splat(0), splat(0), splat(0)};
     for (int i = 0; i < plane.width; i += lanes) span.cover(load(memory + i));
-    const std::uint32_t rank = std::max(magnitude_rank(first_lane(maximum_of_lanes(span.most))),
-                                        magnitude_rank(-first_lane(maximum_of_lanes(subtract(splat(0), span.least)))));
+    const std::uint32_t rank = greater(magnitude_rank(first_lane(maximum_of_lanes(span.most))),
+                                       magnitude_rank(-first_lane(maximum_of_lanes(subtract(splat(0), span.least)))));
     float scale = 1;
     if constexpr (scaled_format<Format>) scale = store_scale(plane, place, head, rank);
     if (!span.is_finite() || scale == 0) {
@@ -127,8 +127,8 @@ template <plain_format Format>
 
 /// Quantizes one head's staged keys of the block that the batch's `token` fills.
 template <class Layer>
-[[gnu::noinline]] void seal_head(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
-                                 float* memory) noexcept {
+[[KVCACHE_NOINLINE]] void seal_head(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
+                                    float* memory) noexcept {
   using format = key_format_of<typename Layer::storage>;
   const plane_view<format>& plane = layer.key_plane();
   const plane_view<f16>& staged = layer.staging.keys;
@@ -164,7 +164,7 @@ template <class Layer>
     plane.scales[first_range + channel] = range.step;
     plane.centres[first_range + channel] = range.centre;
     const auto step = static_cast<float>(range.step);
-    steps[channel] = step > 0 ? step : std::numeric_limits<float>::max();  // which makes every code 0
+    steps[channel] = step > 0 ? step : (std::numeric_limits<float>::max)();  // which makes every code 0
     centres[channel] = static_cast<float>(range.centre);
   }
 

@@ -4,6 +4,10 @@
 #pragma nv_diagnostic push
 #pragma nv_diag_suppress 1675
 #endif
+#ifdef _MSC_VER  // It warns of the same pragma.
+#pragma warning(push)
+#pragma warning(disable : 4068)
+#endif
 #include "kvcache/cpu/simd/avx2.hpp"
 #include "kvcache/cpu/simd/avx2_dots.hpp"
 #include "kvcache/cpu/simd/avx512.hpp"
@@ -11,6 +15,9 @@
 #include "kvcache/cpu/simd/neon.hpp"
 #include "kvcache/cpu/simd/neon_dots.hpp"
 #include "kvcache/cpu/simd/portable.hpp"
+#ifdef _MSC_VER
+#pragma warning(pop)
+#endif
 #ifdef __NVCC__
 #pragma nv_diagnostic pop
 #endif

@@ -1,14 +1,15 @@
 #pragma once
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#include "kvcache/core/compiler.hpp"
 
-#include <immintrin.h>
+#ifdef KVCACHE_X86_64
 
 #include "kvcache/cpu/kernel/prelude.hpp"
+#include "kvcache/cpu/simd/x86_intrinsics.hpp"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
+#elif defined(__GNUC__)
 #pragma GCC push_options
 #pragma GCC target("avx2,fma,f16c")
 #endif
@@ -63,7 +64,7 @@ inline strip from_halves(__m128i low, __m128i high) noexcept { return {{_mm256_c
 inline strip from_halves(__m256i all) noexcept {
   alignas(32) __m128i parts[2];
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(parts), all);
-  asm("" : "+m"(parts));
+  KVCACHE_GNU_ONLY(asm("" : "+m"(parts)));
   return from_halves(parts[0], parts[1]);
 }
 inline strip from_integers(__m256i low, __m256i high) noexcept {
@@ -126,7 +127,7 @@ inline void copy_line(const void* from, void* to) noexcept {
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {
-  asm volatile("" : "+x"(a));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+x"(a)));
   return a;
 }
 
@@ -171,7 +172,7 @@ inline __m256i interleave(__m256i a, __m256i b, bool is_high) noexcept {
 
 /// Transposes two squares side by side, by perfect shuffles.
 template <int Side>
-[[gnu::always_inline]] inline void shuffle_squares(__m256i* square) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void shuffle_squares(__m256i* square) noexcept {
 #pragma GCC unroll 4
   for (int round = 1; round < Side; round *= 2) {
     __m256i mixed[std::size_t{Side}];
@@ -184,8 +185,8 @@ template <int Side>
 
 /// to[unit × stride + token] = rows[token][first_unit + unit]
 template <class Code>
-[[gnu::always_inline]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
-                                                    std::int64_t stride) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
+                                                       std::int64_t stride) noexcept {
   constexpr int side = 16 / sizeof(Code);
   __m256i square[std::size_t{side}];
 #pragma GCC unroll 16
@@ -200,7 +201,7 @@ template <class Code>
 
 /// to[unit][token], for a whole strip of 16-bit codes. With its squares one above the other, it takes half the stores.
 template <class Code>
-[[gnu::noinline]] void transpose_strip(const Code* rows, std::int64_t stride, int units, Code* to) noexcept {
+[[KVCACHE_NOINLINE]] void transpose_strip(const Code* rows, std::int64_t stride, int units, Code* to) noexcept {
   constexpr int side = 8;
   const Code* lower = rows + side * stride;
   for (int unit = 0; unit < units; unit += side, rows += side, lower += side) {
@@ -264,7 +265,7 @@ inline void store_nibbles(std::int8_t* to, vec low, vec high) noexcept {
 
 #if defined(__clang__)
 #pragma clang attribute pop
-#else
+#elif defined(__GNUC__)
 #pragma GCC pop_options
 #endif
 

@@ -1,14 +1,15 @@
 #pragma once
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#include "kvcache/core/compiler.hpp"
 
-#include <immintrin.h>
+#ifdef KVCACHE_X86_64
 
 #include "kvcache/cpu/simd/avx2.hpp"
+#include "kvcache/cpu/simd/x86_intrinsics.hpp"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
+#elif defined(__GNUC__)
 #pragma GCC push_options
 #pragma GCC target("avx2,fma,f16c")
 #endif
@@ -28,18 +29,27 @@ inline vec larger(vec a, vec b) noexcept {
 }
 
 // Sums have the type of their lanes. As `words`, g++ copies each to another register after every addition.
+#if defined(__GNUC__) || defined(__clang__)
 using int_sums [[gnu::vector_size(32)]] = std::uint32_t;
 using short_sums [[gnu::vector_size(32)]] = std::uint16_t;
+#else
+struct int_sums {
+  words lanes;
+};
+struct short_sums {
+  words lanes;
+};
+#endif
 
 /// Computed here, as by `settled`.
 inline int_sums added(int_sums before, words more) noexcept {
-  before += reinterpret_cast<int_sums>(more);
-  asm volatile("" : "+x"(before));
+  before = __builtin_bit_cast(int_sums, _mm256_add_epi32(__builtin_bit_cast(words, before), more));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+x"(before)));
   return before;
 }
 inline short_sums added(short_sums before, words more) noexcept {
-  before += reinterpret_cast<short_sums>(more);
-  asm volatile("" : "+x"(before));
+  before = __builtin_bit_cast(short_sums, _mm256_add_epi16(__builtin_bit_cast(words, before), more));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+x"(before)));
   return before;
 }
 
@@ -91,7 +101,7 @@ struct codec<std::int8_t> {
     return added(before, _mm256_madd_epi16(codes, factor));
   }
   static sum close(sum /*total*/, part last) noexcept { return last; }
-  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
+  static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
 /// Nibbles become unsigned bytes, and meet factors of 8 bits. A turn's sums fit 16 bits: 8 × 2 × 15 × 127.
@@ -128,9 +138,10 @@ struct codec<nibble_pair> {
     return added(before, _mm256_maddubs_epi16(codes, factor));
   }
   static sum close(sum total, part last) noexcept {
-    return total + reinterpret_cast<sum>(_mm256_madd_epi16(reinterpret_cast<words>(last), _mm256_set1_epi16(1)));
+    const words pairs = _mm256_madd_epi16(__builtin_bit_cast(words, last), _mm256_set1_epi16(1));
+    return __builtin_bit_cast(sum, _mm256_add_epi32(__builtin_bit_cast(words, total), pairs));
   }
-  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
+  static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
 #include "kvcache/cpu/kernel/dots.inl"
@@ -139,7 +150,7 @@ struct codec<nibble_pair> {
 
 #if defined(__clang__)
 #pragma clang attribute pop
-#else
+#elif defined(__GNUC__)
 #pragma GCC pop_options
 #endif
 

@@ -1,14 +1,15 @@
 #pragma once
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#include "kvcache/core/compiler.hpp"
 
-#include <immintrin.h>
+#ifdef KVCACHE_X86_64
 
 #include "kvcache/cpu/simd/avx2.hpp"
+#include "kvcache/cpu/simd/x86_intrinsics.hpp"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx2,fma,f16c"))), apply_to = function)
-#else
+#elif defined(__GNUC__)
 #pragma GCC push_options
 #pragma GCC target("avx512f,avx2,fma,f16c")
 #endif
@@ -85,7 +86,7 @@ using avx2::copy_line;
 inline float first_lane(vec a) noexcept { return _mm512_cvtss_f32(a); }
 
 inline vec settled(vec a) noexcept {
-  asm volatile("" : "+v"(a));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+v"(a)));
   return a;
 }
 
@@ -124,7 +125,7 @@ inline vec add_pairs(vec a, vec b) noexcept {
 
 #if defined(__clang__)
 #pragma clang attribute pop
-#else
+#elif defined(__GNUC__)
 #pragma GCC pop_options
 #endif
 

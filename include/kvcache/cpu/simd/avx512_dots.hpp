@@ -1,15 +1,16 @@
 #pragma once
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#include "kvcache/core/compiler.hpp"
 
-#include <immintrin.h>
+#ifdef KVCACHE_X86_64
 
 #include "kvcache/cpu/simd/avx2_dots.hpp"
 #include "kvcache/cpu/simd/avx512.hpp"
+#include "kvcache/cpu/simd/x86_intrinsics.hpp"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vnni,avx2,fma,f16c"))), apply_to = function)
-#else
+#elif defined(__GNUC__)
 #pragma GCC push_options
 #pragma GCC target("avx512f,avx512bw,avx512vnni,avx2,fma,f16c")
 #endif
@@ -27,11 +28,15 @@ inline vec larger(vec a, vec b) noexcept {
   return _mm512_castsi512_ps(_mm512_maskz_max_epi32(all, _mm512_castps_si512(a), _mm512_castps_si512(b)));
 }
 
+#if defined(__GNUC__) || defined(__clang__)
 using int_sums [[gnu::vector_size(64)]] = std::int32_t;
+#else
+using int_sums = words;
+#endif
 
 inline int_sums settled_sums(words sums) noexcept {
-  auto typed = reinterpret_cast<int_sums>(sums);
-  asm volatile("" : "+v"(typed));
+  auto typed = __builtin_bit_cast(int_sums, sums);
+  KVCACHE_GNU_ONLY(asm volatile("" : "+v"(typed)));
   return typed;
 }
 
@@ -69,9 +74,9 @@ struct codec<std::int8_t> : wide_sums {
                        _mm512_maskz_cvtepi32_epi16(all, _mm512_maskz_cvtps_epi32(all, factors.part[0])));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled_sums(_mm512_dpwssd_epi32(reinterpret_cast<words>(before), codes, factor));
+    return settled_sums(_mm512_dpwssd_epi32(__builtin_bit_cast(words, before), codes, factor));
   }
-  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
+  static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
 template <>
@@ -95,9 +100,9 @@ struct codec<nibble_pair> : wide_sums {
     _mm_store_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(all, whole));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled_sums(_mm512_dpbusd_epi32(reinterpret_cast<words>(before), codes, factor));
+    return settled_sums(_mm512_dpbusd_epi32(__builtin_bit_cast(words, before), codes, factor));
   }
-  static vec value_of(sum total) noexcept { return to_floats(reinterpret_cast<words>(total)); }
+  static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
 #include "kvcache/cpu/kernel/dots.inl"
@@ -109,7 +114,7 @@ struct codec<nibble_pair> : wide_sums {
 #pragma clang attribute pop
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vnni,avx512bf16,avx2,fma,f16c"))), \
                              apply_to = function)
-#else
+#elif defined(__GNUC__)
 #pragma GCC target("avx512f,avx512bw,avx512vnni,avx512bf16,avx2,fma,f16c")
 #endif
 
@@ -131,10 +136,10 @@ struct codec<bfloat16> : wide_sums {
   }
   static void store_factors(std::byte* to, const strip& factors, words& /*total*/) noexcept {
     _mm256_store_si256(reinterpret_cast<__m256i*>(to),
-                       reinterpret_cast<__m256i>(_mm512_maskz_cvtneps_pbh(all, factors.part[0])));
+                       __builtin_bit_cast(__m256i, _mm512_maskz_cvtneps_pbh(all, factors.part[0])));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled(_mm512_dpbf16_ps(before, reinterpret_cast<__m512bh>(codes), reinterpret_cast<__m512bh>(factor)));
+    return settled(_mm512_dpbf16_ps(before, __builtin_bit_cast(__m512bh, codes), __builtin_bit_cast(__m512bh, factor)));
   }
   static vec value_of(sum total) noexcept { return total; }
 };
@@ -145,7 +150,7 @@ struct codec<bfloat16> : wide_sums {
 
 #if defined(__clang__)
 #pragma clang attribute pop
-#else
+#elif defined(__GNUC__)
 #pragma GCC pop_options
 #endif
 

@@ -1,9 +1,10 @@
 #pragma once
 
-#if defined(__aarch64__) && defined(__GNUC__)
+#if defined(__aarch64__)
 
 #include <arm_neon.h>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/kernel/prelude.hpp"
 
 /// The operations are described in portable.hpp, and those for writing in avx2.hpp.
@@ -98,7 +99,7 @@ inline void copy_line(const void* from, void* to) noexcept { std::memcpy(to, fro
 inline float first_lane(vec a) noexcept { return vgetq_lane_f32(a, 0); }
 
 inline vec settled(vec a) noexcept {
-  asm volatile("" : "+w"(a));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+w"(a)));
   return a;
 }
 
@@ -136,8 +137,8 @@ inline uint8x16_t interleave(uint8x16_t a, uint8x16_t b, bool is_high) noexcept 
 }
 
 template <class Code>
-[[gnu::always_inline]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
-                                                    std::int64_t stride) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
+                                                       std::int64_t stride) noexcept {
   constexpr int side = 16 / sizeof(Code);
   uint8x16_t square[std::size_t{side}];
 #pragma GCC unroll 16

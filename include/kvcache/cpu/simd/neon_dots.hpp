@@ -1,9 +1,10 @@
 #pragma once
 
-#if defined(__aarch64__) && defined(__GNUC__)
+#if defined(__aarch64__)
 
 #include <arm_neon.h>
 
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/simd/neon.hpp"
 
 /// The operations are described in avx2_dots.hpp.
@@ -55,7 +56,7 @@ struct signed_nibbles {
 /// With the dot-product extension.
 namespace dotted {
 
-[[gnu::always_inline]] inline words add_dots(words before, int8x16_t a, int8x16_t b) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline words add_dots(words before, int8x16_t a, int8x16_t b) noexcept {
 #ifdef __ARM_FEATURE_DOTPROD
   return vdotq_s32(before, a, b);
 #else

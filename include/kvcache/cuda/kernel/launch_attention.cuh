@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/cuda/cuda_context.cuh"
 #include "kvcache/cuda/kernel/decode_attention.cuh"
 #include "kvcache/cuda/kernel/general_attention.cuh"
@@ -129,7 +130,7 @@ template <int KeyWidth, int ValueWidth, class Layer>
   // The decode kernel reads the keys again for each 8 queries, so narrower codes allow it more tokens. It always takes
   // one token of up to 16 heads, whose two groups read the keys at the same time.
   const int heads = layer.queries_per_kv_head();
-  const int few_tokens = std::max(8 * (32 / channel_bits<storage>) / heads, heads <= 16 ? 1 : 0);
+  const int few_tokens = greater(8 * (32 / channel_bits<storage>) / heads, heads <= 16 ? 1 : 0);
   using few = decode_attention<Layer, for_decode<storage, KeyWidth <= 128 ? KeyWidth : 256>>;
   using many = prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth, prefill_step_keys<storage>(KeyWidth)>>;
   if constexpr (KeyWidth == 128 && channel_bits<storage> >= 16) {
