@@ -25,6 +25,19 @@ template <class To, class From>
 inline constexpr std::uint32_t float_infinity = 0x7F80'0000U;
 inline constexpr std::uint32_t float_magnitude = 0x7FFF'FFFFU;
 
+// In place of std::isfinite and std::isnan, which -ffast-math turns into constants. They read memory, because under
+// that flag clang takes a float that is passed by value to be finite.
+[[nodiscard]] inline bool is_finite(const float& value) noexcept {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof bits);
+  return (bits & float_magnitude) < float_infinity;
+}
+[[nodiscard]] inline bool is_nan(const double& value) noexcept {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits << 1U > 0xFFE0'0000'0000'0000U;
+}
+
 }  // namespace detail
 
 /// IEEE binary16, with the bits of CUDA's `__half` and PyTorch's float16. Rounds to nearest even.

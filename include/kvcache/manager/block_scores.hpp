@@ -4,10 +4,12 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <vector>
 
 #include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/float16.hpp"
 #include "kvcache/core/visibility.hpp"
 #include "kvcache/eviction/block_ranking.hpp"
 
@@ -67,7 +69,7 @@ class block_scores {
       droppable_total += masses(index);
       ++droppable_count;
     }
-    if (!std::isfinite(total) || total <= 0) return;  // the step was not run, or its numbers are broken
+    if (!is_finite(total) || total <= 0) return;  // the step was not run, or its numbers are broken
 
     const float decay =
         std::exp2(static_cast<float>(lesser(0, last_query_ - position)) / static_cast<float>(half_life));
@@ -97,7 +99,7 @@ class block_scores {
       block.gap = (index + 1 < blocks_.size() ? blocks_[index + 1].position : length) -
                   (kept_before > 0 ? blocks_[kept_before - 1].position + block_size : 0);
       const double worth = ranking.worth(block);
-      return std::isnan(worth) ? -HUGE_VAL : worth;
+      return is_nan(worth) ? std::numeric_limits<double>::lowest() : worth;
     };
     // A drop widens the next block's gap, which may save that one, and then another round is needed.
     while (count > 0) {

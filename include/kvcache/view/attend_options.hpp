@@ -7,6 +7,7 @@
 
 #include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
+#include "kvcache/core/float16.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache {
@@ -68,8 +69,8 @@ template <class Layer>
 [[nodiscard]] attend_arguments check_attend(const Layer& layer, std::int64_t tokens, const input_tensor& queries,
                                             const output_tensor& output, const attend_options& options) {
   const int heads = layer.query_heads;
-  require(std::isfinite(options.scale), "scale must be finite");
-  require(std::isfinite(options.soft_cap) && options.soft_cap >= 0, "soft_cap must be finite and not negative");
+  require(is_finite(options.scale), "scale must be finite");
+  require(is_finite(options.soft_cap) && options.soft_cap >= 0, "soft_cap must be finite and not negative");
   require(options.sink_logits.empty() || std::ssize(options.sink_logits) == heads, "sink_logits has ",
           options.sink_logits.size(), " values, but needs one for each of the ", heads, " query heads");
   require(options.log_sum_exp.empty() || std::ssize(options.log_sum_exp) >= tokens * heads, "log_sum_exp has ",
