@@ -15,8 +15,8 @@ class Kvcache(ConanFile):  # type: ignore[misc]
     topics = ("llm", "inference", "attention", "cuda", "header-only")
     package_type = "header-library"
     settings = "os", "arch", "compiler", "build_type"
-    options = {"with_cuda": [True, False]}
-    default_options = {"with_cuda": False}
+    options = {"with_cuda": [True, False], "tiers": [True, False]}
+    default_options = {"with_cuda": False, "tiers": False}
 
     def set_version(self) -> None:
         header = Path(self.recipe_folder).parents[1] / "include/kvcache/core/version.hpp"
@@ -29,8 +29,14 @@ class Kvcache(ConanFile):  # type: ignore[misc]
     def layout(self) -> None:
         cmake_layout(self)
 
+    def requirements(self) -> None:
+        if self.options.tiers:  # type: ignore[attr-defined]
+            self.requires("openssl/[>=3 <4]")
+            self.requires("xxhash/[>=0.8 <1]")
+
     def package_id(self) -> None:
         self.info.settings.clear()
+        self.info.requires.clear()
 
     def generate(self) -> None:
         toolchain = CMakeToolchain(self)

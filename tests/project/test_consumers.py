@@ -1,5 +1,6 @@
-"""The library as other projects get it. Arguments choose the cases: `Cmake`, `Conan` or `Vcpkg`."""
+"""The library as other projects get it. Arguments: xxHash's header and library, then `Cmake`, `Conan` or `Vcpkg`."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +12,31 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 CONSUMERS = ROOT / "tests/project/consumers"
 CMAKE = os.environ.get("CMAKE", "cmake")
+XXHASH_HEADER, XXHASH_LIBRARY = Path(sys.argv.pop(1)), Path(sys.argv.pop(1))
+
+# To need no network, packages of this machine's libraries stand in for the registries'. OpenSSL's holds no file.
+CONAN_STAND_IN = """
+from conan import ConanFile
+from conan.tools.files import copy
+
+class StandIn(ConanFile):
+    package_type = "shared-library"
+    exports_sources = "include/*", "lib/*"
+
+    def package(self):
+        copy(self, "*", self.source_folder, self.package_folder)
+
+    def package_info(self):
+        if self.name == "openssl":
+            self.cpp_info.set_property("cmake_file_name", "OpenSSL")
+            self.cpp_info.components["crypto"].set_property("cmake_target_name", "OpenSSL::Crypto")
+            self.cpp_info.components["crypto"].system_libs = ["crypto"]
+            self.cpp_info.components["crypto"].includedirs = []
+"""
+VCPKG_STAND_IN = """
+set(VCPKG_POLICY_EMPTY_PACKAGE enabled)
+file(COPY "${CURRENT_PORT_DIR}/include" "${CURRENT_PORT_DIR}/lib" DESTINATION "${CURRENT_PACKAGES_DIR}")
+"""
 
 
 class Case(unittest.TestCase):
@@ -40,6 +66,21 @@ class Case(unittest.TestCase):
         self.call(build / "consumer")
         return build
 
+    def stand_in(self, name):
+        """A folder with the files of that package."""
+        folder = self.folder / "stand-ins" / name
+        for part in ("include", "lib"):
+            (folder / part).mkdir(parents=True)
+        if name == "xxhash":
+            shutil.copy(XXHASH_HEADER, folder / "include")
+            for library in XXHASH_LIBRARY.parent.glob("libxxhash.*"):
+                shutil.copy(library, folder / "lib")
+        return folder
+
+    def consume_tiers(self, *options):
+        cache = (self.consume("tiers", *options) / "CMakeCache.txt").read_text(encoding="utf-8")
+        self.assertIn(f"KVCACHE_xxhash_LIBRARY:FILEPATH={self.folder}", cache)
+
     def consume_cuda(self, *options):
         if shutil.which("nvcc") is None:
             self.skipTest("the CUDA consumer needs nvcc")
@@ -63,7 +104,7 @@ class Cmake(Case):
         self.consume("plain", f"-DCMAKE_PREFIX_PATH={self.install()}")
 
     def test_the_tiers_find_their_libraries(self):
-        self.consume("tiers", f"-DCMAKE_PREFIX_PATH={self.install()};{ROOT / 'build/deps'}")
+        self.consume("remote", f"-DCMAKE_PREFIX_PATH={self.install()};{ROOT / 'build/deps'}")
 
     def test_a_component_that_was_left_out_is_named(self):
         prefix = self.install("-DKVCACHE_WITH_CUDA=OFF")
@@ -82,9 +123,12 @@ class Cmake(Case):
 
 @unittest.skipUnless(shutil.which("conan"), "Conan is not installed")
 class Conan(Case):
-    def package(self, *options):
+    def setUp(self):
+        super().setUp()
         self.environment["CONAN_HOME"] = str(self.folder / "home")
         self.call("conan", "profile", "detect")
+
+    def package(self, *options):
         self.call("conan", "create", self.source / "packaging/conan", "--no-remote", *options)
         shutil.rmtree(self.source)
         generators = ["-g", "CMakeDeps", "-g", "CMakeToolchain"]
@@ -97,15 +141,23 @@ class Conan(Case):
     def test_a_cuda_project(self):
         self.consume_cuda(*self.package("-o", "kvcache/*:with_cuda=True"))
 
+    def test_the_tiers_option_brings_their_libraries(self):
+        for name, version in (("openssl", "3.0.0"), ("xxhash", "0.8.0")):
+            folder = self.stand_in(name)
+            (folder / "conanfile.py").write_text(CONAN_STAND_IN, encoding="utf-8")
+            self.call("conan", "create", folder, "--name", name, "--version", version, "--no-remote")
+        self.consume_tiers(*self.package("-o", "kvcache/*:tiers=True"))
+        self.assertTrue((self.folder / "conan/OpenSSLConfig.cmake").exists())
+
 
 @unittest.skipUnless("VCPKG_ROOT" in os.environ, "VCPKG_ROOT is not set")
 class Vcpkg(Case):
-    def package(self, name):
+    def package(self, name, *options):
         self.environment["VCPKG_FORCE_SYSTEM_BINARIES"] = "1"
         folders = [f"--x-{kind}-root={self.folder / kind}" for kind in ("buildtrees", "install", "packages")]
         offline = ["--disable-metrics", "--binarysource=clear", "--x-asset-sources=clear;x-block-origin"]
         output = self.call(
-            "vcpkg", "install", name, f"--overlay-ports={self.source}/packaging/vcpkg", *folders, *offline
+            "vcpkg", "install", name, f"--overlay-ports={self.source}/packaging/vcpkg", *folders, *offline, *options
         )
         self.assertNotIn("post-build check problem", output)
         shutil.rmtree(self.source)
@@ -122,7 +174,14 @@ class Vcpkg(Case):
     def test_a_cuda_project(self):
         self.consume_cuda(*self.package("kvcache[cuda]"))
 
+    def test_the_tiers_feature_brings_their_libraries(self):
+        for name in ("openssl", "xxhash"):
+            folder = self.stand_in(name)
+            (folder / "portfile.cmake").write_text(VCPKG_STAND_IN, encoding="utf-8")
+            (folder / "vcpkg.json").write_text(json.dumps({"name": name, "version": "1"}), encoding="utf-8")
+        self.consume_tiers(*self.package("kvcache[tiers]", f"--overlay-ports={self.folder / 'stand-ins'}"))
+        self.assertTrue(list((self.folder / "install/vcpkg/info").glob("openssl_*")))
+
 
 if __name__ == "__main__":
-    result = unittest.main(exit=False).result
-    sys.exit(1 if not result.wasSuccessful() else 77 if len(result.skipped) == result.testsRun else 0)
+    unittest.main(verbosity=2)

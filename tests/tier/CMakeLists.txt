@@ -13,4 +13,4 @@ add_library(fuzz_record OBJECT EXCLUDE_FROM_ALL fuzz_record.cpp)
 target_link_libraries(fuzz_record PRIVATE test_settings kvcache::tiers)
 get_filename_component(xxhash_folder ${KVCACHE_xxhash_LIBRARY} DIRECTORY)
 kvcache_add_script(slow "the stored format, and its fuzzer" tier/test_format.py -idirafter ${KVCACHE_xxhash_INCLUDE_DIR}
-  ${KVCACHE_xxhash_LIBRARY} ${KVCACHE_crypto_LIBRARY} -Wl,-rpath,${xxhash_folder})
+  ${KVCACHE_xxhash_LIBRARY} ${OPENSSL_CRYPTO_LIBRARY} -Wl,-rpath,${xxhash_folder})

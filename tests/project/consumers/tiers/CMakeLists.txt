@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.21)
 project(consumer LANGUAGES CXX)
-set(components remote)
+set(components tiers)
 include(../strict.cmake)
-set(CMAKE_NO_SYSTEM_FROM_IMPORTED OFF) # hiredis's headers do need leniency
+set(CMAKE_NO_SYSTEM_FROM_IMPORTED OFF) # for OpenSSL's and xxHash's headers
 
 add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE kvcache::remote)
+target_link_libraries(consumer PRIVATE kvcache::tiers)

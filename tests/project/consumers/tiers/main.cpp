@@ -1,9 +1,10 @@
-#include <kvcache/tier/record.hpp>
-#include <kvcache/tier/remote_store.hpp>
+#include <openssl/crypto.h>
+#include <xxhash.h>
 
-/// Needs each of the libraries, and connects to nothing.
+#include <kvcache/tier/host_store.hpp>
+
+/// Links only if the target brings both libraries.
 int main() {
-  const kvcache::remote_store store({.url = "valkeys://127.0.0.1"});
-  const auto record = kvcache::detail::make_record({}, [](auto /*payload*/) {});
-  return store.name() == "remote" && record.size() == 72 ? 0 : 1;
+  const kvcache::host_store store({.bytes = 1 << 20});
+  return store.name() == "host" && OpenSSL_version_num() != 0 && XXH_versionNumber() >= 800 ? 0 : 1;
 }
