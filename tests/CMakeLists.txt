@@ -60,22 +60,26 @@ kvcache_add_cases(test_cpu cpu)
 kvcache_add_cases(test_endurance cpu)
 kvcache_add_cases(test_docs docs)
 
-function(kvcache_add_script label name script)
-  add_test(NAME "${label}/${name}" COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/tests/${script} ${ARGN})
-  set_tests_properties("${label}/${name}" PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 ENVIRONMENT
-    "KVCACHE_DECODE=$<TARGET_FILE:kvcache-decode>;CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
-endfunction()
+include(support/add_script.cmake)
 kvcache_add_script(project "headers under g++" project/test_headers.py g++ Together)
 kvcache_add_script(slow "headers under clang" project/test_headers.py clang++ Together)
 kvcache_add_script(slow "each header alone" project/test_headers.py clang++ Alone)
 foreach(cpu X86 Avx512 Arm)
   kvcache_add_script(slow "instruction sets: ${cpu}" cpu/test_instruction_sets.py ${cpu})
 endforeach()
-kvcache_add_script(slow "CMake consumers" project/test_consumers.py Cmake)
-kvcache_add_script(slow "Conan consumers" project/test_consumers.py Conan)
-kvcache_add_script(slow "vcpkg consumers" project/test_consumers.py Vcpkg)
-set_tests_properties("slow/instruction sets: X86" "slow/instruction sets: Arm" PROPERTIES COST 100) # these start first
+foreach(manager Cmake Conan Vcpkg)
+  kvcache_add_script(slow "consumers: ${manager}" project/test_consumers.py ${KVCACHE_xxhash_INCLUDE_DIR}/xxhash.h
+    ${KVCACHE_xxhash_LIBRARY} ${manager})
+endforeach()
+foreach(platform Mingw Macos Libcxx EngineFlags Microsoft)
+  kvcache_add_script(slow "platforms: ${platform}" platforms/test_platforms.py ${KVCACHE_xxhash_INCLUDE_DIR}
+    ${OPENSSL_INCLUDE_DIR} ${KVCACHE_hiredis_INCLUDE_DIR} ${platform})
+endforeach()
+set_tests_properties("slow/instruction sets: X86" "slow/instruction sets: Arm" "slow/platforms: Mingw"
+  PROPERTIES COST 100) # these start first
 kvcache_add_script(project "layering and code samples" project/test_structure.py)
+kvcache_add_script(project "portable spellings" project/test_spellings.py)
+kvcache_add_script(project "skips" project/test_skips.py)
 kvcache_add_script(tools "kvcache-replay" tools/test_replay.py $<TARGET_FILE:kvcache-replay>)
 kvcache_add_script(tools "kvcache-size" tools/test_size.py $<TARGET_FILE:kvcache-size>)
 kvcache_add_script(decode "small random models" decode/test_tiny_models.py)

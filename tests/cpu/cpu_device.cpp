@@ -1,5 +1,7 @@
 #include "cpu/cpu_device.hpp"
 
+#include "support/checks.hpp"
+
 namespace test {
 
 /// Every instruction set that this CPU has, each with another type of input.
@@ -17,6 +19,13 @@ std::vector<variant> variants() {
                    .uses_bf16_dots = kvcache::detail::cpu::has_bf16_extension(set)});
   }
   return all;
+}
+
+TEST_CASE("the kernel cases run with each vector instruction set of this architecture") {
+  using enum kvcache::instruction_set;
+  if (!is_supported(neon) && !kvcache::detail::cpu::has_bf16_extension(kvcache::best_instruction_set()))
+    SKIP("missing hardware: AVX-512 with VNNI and BF16. They ran up to " << variants().back().name);
+  CHECK(variants().size() == (is_supported(neon) ? 2 : 3));
 }
 
 std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way) {

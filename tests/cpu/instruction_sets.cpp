@@ -99,6 +99,14 @@ struct exact_attention {
   }
 };
 
+/// The most relative error that a format adds to noise.
+template <class Storage>
+constexpr double format_error = 0.012;
+template <>
+constexpr double format_error<kv<int4>> = 0.13;
+template <>
+constexpr double format_error<kv<fp8_e4m3, fp8_e5m2>> = 0.06;
+
 template <class Storage>
 void check_attention(const trial& chosen) {
   const std::size_t width = size_of(chosen.width);
@@ -108,6 +116,10 @@ void check_attention(const trial& chosen) {
   std::vector<float> keys(2 * width * tokens);
   std::vector<float> values(keys.size());
   gather(subject.cpu, layer, 0, {0, tokens}, keys, values);
+  const std::vector<double> exact(written.begin(), written.end());
+  chosen.expect(test::error_of(keys, std::span(exact).first(keys.size())) < format_error<Storage> &&
+                    test::error_of(values, std::span(exact).subspan(1, keys.size())) < format_error<Storage>,
+                "what is stored is not what was written");
 
   batch_row row = subject.batch.rows[0];
   row.mass = {.tokens = 1, .entries = layer.table.size(0)};
@@ -138,7 +150,9 @@ void check(instruction_set set) {
         trial{set, native, 4, 32, 16}, trial{set, head_major, 4, 80, 4}, trial{set, native, 13, 64, 0},
         trial{set, transposed_keys, 11, 21, 8}, trial{set, native, 7, 96, 0},
         trial{set, transposed_keys, 16, 128, 0}}) {
+#ifndef __FAST_MATH__  // which may round a tie either way, and knows no NaN
     (check_bytes<Storage>(chosen), ...);
+#endif
     (check_attention<Storage>(chosen), ...);
   }
 }

@@ -1,17 +1,15 @@
 """Builds instruction_sets.cpp for each CPU, unoptimised and optimised, and runs it there or under qemu."""
 
-import platform
-import shutil
 import subprocess
-import sys
 import tempfile
 import unittest
 from pathlib import Path
 
+from support.skips import has_avx2, needs, on_x86
+
 TESTS = Path(__file__).resolve().parents[1]
 INCLUDE = TESTS.parent / "include"
 SOURCES = [TESTS / "cpu/instruction_sets.cpp", TESTS / "support/reference.cpp"]
-NEEDED = ("g++", "aarch64-linux-gnu-g++", "qemu-x86_64", "qemu-aarch64")
 
 
 class Case(unittest.TestCase):
@@ -31,6 +29,8 @@ class Case(unittest.TestCase):
         return result.stdout.split()
 
 
+@on_x86
+@needs("g++", "qemu-x86_64")
 class X86(Case):
     def test_each_cpu_runs_its_own_paths(self):
         for level in ("-O0", "-O2"):
@@ -40,6 +40,8 @@ class X86(Case):
             self.assertEqual(self.checked("qemu-x86_64", "-cpu", "Nehalem"), ["portable"])
 
 
+@unittest.skipUnless(has_avx2(), "missing hardware: a CPU with AVX2")
+@needs("g++")
 class Avx512(Case):
     def test_its_source_is_right_on_any_cpu_with_avx2(self):
         """qemu has no AVX-512, so the headers that name it are rewritten."""
@@ -75,6 +77,7 @@ class Avx512(Case):
         self.assertIn("avx512+dot+bf16", self.checked())
 
 
+@needs("aarch64-linux-gnu-g++", "qemu-aarch64")
 class Arm(Case):
     def test_neon(self):
         for level in ("-O0", "-O2"):
@@ -84,7 +87,4 @@ class Arm(Case):
 
 
 if __name__ == "__main__":
-    if platform.machine() != "x86_64" or not all(map(shutil.which, NEEDED)):
-        print(f"skipped: this takes an x86-64 machine with {', '.join(NEEDED)}")
-        sys.exit(77)
-    unittest.main()
+    unittest.main(verbosity=2)

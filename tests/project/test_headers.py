@@ -80,4 +80,4 @@ if __name__ == "__main__":
     if shutil.which(COMPILER) is None:
         print(f"skipped: {COMPILER} is not installed")
         sys.exit(77)
-    unittest.main()
+    unittest.main(verbosity=2)

@@ -39,7 +39,9 @@ class Structure(unittest.TestCase):
                 self.assertNotIn("tier", (LIBRARY / "kvcache.hpp").read_text(encoding="utf-8"))
                 continue
             for header in re.findall(r"#include <(.+)>", file.read_text(encoding="utf-8")):
-                self.assertTrue(re.fullmatch(r"[a-z_]+|\w*intrin\.h", header) or header in GUARDED_SYSTEM_HEADERS, (file, header))
+                self.assertTrue(
+                    re.fullmatch(r"[a-z_]+|\w*intrin\.h", header) or header in GUARDED_SYSTEM_HEADERS, (file, header)
+                )
 
     def test_every_macro_has_the_librarys_prefix(self):
         texts = [file.read_text(encoding="utf-8") for file in LIBRARY.rglob("*.*")]
