@@ -28,7 +28,7 @@ target_link_libraries(kernel_cases PUBLIC test_settings)
 add_executable(test_manager
   conformance/policies.cpp core/numbers.cpp core/shapes.cpp core/sizing.cpp eviction/orders.cpp
   manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/prompt_caching.cpp
-  manager/random_operations.cpp storage/formats.cpp)
+  manager/random_operations.cpp manager/scheduling.cpp manager/windows.cpp storage/formats.cpp)
 set_target_properties(test_manager PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # each manager is compiled once
 target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)

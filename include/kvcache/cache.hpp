@@ -51,12 +51,16 @@ class cache : private manager<Eviction, Allocator, Table> {
   [[nodiscard]] std::size_t block_bytes() const noexcept { return block_bytes_; }
 
   using base::admit;
+  using base::blocks_freed_by;
+  using base::blocks_needed;
+  using base::catch_up;
   using base::explain;
   using base::fits;
   using base::fork;
   using base::groups;
   using base::invalidate;
   using base::length;
+  using base::min_length;
   using base::probe;
   using base::release;
   using base::reserve;

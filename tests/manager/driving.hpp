@@ -29,6 +29,20 @@ void feed(auto& manager, kvcache::sequence_id id, const tokens& more) {
   manager.commit(id, more);
 }
 
+/// Runs a request as an engine does: the prompt in chunks, and then the answer a token at a time. Returns its hit.
+std::size_t serve(auto& manager, const tokens& prompt, std::size_t chunk, const tokens& answer = {}) {
+  const kvcache::admission admitted = manager.admit(prompt, {.chunk = chunk, .is_deferred = true}).value();
+  const tokens all = joined(prompt, answer);
+  for (std::size_t done = admitted.cached_tokens; done < all.size(); done = manager.length(admitted.id)) {
+    const auto next = std::span(all).subspan(done, done < prompt.size() ? std::min(chunk, prompt.size() - done) : 1);
+    if (!manager.reserve(admitted.id, next.size())) FAIL("no room at " << done);
+    manager.prepare();
+    manager.commit(admitted.id, next);
+  }
+  manager.release(admitted.id);
+  return admitted.cached_tokens;
+}
+
 /// Leaves a prompt idle in the cache.
 void remember(auto& manager, const tokens& prompt, const kvcache::request_options& options = {}) {
   manager.release(start(manager, prompt, options));

@@ -50,6 +50,7 @@ class naive_model {
     int prepared;
     int rewind_floor;  // it can always be truncated to here
     bool has_dropped = false;
+    tokens prompt{};
   };
   using iterator = typename std::map<int, sequence>::iterator;
 
@@ -60,7 +61,7 @@ class naive_model {
   }
 
   void operate() {
-    const int action = below(16);
+    const int action = below(19);
     if (action < 2 || live_.empty()) return admit();
     if (action < 6) return prepare();
     const auto chosen = std::next(live_.begin(), below(static_cast<int>(live_.size())));
@@ -68,7 +69,13 @@ class naive_model {
     if (action < 12) return commit(chosen->second);
     if (action < 13) return fork(chosen->second);
     if (action < 14) return truncate(chosen->second);
-    release(chosen);
+    if (action < 16) return release(chosen);
+    if (action < 17) return reserve_several();
+    catch_up(chosen->second);
+  }
+
+  [[nodiscard]] std::size_t available() const {
+    return manager_.statistics().free_blocks + manager_.statistics().idle_blocks;
   }
 
   void extend(sequence& target, kvcache::token_id token) {
@@ -85,6 +92,13 @@ class naive_model {
     REQUIRE(before.free_blocks + before.idle_blocks < count(most_blocks));
   }
 
+  /// Reclaiming a block that waits for a copy may give back the copy's source too.
+  void check_taken(const kvcache::cache_statistics& before, std::size_t promised) {
+    const kvcache::cache_statistics now = manager_.statistics();
+    REQUIRE(now.used_blocks <= before.used_blocks + promised);
+    if (now.reclaimed_blocks == before.reclaimed_blocks) REQUIRE(now.used_blocks == before.used_blocks + promised);
+  }
+
   void admit() {
     sequence fresh{.id = {}, .salt = below(2), .ids = {}, .tags = {}, .committed = 0, .prepared = 0, .rewind_floor = 0};
     if (!history_.empty() && below(4) > 0) {
@@ -98,20 +112,30 @@ class naive_model {
         .salt = fresh.salt == 0 ? "" : "b",
         .time_to_live = std::chrono::hours(below(2)),
         .priority = static_cast<kvcache::cache_priority>(below(5) == 0 ? below(3) - 1 : 0),
-        .chunk = below(2) == 0 ? SIZE_MAX : count(1 + below(9))};
+        .chunk = below(2) == 0 ? SIZE_MAX : count(1 + below(9)),
+        .is_resumed = below(8) == 0,
+        .is_deferred = below(4) == 0};
     const kvcache::cache_statistics before = manager_.statistics();
     const std::size_t probed = manager_.probe(fresh.ids, options);
     check_hit(fresh, probed);
+    const std::size_t first_chunk = std::min(options.chunk, fresh.ids.size() - probed);
+    const std::size_t needed = manager_.blocks_needed(fresh.ids, probed + first_chunk, options);
+    const std::size_t room = available();
     const auto admitted = manager_.admit(fresh.ids, options);
     if (std::ssize(live_) == config_.limits.sequences) {
       REQUIRE(!admitted);
       return;
     }
+    REQUIRE((admitted && admitted->cached_tokens == probed) == (needed <= room));
     if (!admitted) return check_refusal(before, static_cast<int>(std::min(fresh.ids.size(), options.chunk)));
 
     REQUIRE(admitted->cached_tokens <= probed);
     if (before.free_blocks > 50 * count(manager_.groups().size())) REQUIRE(admitted->cached_tokens == probed);
-    REQUIRE(admitted->reserved_tokens == std::min(options.chunk, fresh.ids.size() - admitted->cached_tokens));
+    REQUIRE(admitted->reserved_tokens ==
+            (options.is_deferred ? 0 : std::min(options.chunk, fresh.ids.size() - admitted->cached_tokens)));
+    if (needed <= room && !options.is_deferred) check_taken(before, needed);
+    REQUIRE(manager_.statistics().requests == before.requests + (options.is_resumed ? 0 : 1));
+    fresh.prompt = fresh.ids;
     fresh.id = admitted->id;
     fresh.committed = fresh.prepared = fresh.rewind_floor = static_cast<int>(admitted->cached_tokens);
     fresh.ids.resize(admitted->cached_tokens + admitted->reserved_tokens);
@@ -130,11 +154,50 @@ class naive_model {
     if (manager_.statistics().reclaimed_blocks == 0) REQUIRE(hit >= known(published_));
   }
 
+  /// Mostly with the rest of its prompt, while there is any.
+  void grow(sequence& target, std::size_t added) {
+    for (; added > 0; --added)
+      extend(target,
+             target.ids.size() < target.prompt.size() && below(9) > 0 ? target.prompt[target.ids.size()] : below(3));
+  }
+
   void reserve(sequence& target) {
     const int added = below(4) == 0 ? below(12) : 1;
     const kvcache::cache_statistics before = manager_.statistics();
+    const std::size_t needed = manager_.blocks_needed(target.id, target.ids.size() + count(added));
     if (!manager_.reserve(target.id, count(added))) return check_refusal(before, added);
-    for (int i = 0; i < added; ++i) extend(target, below(3));
+    if (retention_.window == 0 && config_.model.windows.empty()) check_taken(before, needed);
+    grow(target, count(added));
+  }
+
+  void reserve_several() {
+    std::vector<kvcache::reservation> wanted;
+    std::size_t tokens_at_most = 0;
+    for (const auto& [row, target] : live_) {
+      if (below(4) == 0) continue;
+      wanted.push_back({target.id, count(below(6))});
+      tokens_at_most += wanted.back().tokens + 2 * count(config_.block_size);
+    }
+    const kvcache::cache_statistics before = manager_.statistics();
+    if (!manager_.reserve(wanted)) return check_refusal(before, static_cast<int>(tokens_at_most));
+    for (const auto [id, added] : wanted) grow(live_.at(id.index), added);
+  }
+
+  void catch_up(sequence& target) {
+    if (target.committed != std::ssize(target.ids)) {
+      REQUIRE_THROWS_AS(manager_.catch_up(target.id, target.prompt), kvcache::usage_error);
+      return;
+    }
+    if (std::mismatch(target.ids.begin(), target.ids.end(), target.prompt.begin(), target.prompt.end()).first !=
+        target.ids.end())
+      return;
+    const std::size_t length = manager_.catch_up(target.id, target.prompt);
+    REQUIRE(length >= target.ids.size());
+    if (length == target.ids.size()) return;
+    REQUIRE(length < target.prompt.size());
+    while (target.ids.size() < length) extend(target, target.prompt[target.ids.size()]);
+    REQUIRE(committed_.contains(target.tags.back()));
+    target.committed = target.prepared = target.rewind_floor = static_cast<int>(length);
   }
 
   void prepare() {
@@ -200,9 +263,13 @@ class naive_model {
   void truncate(sequence& target) {
     const int length = std::max(0, static_cast<int>(target.ids.size()) - below(12));
     const kvcache::cache_statistics before = manager_.statistics();
+    const auto min_length = static_cast<int>(manager_.min_length(target.id));
+    REQUIRE(min_length <= target.rewind_floor);
     try {
       manager_.truncate(target.id, count(length));
+      if (config_.block_size > 1) REQUIRE(length != min_length - 1);
     } catch (const kvcache::usage_error&) {
+      REQUIRE(length < min_length);
       REQUIRE(length < target.rewind_floor);
       REQUIRE((retention_.window != 0 || !config_.model.windows.empty()));
       REQUIRE(manager_.statistics() == before);
@@ -212,10 +279,15 @@ class naive_model {
     target.tags.resize(count(length));
     target.committed = std::min(target.committed, length);
     target.prepared = std::min(target.prepared, length);
+    target.rewind_floor = std::min(target.rewind_floor, length);
   }
 
   void release(iterator chosen) {
+    const bool is_settled = below(2) == 0;
+    if (is_settled) prepare();
+    const std::size_t promised = available() + manager_.blocks_freed_by(chosen->second.id);
     manager_.release(chosen->second.id);
+    REQUIRE((is_settled ? available() == promised : available() >= promised));
     live_.erase(chosen);
   }
 

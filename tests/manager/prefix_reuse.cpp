@@ -110,7 +110,7 @@ TEST_CASE("a hit is the longest length that every layer can serve") {
   std::vector<kvcache::block_id> victims;
   scripted policy;
   policy.victims = &victims;
-  manager<scripted> cache(pool_of(8, {0, 8}), std::move(policy));
+  manager<scripted> cache(pool_of(8, {0, 10}), std::move(policy));
   const auto id = cache.admit(run_of(16)).value().id;
   victims = {cache.table(1).entry(id.index, 1).block, cache.table(0).entry(id.index, 3).block};
   cache.prepare();
@@ -130,7 +130,7 @@ TEST_CASE("a conversation under a window continues from its tail after its head 
   CHECK(cache.statistics().used_blocks == 2);
   cache.release(id);
   CHECK(cached(cache, run_of(40)) == 40);
-  CHECK(cached(cache, run_of(8)) == 0);
+  CHECK(cached(cache, run_of(12)) == 4);  // the end of its prompt
 }
 
 TEST_CASE("tokens computed after retention dropped one are never shared") {

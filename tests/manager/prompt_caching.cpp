@@ -91,6 +91,52 @@ TEST_CASE("prompts that share a first token alone do not share their terms") {
   CHECK(cached(timed.subject, run_of(8)) == 2);
 }
 
+TEST_CASE("a block that expires takes with it no token that another request wants for longer") {
+  manager_config config = pool_of(20, GENERATE(values<std::vector<int>>({{}, {20, 0}})));
+  config.block_size = 16;
+  timed_manager timed(config);
+  auto& [now, subject] = timed;
+  const request_options lasting{.time_to_live = GENERATE(0s, 10s)};
+  const bool is_shorter_first = GENERATE(false, true);
+  if (is_shorter_first) remember(subject, run_of(12), lasting);
+  remember(subject, run_of(16), {.time_to_live = 5s});
+  if (!is_shorter_first) remember(subject, run_of(12), lasting);
+  now = 6s;
+  for (const bool is_freed : {false, true}) {
+    if (is_freed) subject.prepare();
+    CHECK(subject.probe(run_of(13)) == 12);
+    CHECK(subject.probe(run_of(20)) == 12);
+  }
+}
+
+TEST_CASE("a longer block of lower priority does not stand in for a request's own") {
+  manager<> subject(pool_of(3));
+  remember(subject, run_of(4), {.priority = cache_priority::low});
+  remember(subject, run_of(3), {.priority = cache_priority::high});
+  remember(subject, run_of(8, 50));
+  CHECK(cached(subject, run_of(4)) == 3);
+}
+
+TEST_CASE("a prompt counts once, however often it is preempted") {
+  manager<lfu> subject(pool_of(50));
+  remember(subject, run_of(8, 500));
+  remember(subject, run_of(9, 500));  // a true hit
+  const cache_statistics before = subject.statistics();
+  const sequence_id id = start(subject, run_of(100));
+  feed(subject, id, run_of(60, 100));
+  CHECK(subject.release(id) == prompt_usage{.written_tokens = 100});
+  for (int times = 0; times < 3; ++times)
+    CHECK(subject.release(start(subject, run_of(161), {.is_resumed = true})) == prompt_usage{});
+  const cache_statistics after = subject.statistics();
+  CHECK(after.requests - before.requests == 1);
+  CHECK(after.prompt_tokens - before.prompt_tokens == 100);
+  CHECK(after.cached_tokens - before.cached_tokens == 0);
+  CHECK(after.written_tokens - before.written_tokens == 100);
+
+  remember(subject, run_of(180, 1000));
+  CHECK(cached(subject, run_of(8, 500)) == 8);
+}
+
 TEST_CASE("a prompt counts once, however often it is forked") {
   manager<> subject(pool_of(20));
   const sequence_id parent = start(subject, run_of(6));

@@ -5,3 +5,4 @@
 #include "tier/disk.hpp"
 #include "tier/remote.hpp"
 #include "tier/saved.hpp"
+#include "tier/windows.hpp"

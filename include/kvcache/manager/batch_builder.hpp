@@ -13,7 +13,7 @@ namespace kvcache::detail {
 
 /// Fills a plan's rows and positions from the sequences that wait.
 inline void list_tokens(step_plan& plan, const sequence_slots& sequences, const fixed_array<retention_rule>& rules) {
-  plan.sequences.assign(sequences.waiting().begin(), sequences.waiting().end());
+  sequences.list_waiting(plan.sequences);
   plan.rows.clear();
   std::int64_t tokens = 0;
   for (const sequence_id id : plan.sequences) {

@@ -44,6 +44,14 @@ class block_pool {
     return blocks_[bundle].owners == 1 && !prefixes_.is_published(bundle);
   }
 
+  /// Whether one `release` would make the bundle free or idle.
+  [[nodiscard]] bool has_one_user(block_id bundle) const noexcept {
+    return blocks_[bundle].owners == 1 && blocks_[bundle].readers == 0;
+  }
+
+  /// Changes the count and nothing else, for working out what several calls in a row would take. Change it back.
+  void suppose_owners(block_id bundle, std::int32_t change) noexcept { blocks_[bundle].owners += change; }
+
   /// A new bundle with one owner. Needs `family.groups` available blocks.
   [[nodiscard]] block_id take(const layer_family& family) noexcept {
     while (free_blocks() < family.groups) reclaim_one();
@@ -75,9 +83,9 @@ class block_pool {
     ++blocks_[bundle].owners;
   }
 
-  void release(block_id bundle, bool slid = false) noexcept {
+  void release(block_id bundle) noexcept {
     --blocks_[bundle].owners;
-    retire_if_unused(bundle, slid);
+    retire_if_unused(bundle);
   }
 
   /// Reclaims idle bundles until the prefix tree has room for a node, or none is left.
@@ -85,13 +93,14 @@ class block_pool {
     while (prefixes_.tree().room() == 0 && prefixes_.idle_blocks() > 0) reclaim_one();
   }
 
-  /// The child of `parent` on which to publish a block of `key`. None if a longer child serves
-  /// it already, or if the tree is full.
-  [[nodiscard]] node_id node_to_publish(node_id parent, const block_key& key, const media_owner& media) noexcept {
+  /// The child of `parent` on which to publish a block of `key`, or a longer one that serves it already on these
+  /// terms. None if the tree is full.
+  [[nodiscard]] node_id node_to_publish(node_id parent, const block_key& key, const media_owner& media,
+                                        caching_terms terms) noexcept {
     prefix_tree& tree = prefixes_.tree();
     if (const prefix_tree::match child = tree.closest_child(parent, key); child.tokens == key.size()) {
-      if (tree.tokens(child.node).size() == key.tokens.size()) return child.node;
-      if (prefixes_.is_complete(child.node)) return no_node;
+      if (tree.tokens(child.node).size() == key.tokens.size() || prefixes_.outlasts(child.node, terms))
+        return child.node;
     }
     make_room_for_node();
     return tree.room() > 0 ? tree.add_child(parent, key, media) : no_node;
@@ -143,10 +152,10 @@ class block_pool {
     bool is_listed;        // in copy_targets_
   };
 
-  [[KVCACHE_NOINLINE]] void retire_if_unused(block_id bundle, bool slid) noexcept {
+  [[KVCACHE_NOINLINE]] void retire_if_unused(block_id bundle) noexcept {
     if (blocks_[bundle].owners > 0 || blocks_[bundle].readers > 0) return;
     if (prefixes_.is_published(bundle)) {
-      prefixes_.park(bundle, slid);
+      prefixes_.park(bundle);
     } else {
       free(bundle);
     }
@@ -156,7 +165,7 @@ class block_pool {
     const block_id source = std::exchange(blocks_[target].copy_source, no_block);
     if (source == no_block) return;
     --blocks_[source].readers;
-    retire_if_unused(source, false);
+    retire_if_unused(source);
   }
 
   /// Returns its number of blocks.

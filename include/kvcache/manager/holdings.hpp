@@ -53,53 +53,116 @@ class holdings {
   [[nodiscard]] demand peak(const retention_rule& rule, std::int64_t length, std::int64_t chunk) const noexcept {
     demand total;
     for (const layer_family& family : families_) {
-      std::int64_t entries = lesser(blocks_for(length), window_entries(rule, family, chunk));
-      if (is_budgeted(rule, family)) entries = lesser(entries, rule.blocks + blocks_for(chunk - 1));
+      const std::int64_t entries = lesser(blocks_for(length), max_entries(rule, family, chunk));
       count(total, family, 0, entries, entries);
     }
     return total;
   }
 
+  /// To start on a hit, and reserve the tokens up to `end`.
   [[nodiscard]] demand to_adopt(prefix_hit hit, std::int32_t end) const noexcept {
     demand total;
     for (const layer_family& family : families_) {
-      const std::int64_t shared = shared_entries(hit, family);
       const std::int64_t fresh = blocks_for(end) - blocks_for(hit.tokens);
-      std::int64_t taken = fresh + (hit.tokens % block_size_ != 0 ? 1 : 0);
-      node_id node = hit.last;
-      for (std::int64_t left = shared; left > 0; --left, node = prefixes().tree().parent(node)) {
-        if (prefixes().is_idle(prefixes().bundle_at(node, family))) ++taken;
-      }
-      count(total, family, 0, shared + fresh, taken);
+      count(total, family, 0, shared_entries(hit, family) + fresh,
+            idle_entries(hit, family) + (hit.tokens % block_size_ != 0 ? 1 : 0) + fresh);
     }
     return total;
   }
 
-  /// Starts an empty sequence on the cached blocks that its next query sees.
-  void adopt(int sequence, prefix_hit hit, caching_terms terms) noexcept {
+  /// The most blocks that a sequence takes between its first `prepare` after a hit and `length`, counted from before
+  /// the hit, if it commits after every `chunk`.
+  [[nodiscard]] std::int64_t blocks_to_reach(prefix_hit hit, const retention_rule& rule, std::int32_t length,
+                                             std::int64_t chunk) const noexcept {
+    std::int64_t blocks = 0;
+    for (const layer_family& family : families_) {
+      std::int64_t taken = idle_entries(hit, family) + blocks_for(length) - blocks_for(hit.tokens);
+      // A copy takes the place of its source.
+      if (hit.tokens % block_size_ != 0 && !prefixes().is_idle(prefixes().bundle_at(hit.last, family))) ++taken;
+      blocks += lesser(taken, max_entries(rule, family, chunk)) * family.groups;
+    }
+    return blocks;
+  }
+
+  /// The same for a live sequence that adds the positions `added`, counted from now.
+  [[nodiscard]] std::int64_t blocks_to_reach(int sequence, position_range added, std::int64_t chunk) const noexcept {
+    std::int64_t blocks = 0;
+    for (const layer_family& family : families_) {
+      std::int64_t taken = blocks_for(added.end) - blocks_for(added.begin);
+      // Blocks that it alone holds come back as it drops them.
+      if (const std::int64_t limit = max_entries(rules_[sequence], family, chunk);
+          size(sequence, family) + taken > limit)
+        taken = std::clamp<std::int64_t>(limit - own_entries(sequence, family), 0, taken);
+      blocks += (taken + (must_copy(sequence, family, added) ? 1 : 0)) * family.groups;
+    }
+    return blocks;
+  }
+
+  /// The blocks that nothing but the sequence uses.
+  [[nodiscard]] std::int64_t own_blocks(int sequence) const noexcept {
+    std::int64_t blocks = 0;
+    for (const layer_family& family : families_) blocks += own_entries(sequence, family) * family.groups;
+    return blocks;
+  }
+
+  /// To move a sequence ahead to a hit. That takes idle blocks at most, so only the tables can be short.
+  [[nodiscard]] demand to_skip(int sequence, prefix_hit hit) const noexcept {
+    demand total;
+    for (const layer_family& family : families_)
+      count(total, family, size(sequence, family), shared_entries(hit, family), 0);
+    return total;
+  }
+
+  /// Before a sequence adopts a hit past its `length`: it keeps the full blocks that the hit's next query sees.
+  void skip(int sequence, std::int32_t length, prefix_hit hit) noexcept {
+    cut(sequence, length - length % block_size_);
+    for (const layer_family& family : families_)
+      remove(sequence, family, visible_from(hit.tokens, family.window).recent.begin,
+             [](std::int32_t /*position*/) { return true; });
+  }
+
+  /// Gives a sequence the cached blocks that its next query sees, after those of them that it has.
+  void adopt(int sequence, prefix_hit hit, caching_terms terms, bool is_resumed) noexcept {
     const node_id part = prefixes().last_whole(hit) == hit.last ? no_node : hit.last;
     for (const layer_family& family : families_) {
+      const std::int32_t kept = size(sequence, family);
       const std::int32_t entries = shared_entries(hit, family);
       resize(sequence, family, entries);
       node_id node = hit.last;
       std::int32_t position = round_up(hit.tokens, block_size_);
-      for (std::int32_t index = entries - 1; index >= 0; --index, node = prefixes().tree().parent(node)) {
+      for (std::int32_t index = entries - 1; index >= kept; --index, node = prefixes().tree().parent(node)) {
         const block_id bundle = prefixes().bundle_at(node, family);
         pool_.share(bundle);
-        pool_.prefixes().record_hit(bundle, node == part ? prefixes().queue().terms_of(bundle) : terms);
+        pool_.prefixes().record_hit(bundle, node == part ? prefixes().queue().terms_of(bundle) : terms, is_resumed);
         position -= block_size_;
         set(sequence, family, index, {bundle, position});
       }
     }
   }
 
-  [[nodiscard]] demand to_grow(int sequence, position_range added) const noexcept {
-    demand total;
+  /// Adds to `total`.
+  [[nodiscard]] demand to_grow(int sequence, position_range added, demand total = {}) const noexcept {
     const std::int64_t fresh = blocks_for(added.end) - blocks_for(added.begin);
     for (const layer_family& family : families_) {
       const std::int32_t entries = size(sequence, family);
       count(total, family, entries, entries + fresh, fresh + (must_copy(sequence, family, added) ? 1 : 0));
     }
+    return total;
+  }
+
+  /// For different sequences in turn, each by `added(reservation)`. Of forks that all write to the block which they
+  /// share, the last needs no copy.
+  [[nodiscard]] demand to_grow_all(std::span<const reservation> wanted, const auto& added) {
+    const auto change_owners = [&](const reservation& each, std::int32_t change) {
+      if (!continues_block(added(each))) return;
+      for (const layer_family& family : families_) pool_.suppose_owners(last_bundle(each.id.index, family), change);
+    };
+    demand total;
+    for (const reservation& each : wanted) {
+      total = to_grow(each.id.index, added(each), total);
+      change_owners(each, -1);
+    }
+    for (const reservation& each : wanted) change_owners(each, 1);
     return total;
   }
 
@@ -145,22 +208,23 @@ class holdings {
                                                                                                     : length;
   }
 
-  /// Whether the sequence still holds all that a query at position `length` would see, or all that its
-  /// budget protects.
-  [[nodiscard]] bool can_cut(int sequence, std::int32_t length) const noexcept {
-    return has_needs(rules_[sequence], length,
+  /// Whether the sequence still holds all that its queries at the positions `first` to `last` would see, or all of that
+  /// which its budget protects.
+  [[nodiscard]] bool can_cut(int sequence, std::int32_t first, std::int32_t last) const noexcept {
+    return has_needs(rules_[sequence], first, last,
                      [&](const layer_family& family, position_range range) { return holds(sequence, family, range); });
   }
 
   /// The same for any sequence, of which `has(family, range)` tells.
-  [[nodiscard]] bool has_needs(const retention_rule& rule, std::int32_t length, const auto& has) const noexcept {
+  [[nodiscard]] bool has_needs(const retention_rule& rule, std::int32_t first, std::int32_t last,
+                               const auto& has) const noexcept {
     return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      visible_keys keys = visible_from(length, family.window, mask_of(rule, family));
+      const token_retention mask = mask_of(rule, family);
+      visible_keys keys = visible_from(first, family.window, mask);
       if (rule.has_holes && is_budgeted(rule, family))
-        keys.recent.begin = greater(keys.recent.begin, length - rule.recent + 1);
-      const std::int32_t block_start = length - length % block_size_;
-      return has(family, intersect(keys.sinks, {0, length})) &&
-             has(family, position_range{lesser(keys.recent.begin, block_start), length});
+        keys.recent.begin = greater(keys.recent.begin, first - rule.recent + 1);
+      return has(family, position_range{keys.sinks.begin, lesser(mask.sinks, last)}) &&
+             has(family, position_range{lesser(keys.recent.begin, first - first % block_size_), last});
     });
   }
 
@@ -185,15 +249,22 @@ class holdings {
     }
   }
 
+  /// Lets go of all that the sequence has.
+  void clear(int sequence) noexcept {
+    cut(sequence, 0);
+    for (const layer_family& family : families_) pool_.prefixes().note_slid(sequence, family, no_block);
+  }
+
   /// Lets go of the blocks that no query sees again, even after a rewind from `length`.
   void slide(int sequence, std::int32_t length) noexcept {
     const std::int32_t oldest_query = greater(0, length - rewind_);
     for (const layer_family& family : families_) {
       const token_retention mask = mask_of(rules_[sequence], family);
       const visible_keys keys = visible_from(oldest_query, family.window, mask);
-      remove(sequence, family, keys.recent.begin, [&](std::int32_t position) {
+      const block_id last = remove(sequence, family, keys.recent.begin, [&](std::int32_t position) {
         return intersect({position, position + block_size_}, {keys.sinks.begin, mask.sinks}).empty();
       });
+      if (last != no_block && prefixes().is_published(last)) pool_.prefixes().note_slid(sequence, family, last);
     }
   }
 
@@ -268,21 +339,32 @@ class holdings {
     return rule.blocks != 0 && !family.is_staging && window_entries(rule, family, 1) > rule.blocks;
   }
 
-  /// Lets go of the blocks that start at a position for which `is_unwanted` holds, if they end by `limit`.
-  void remove(int sequence, const layer_family& family, std::int32_t limit, const auto& is_unwanted) noexcept {
+  /// The most entries that a family has while a sequence adds `chunk` tokens, under its window and its budget.
+  [[nodiscard]] std::int64_t max_entries(const retention_rule& rule, const layer_family& family,
+                                         std::int64_t chunk) const noexcept {
+    const std::int64_t entries = window_entries(rule, family, chunk);
+    return is_budgeted(rule, family) ? lesser(entries, rule.blocks + blocks_for(chunk - 1)) : entries;
+  }
+
+  /// Lets go of the blocks that start at a position for which `is_unwanted` holds, if they end by `limit`. Returns the
+  /// last of them.
+  block_id remove(int sequence, const layer_family& family, std::int32_t limit, const auto& is_unwanted) noexcept {
     const std::int32_t entries = size(sequence, family);
     std::int32_t kept = 0;
+    block_id last = no_block;
     for (std::int32_t index = 0; index < entries; ++index) {
       const table_entry held = entry(sequence, family, index);
       const bool is_past = held.first_position + block_size_ > limit;
-      if (is_past && kept == index) return;
+      if (is_past && kept == index) return no_block;
       if (!is_past && is_unwanted(held.first_position)) {
-        pool_.release(held.block, family.window != 0);
+        pool_.release(held.block);
+        last = held.block;
       } else if (kept++ != index) {
         set(sequence, family, kept - 1, held);
       }
     }
     resize(sequence, family, kept);
+    return last;
   }
 
   [[nodiscard]] std::int32_t row_entries(const manager_config& config) const noexcept {
@@ -306,9 +388,26 @@ class holdings {
     return ceil_div(hit.tokens, block_size_) - visible_from(hit.tokens, family.window).recent.begin / block_size_;
   }
 
+  [[nodiscard]] std::int64_t idle_entries(prefix_hit hit, const layer_family& family) const noexcept {
+    std::int64_t idle = 0;
+    node_id node = hit.last;
+    for (std::int32_t left = shared_entries(hit, family); left > 0; --left, node = prefixes().tree().parent(node))
+      idle += prefixes().is_idle(prefixes().bundle_at(node, family)) ? 1 : 0;
+    return idle;
+  }
+
+  [[nodiscard]] std::int64_t own_entries(int sequence, const layer_family& family) const noexcept {
+    std::int64_t own = 0;
+    for (std::int32_t index = 0; index < size(sequence, family); ++index)
+      own += pool_.has_one_user(entry(sequence, family, index).block) ? 1 : 0;
+    return own;
+  }
+
+  [[nodiscard]] bool continues_block(position_range added) const noexcept {
+    return !added.empty() && added.begin % block_size_ != 0;
+  }
   [[nodiscard]] bool must_copy(int sequence, const layer_family& family, position_range added) const noexcept {
-    return !added.empty() && added.begin % block_size_ != 0 &&
-           !pool_.is_writable(entry(sequence, family, size(sequence, family) - 1).block);
+    return continues_block(added) && !pool_.is_writable(last_bundle(sequence, family));
   }
 
   [[nodiscard]] bool holds(int sequence, const layer_family& family, position_range range) const noexcept {
@@ -323,6 +422,9 @@ class holdings {
   }
   [[nodiscard]] table_entry entry(int sequence, const layer_family& family, std::int32_t index) const noexcept {
     return tables_.view(family.first_group).entry(sequence, index);
+  }
+  [[nodiscard]] block_id last_bundle(int sequence, const layer_family& family) const noexcept {
+    return entry(sequence, family, size(sequence, family) - 1).block;
   }
   [[nodiscard]] std::int32_t last_position(int sequence, const layer_family& family) const noexcept {
     const std::int32_t entries = size(sequence, family);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -82,7 +83,7 @@ class manager {
     }
     if (sequences_.full()) return std::nullopt;
 
-    const std::int32_t end = end_of(hit);
+    const std::int32_t end = options.is_deferred ? hit.tokens : end_of(hit);
     budgets_.make_room(sequences_.next_index(), detail::ceil_div(end, config_.block_size));
     detail::request_record request = record_of(prompt.size(), hit, options);
     const sequence_id id = start(hit, options, request.terms);
@@ -91,10 +92,41 @@ class manager {
     held_.grow(id.index, {hit.tokens, end});
     follow(id);
     sequences_.update(id, {.committed = hit.tokens, .prepared = hit.tokens, .reserved = end});
-    ++totals_.requests;
-    totals_.prompt_tokens += prompt.size();
-    totals_.cached_tokens += static_cast<std::size_t>(hit.tokens);
+    if (!options.is_resumed) {
+      ++totals_.requests;
+      totals_.prompt_tokens += prompt.size();
+      totals_.cached_tokens += static_cast<std::size_t>(hit.tokens);
+    }
     return admission{id, static_cast<std::size_t>(hit.tokens), static_cast<std::size_t>(end - hit.tokens)};
+  }
+
+  /// Moves a sequence that is still reading its `prompt` past the tokens that have been cached since its admission,
+  /// and returns its new length. All its tokens must be committed. One that has stopped caching stays where it is.
+  std::size_t catch_up(sequence_id id, std::span<const token_id> prompt) {
+    const std::int32_t length = committed_length(id, "cannot catch up sequence ");
+    detail::request_record& request = request_of(id.index);
+    detail::require(prompt.size() == request.prompt_tokens, "the prompt has ", prompt.size(), " tokens, but sequence ",
+                    id.index, " was admitted with ", request.prompt_tokens);
+    const auto done = static_cast<std::size_t>(length);
+    if (done >= prompt.size() || !trails_.is_open(id.index)) return done;
+    detail::require(trails_.ends_like(tree(), id.index, prompt.first(done)), "the prompt does not begin with the ",
+                    length, " tokens of sequence ", id.index);
+
+    const detail::prefix_hit hit = hit_ahead(id.index, prompt, length);
+    if (hit.tokens <= length) return done;
+    const detail::demand wanted = held_.to_skip(id.index, hit);
+    if (!within_token_limit(wanted) || !held_.can_meet(wanted)) return done;
+    budgets_.make_room(id.index, wanted.longest_row);
+    read_clock();
+    request.terms = inherited(request.terms, hit);
+    held_.skip(id.index, length, hit);
+    follow(id);
+    adopt(id.index, hit, request.terms, request.is_resumed);
+    follow(id);
+    totals_.written_tokens += request.note_cached(done);
+    totals_.cached_tokens += request.note_read(static_cast<std::size_t>(hit.tokens));
+    sequences_.update(id, {hit.tokens, hit.tokens, hit.tokens});
+    return static_cast<std::size_t>(hit.tokens);
   }
 
   /// Adds `tokens` to the sequence's part of the next batch, even while an earlier batch is still to
@@ -111,6 +143,21 @@ class manager {
     progress.reserved = added.end;
     sequences_.update(id, progress);
     return true;
+  }
+
+  /// The same for several different sequences, in this order: for all of them, or for none.
+  [[nodiscard]] bool reserve(std::span<const reservation> wanted) {
+    sequences_.require_distinct(wanted);
+    const auto added = [&](const reservation& each) {
+      const std::int32_t reserved = sequences_.at(each.id).reserved;
+      return position_range{reserved, extended(reserved, each.tokens)};
+    };
+    for (const reservation& each : wanted) static_cast<void>(added(each));  // which throws, if it is going to
+    if (!grant(held_.to_grow_all(wanted, added))) return false;
+    for (const reservation& each : wanted)
+      budgets_.make_room(each.id.index, held_.to_grow(each.id.index, added(each)).longest_row);
+    return std::all_of(wanted.begin(), wanted.end(),
+                       [&](const reservation& each) { return reserve(each.id, each.tokens); });
   }
 
   /// Makes a batch of all tokens reserved since the last one, and frees the blocks that have expired. The plan is
@@ -151,7 +198,8 @@ class manager {
   }
 
   /// Declares that the sequence's next prepared tokens have these ids and are written in every layer.
-  /// Full blocks become reusable by other requests, and blocks behind a window or over a budget are freed.
+  /// Full blocks become reusable by other requests, and blocks behind a window or over a budget are freed. While
+  /// over a thousand blocks are still to be committed, that freeing may lag by an eighth of them.
   void commit(sequence_id id, std::span<const token_id> tokens) {
     detail::sequence_progress progress = sequences_.at(id);
     detail::require(std::ssize(tokens) <= progress.prepared - progress.committed, "cannot commit ", tokens.size(),
@@ -159,31 +207,26 @@ class manager {
                     " prepared and not yet committed");
     read_clock();
     std::int32_t position = progress.committed - progress.committed % config_.block_size;
+    const std::int32_t before = progress.committed;
     progress.committed += static_cast<std::int32_t>(tokens.size());
     for (; trails_.is_open(id.index); position += config_.block_size) {
       tokens = trails_.fill_tail(id.index, tokens);
       if (std::ssize(trails_.tail(id.index)) < config_.block_size) break;
       publish_tail(id.index, position);
     }
-    held_.slide(id.index, progress.committed);
-    follow(id);
-    if (const std::int64_t dropped = budgets_.trim(held_, id.index, progress.committed); dropped > 0) {
-      trails_.close(tree(), id.index);
-      totals_.dropped_blocks += static_cast<std::uint64_t>(dropped);
-    }
+    if (const std::int32_t step = trim_interval(progress); step == 0 || before / step != progress.committed / step)
+      trim(id, progress.committed);
     sequences_.update(id, progress);
   }
 
   /// A new sequence with the same tokens, all of which must be committed. The two share every block
   /// until one writes to it. Empty if there is no room for another sequence.
   [[nodiscard]] std::optional<sequence_id> fork(sequence_id parent) {
-    const detail::sequence_progress progress = sequences_.at(parent);
-    detail::require(progress.reserved == progress.committed, "cannot fork sequence ", parent.index,
-                    ": commit or truncate its ", progress.reserved - progress.committed, " uncommitted tokens first");
+    const std::int32_t length = committed_length(parent, "cannot fork sequence ");
     const detail::demand wanted = held_.to_fork(parent.index);
     if (sequences_.full() || !grant(wanted)) return std::nullopt;
     budgets_.make_room(sequences_.next_index(), wanted.longest_row);
-    const sequence_id child = sequences_.open(progress.committed);
+    const sequence_id child = sequences_.open(length);
     held_.fork(parent.index, child.index);
     budgets_.fork(parent.index, child.index);
     request_of(child.index) = request_of(parent.index);
@@ -199,15 +242,16 @@ class manager {
     detail::require(std::cmp_less_equal(length, progress.reserved), "cannot truncate sequence ", id.index, " to ",
                     length, " tokens: it has ", progress.reserved);
     const std::int32_t end = held_.cut_point(id.index, static_cast<std::int32_t>(length));
-    detail::require(held_.can_cut(id.index, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
-                    " to ", length,
+    detail::require(held_.can_cut(id.index, end, end), "cannot truncate sequence ", id.index, " from ",
+                    progress.committed, " to ", length,
                     " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
                     config_.limits.rewind, ")");
     read_clock();
     held_.cut(id.index, end);
-    request_of(id.index).note_cut(end);
+    request_of(id.index).note_cut(progress.committed, end);
     follow(id);
     if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
+    if (trim_interval(progress) != 0) trim(id, detail::lesser(progress.committed, end));
     sequences_.update(id, {detail::lesser(progress.committed, end), detail::lesser(progress.prepared, end), end});
     return static_cast<std::size_t>(end);
   }
@@ -222,9 +266,9 @@ class manager {
     const detail::request_record request = std::exchange(request_of(id.index), {});
     const std::size_t prompt_tokens = detail::lesser(request.prompt_tokens, static_cast<std::size_t>(committed));
     held_.finish(id.index, committed - static_cast<std::int32_t>(prompt_tokens));
-    held_.cut(id.index, 0);
+    stop_publishing(id.index);
+    held_.clear(id.index);
     follow(id);
-    trails_.close(tree(), id.index);
     sequences_.close(id);
     return request.usage();
   }
@@ -255,6 +299,55 @@ class manager {
   /// The sequence's committed tokens, dropped ones included.
   [[nodiscard]] std::size_t length(sequence_id id) const {
     return static_cast<std::size_t>(sequences_.at(id).committed);
+  }
+
+  /// How far back `truncate` can go: to this length or any above, it is exact and does not throw.
+  [[nodiscard]] std::size_t min_length(sequence_id id) const {
+    const std::int32_t reserved = sequences_.at(id).reserved;
+    std::int32_t low = 0;
+    for (std::int32_t high = reserved; low < high;) {
+      const std::int32_t middle = low + (high - low) / 2;
+      if (held_.can_cut(id.index, middle, reserved)) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return static_cast<std::size_t>(low);
+  }
+
+  /// The most free and idle blocks that a request takes, if it is admitted now, reads its prompt in `options.chunk`s,
+  /// and then grows a token at a time to `length`. Blocks of its hit count only if they are idle.
+  [[nodiscard]] std::size_t blocks_needed(std::span<const token_id> prompt, std::size_t length,
+                                          const request_options& options = {}) const {
+    detail::require(options.chunk > 0, "chunk (0) must be at least 1");
+    const detail::prefix_hit hit = lookup(prompt, options);
+    const std::int32_t end = detail::greater(extended(0, length), hit.tokens);
+    const auto prompt_end = static_cast<std::int32_t>(detail::lesser(prompt.size(), static_cast<std::size_t>(end)));
+    const auto chunk =
+        static_cast<std::int32_t>(detail::lesser(options.chunk, static_cast<std::size_t>(prompt_end - hit.tokens)));
+    const detail::retention_rule rule = rules_.rule_for(options.budget);
+    const std::int64_t to_admit = held_.to_adopt(hit, hit.tokens + chunk).blocks;
+    const std::int64_t to_read = held_.blocks_to_reach(hit, rule, prompt_end, detail::greater(chunk, 1));
+    const std::int64_t to_decode = held_.blocks_to_reach(hit, rule, end, 1);
+    return static_cast<std::size_t>(detail::greater(to_admit, detail::greater(to_read, to_decode)));
+  }
+
+  /// The most that a live sequence takes besides what it has, on its way to `length`, if it commits before it reserves
+  /// each `chunk`.
+  [[nodiscard]] std::size_t blocks_needed(sequence_id id, std::size_t length, std::size_t chunk = SIZE_MAX) const {
+    detail::require(chunk > 0, "chunk (0) must be at least 1");
+    const position_range added{sequences_.at(id).reserved, extended(0, length)};
+    if (added.empty()) return 0;
+    chunk = detail::lesser(chunk, static_cast<std::size_t>(added.end - added.begin));
+    return static_cast<std::size_t>(held_.blocks_to_reach(id.index, added, static_cast<std::int64_t>(chunk)));
+  }
+
+  /// The blocks that `release` would make free or idle: those that nothing else uses. Until `prepare` has made the
+  /// copies that are due, it may be a few more.
+  [[nodiscard]] std::size_t blocks_freed_by(sequence_id id) const {
+    static_cast<void>(sequences_.at(id));
+    return static_cast<std::size_t>(held_.own_blocks(id.index));
   }
 
   /// Whether one sequence, alone in the pool, can reach `tokens` if it commits after every `chunk`.
@@ -313,30 +406,86 @@ class manager {
   }
   void read_clock() { held_.pool().prefixes().queue().set_time(now()); }
 
-  [[nodiscard]] detail::prefix_hit longest_hit(std::span<const token_id> prompt, const request_options& options,
-                                               std::int64_t time) const {
-    const std::int32_t longest = rules_.rule_for(options.budget).longest_hit(config_.block_size);
-    const std::size_t reusable =
-        detail::lesser(std::max<std::size_t>(prompt.size(), 1) - 1, static_cast<std::size_t>(longest));
-    return prefixes().longest_hit(detail::prompt_of(prompt.first(reusable), options), time);
+  /// The sequence's length. Throws `refusal` unless all its tokens are committed.
+  [[nodiscard]] std::int32_t committed_length(sequence_id id, const char* refusal) const {
+    const detail::sequence_progress& progress = sequences_.at(id);
+    detail::require(progress.reserved == progress.committed, refusal, id.index, ": commit or truncate its ",
+                    progress.reserved - progress.committed, " uncommitted tokens first");
+    return progress.committed;
   }
 
-  /// The prompt's last token counts toward the least length, since it may well be cached.
-  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const {
-    const detail::prefix_hit hit = longest_hit(prompt, options, now());
+  /// Frees the blocks that are behind a window or over a budget.
+  void trim(sequence_id id, std::int32_t length) noexcept {
+    held_.slide(id.index, length);
+    follow(id);
+    if (const std::int64_t dropped = budgets_.trim(held_, id.index, length); dropped > 0) {
+      stop_publishing(id.index);
+      totals_.dropped_blocks += static_cast<std::uint64_t>(dropped);
+    }
+  }
+
+  /// The tokens between two trims, or 0 for one at every commit. A trim moves the whole table row, so one for each
+  /// small commit of a huge chunk would take quadratic time.
+  [[nodiscard]] std::int32_t trim_interval(const detail::sequence_progress& progress) const noexcept {
+    const std::int32_t uncommitted = progress.reserved - progress.committed;
+    return uncommitted <= 1024 * config_.block_size
+               ? 0
+               : static_cast<std::int32_t>(std::bit_floor(static_cast<std::uint32_t>(uncommitted)) / 8);
+  }
+
+  /// The part of a prompt that a hit may cover.
+  [[nodiscard]] std::span<const token_id> reusable(std::span<const token_id> prompt,
+                                                   const detail::retention_rule& rule) const noexcept {
+    return prompt.first(detail::lesser(detail::greater(prompt.size(), 1) - 1,
+                                       static_cast<std::size_t>(rule.longest_hit(config_.block_size))));
+  }
+
+  /// The hit, or none if it is too short. The prompt's last token counts, since it may well be cached.
+  [[nodiscard]] detail::prefix_hit if_long_enough(detail::prefix_hit hit, std::size_t prompt_tokens) const noexcept {
     const auto tokens = static_cast<std::size_t>(hit.tokens);
-    return tokens + (tokens + 1 == prompt.size() ? 1 : 0) >= config_.prompts.least_tokens ? hit : detail::prefix_hit{};
+    return tokens + (tokens + 1 == prompt_tokens ? 1 : 0) >= config_.prompts.least_tokens ? hit : detail::prefix_hit{};
+  }
+
+  [[nodiscard]] detail::prefix_hit longest_hit(std::span<const token_id> prompt, const request_options& options,
+                                               std::int64_t time) const {
+    const detail::prompt_ref asked = detail::prompt_of(reusable(prompt, rules_.rule_for(options.budget)), options);
+    return prefixes().longest_hit(asked, {.last = prefixes().tree().find_root(asked.scope)}, time);
+  }
+
+  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const {
+    return if_long_enough(longest_hit(prompt, options, now()), prompt.size());
+  }
+
+  /// The longest hit that goes on from a sequence's full blocks. It ends inside a block only if there is room to copy
+  /// that and read the rest, since the sequence may have no room later to give way.
+  [[nodiscard]] detail::prefix_hit hit_ahead(int sequence, std::span<const token_id> prompt, std::int32_t length) {
+    const detail::request_record& request = request_of(sequence);
+    detail::prompt_ref asked{{}, reusable(prompt, held_.rule(sequence)), {}};
+    if (request.media) asked.media = request.media->ranges;
+    const detail::prefix_hit from{length - length % config_.block_size, trails_.tip(sequence)};
+    detail::prefix_hit hit = prefixes().longest_hit(asked, from, now());
+    if (const std::int32_t partial = hit.tokens % config_.block_size;
+        partial != 0 && hit.tokens > length &&
+        held_.to_adopt(hit, extended(0, prompt.size())).blocks > held_.pool().available_blocks()) {
+      asked.tokens = asked.tokens.first(static_cast<std::size_t>(hit.tokens - partial));
+      hit = prefixes().longest_hit(asked, from, now());
+    }
+    return if_long_enough(hit, prompt.size());
+  }
+
+  /// A request that asks for no time to live takes that of the last block which it shares whole.
+  [[nodiscard]] detail::caching_terms inherited(detail::caching_terms terms, detail::prefix_hit hit) const noexcept {
+    if (terms.time_to_live != 0 || hit.tokens == 0) return terms;
+    const block_id last = prefixes().bundle_at(prefixes().last_whole(hit), held_.families().front());
+    if (last != detail::no_block) terms.time_to_live = prefixes().queue().terms_of(last).time_to_live;
+    return terms;
   }
 
   /// Does all that can throw in taking on a request's terms and media.
   [[nodiscard, KVCACHE_NOINLINE]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
                                                                    const request_options& options) {
-    auto& queue = held_.pool().prefixes().queue();
-    detail::caching_terms terms{options.time_to_live.count(), options.priority};
-    const block_id last =
-        hit.tokens > 0 ? prefixes().bundle_at(prefixes().last_whole(hit), held_.families().front()) : detail::no_block;
-    if (terms.time_to_live == 0 && last != detail::no_block) terms.time_to_live = queue.terms_of(last).time_to_live;
-    queue.expect(terms);
+    const detail::caching_terms terms = inherited({options.time_to_live.count(), options.priority}, hit);
+    held_.pool().prefixes().queue().expect(terms);
     read_clock();
     if (!options.media.empty()) tree().allow_media();
     const bool is_cached = !options.do_not_cache && prompt_tokens >= config_.prompts.least_tokens;
@@ -345,6 +494,7 @@ class manager {
             .cached_end = static_cast<std::size_t>(hit.tokens),
             .cache_up_to = is_cached ? options.cache_up_to : 0,
             .do_not_cache = options.do_not_cache,
+            .is_resumed = options.is_resumed,
             .terms = terms,
             .media = detail::own(options.media)};
   }
@@ -368,11 +518,15 @@ class manager {
     return has_room;
   }
 
+  void adopt(int sequence, detail::prefix_hit hit, detail::caching_terms terms, bool is_resumed) noexcept {
+    held_.adopt(sequence, hit, terms, is_resumed);
+    trails_.move_into(tree(), sequence, hit.last, (hit.tokens - 1) % config_.block_size + 1);
+  }
+
   sequence_id start(detail::prefix_hit hit, const request_options& options, detail::caching_terms terms) {
     if (hit.tokens > 0) {
       const sequence_id id = sequences_.open(hit.tokens);
-      held_.adopt(id.index, hit, terms);
-      trails_.move_into(tree(), id.index, hit.last, (hit.tokens - 1) % config_.block_size + 1);
+      adopt(id.index, hit, terms, options.is_resumed);
       return id;
     }
     if (options.do_not_cache) return sequences_.open(0);
@@ -388,17 +542,34 @@ class manager {
     const auto tail = trails_.tail(sequence);
     detail::request_record& request = request_of(sequence);
     const std::size_t end = static_cast<std::size_t>(position) + tail.size();
-    detail::node_id node = detail::no_node;
     // No hit goes past the policy's budget, so later blocks would only crowd the tree.
     const std::int32_t useful =
         detail::lesser(held_.rule(sequence).exact_length(), rules_.usual().longest_hit(config_.block_size) + 1);
-    if (end <= request.cache_up_to && std::cmp_less_equal(end, useful))
-      node = held_.pool().node_to_publish(trails_.tip(sequence), request.key_at(position, tail), request.media);
-    if (node != detail::no_node) {
+    if (end > request.cache_up_to || std::cmp_greater(end, useful)) return stop_publishing(sequence);
+
+    auto& cached = held_.pool().prefixes();
+    const detail::node_id parent = trails_.tip(sequence);
+    const detail::block_key key = request.key_at(position, tail);
+    // Tokens that the sequence itself took back are no other request's.
+    if (position >= request.truncated_from && cached.note_branch(parent, key, request.is_resumed))
+      request.rewrites_answers = true;
+    if (!request.is_resumed &&
+        request.prompt_tokens - static_cast<std::size_t>(position) < static_cast<std::size_t>(config_.block_size))
+      cached.mark(parent, request.rewrites_answers ? detail::rewritten_prompt_end : detail::prompt_end);
+
+    const detail::node_id node = held_.pool().node_to_publish(parent, key, request.media, request.terms);
+    if (node == detail::no_node) return stop_publishing(sequence);
+    if (tree().tokens(node).size() == tail.size()) {
       held_.publish(sequence, position, node, request.terms);
       totals_.written_tokens += request.note_cached(end);
     }
     trails_.move_to(tree(), sequence, node);
+  }
+
+  /// The conversation's next turn will go on from the last block that the sequence has published.
+  void stop_publishing(int sequence) noexcept {
+    held_.pool().prefixes().mark(trails_.tip(sequence), detail::sequence_end);
+    trails_.close(tree(), sequence);
   }
 
   manager_config config_;

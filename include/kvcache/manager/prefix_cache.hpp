@@ -15,6 +15,7 @@
 #include "kvcache/manager/events.hpp"
 #include "kvcache/manager/reclaim_queue.hpp"
 #include "kvcache/manager/removal_log.hpp"
+#include "kvcache/manager/resume_points.hpp"
 #include "kvcache/prefix/prefix_tree.hpp"
 
 namespace kvcache::detail {
@@ -35,7 +36,8 @@ class prefix_cache {
         tree_(node_capacity(config, families), config.block_size),
         shelves_(std::int64_t{node_capacity(config, families)} * std::ssize(families)),
         listings_(static_cast<std::int64_t>(config.blocks)),
-        queue_(config.blocks, std::move(eviction)),
+        resume_points_(config, families, node_capacity(config, families)),
+        queue_(config.blocks, resume_points_.has_windows(), std::move(eviction)),
         removals_(config.blocks),
         events_(config.prompts.events) {}
 
@@ -53,25 +55,33 @@ class prefix_cache {
     return block_id{shelves_[shelf_index(node, family.index)].bundle_plus_one - 1};
   }
 
-  [[nodiscard]] bool is_complete(node_id node) const noexcept {
+  /// Whether the node has all its blocks, and keeps them at least as long as `terms` would.
+  [[nodiscard]] bool outlasts(node_id node, caching_terms terms) const noexcept {
     return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      return family.is_staging || bundle_at(node, family) != no_block;
+      const block_id bundle = bundle_at(node, family);
+      return family.is_staging || (bundle != no_block && queue_.terms_of(bundle).time_to_live == 0 &&
+                                   queue_.terms_of(bundle).priority >= terms.priority);
     });
   }
 
   /// The longest prefix for which every family still has all that the next query sees. A window
-  /// family can serve a long prefix and not a shorter one, so each length is tried in turn.
-  [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, std::int64_t now) const noexcept {
+  /// family can serve a long prefix and not a shorter one, so each length is tried in turn. The search starts
+  /// at `from`: the prompt's root, or the last of the full blocks that a sequence has of it. Empty if nothing follows.
+  [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, prefix_hit from, std::int64_t now) const noexcept {
     prefix_hit best;
     std::int64_t shortest_valid = 0;  // the first length whose query sees none of the gaps so far
-    std::int32_t length = 0;
-    for (node_id node = tree_.find_root(prompt.scope); node != no_node && length < std::ssize(prompt.tokens);) {
+    std::int32_t length = from.tokens;
+    for (node_id node = from.last; node != no_node && length < std::ssize(prompt.tokens);) {
       const prefix_tree::match child = tree_.closest_child(node, prompt.block_at(length, block_size_));
       if (child.tokens < (families_.back().is_staging ? block_size_ : 1)) break;  // staged keys are not cached
-      for (const layer_family& family : families_) {
-        if (loss_at(child.node, family, now) == miss_reason::none) continue;
-        if (family.window == 0) return best;
-        shortest_valid = greater(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
+      if (!can_serve(child.node, now)) {
+        if (const prefix_hit part = hit_in_sibling(prompt, {length, node}, now, shortest_valid); part.tokens > 0)
+          best = part;
+        for (const layer_family& family : families_) {
+          if (loss_at(child.node, family, now) == miss_reason::none) continue;
+          if (family.window == 0) return best;
+          shortest_valid = greater(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
+        }
       }
       length += child.tokens;
       if (length >= shortest_valid) best = {length, child.node};
@@ -131,8 +141,11 @@ class prefix_cache {
   /// The node has no bundle of this family yet.
   void publish(block_id bundle, node_id node, const layer_family& family, caching_terms terms) noexcept {
     shelves_[shelf_index(node, family.index)].bundle_plus_one = index_of(bundle) + 1;
-    listings_[bundle] = {.node = node, .family = static_cast<std::int16_t>(family.index)};
+    listings_[bundle] = {.node = node,
+                         .family = static_cast<std::int16_t>(family.index),
+                         .need = resume_points_.need_at(tree_, node, family)};
     tree_.hold(node);
+    count_child(listings_[bundle], 1);
     if constexpr (learning_policy<Eviction>) {
       queue_.eviction().introduce(bundle, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(family.index)),
                                            .parent = bundle_at(tree_.parent(node), family),
@@ -142,16 +155,40 @@ class prefix_cache {
     if (events_.is_on() && has_events(listings_[bundle])) events_.push(event_for(cache_event::stored, node));
   }
 
-  void record_hit(block_id bundle, caching_terms terms) noexcept {
+  /// For a bundle that is not idle.
+  void record_hit(block_id bundle, caching_terms terms, bool is_resumed) noexcept {
     queue_.raise(bundle, terms);
-    queue_.eviction().record(bundle, block_event::reused);
+    if (!is_resumed) queue_.reuse(bundle);
+    update_need(listings_[bundle].node, listings_[bundle].family);
   }
 
-  /// No sequence holds the bundle any more. One that `slid` out of a window may go before its
-  /// successors, since a conversation continues from its tail; any other goes after them.
-  [[KVCACHE_NOINLINE]] void park(block_id bundle, bool slid) noexcept {
-    queue_.start_idling(bundle);
-    listings_[bundle].slid = slid;
+  /// A later request is expected to go on from the node. The mark lasts as long as the node's first bundle.
+  [[KVCACHE_NOINLINE]] void mark(node_id node, resume_point point) noexcept {
+    if (node != no_node && bundle_at(node, families_.front()) != no_block)
+      resume_points_.mark(tree_, node, point, need_updater{this});
+  }
+
+  /// Before a request publishes the block `key` after `parent`. Updates the marks if it leaves the cached tokens there,
+  /// and returns whether it leaves out the last turn's answer. A resumed request ends no turn.
+  bool note_branch(node_id parent, const block_key& key, bool is_resumed) noexcept {
+    if (!resume_points_.has_windows()) return false;
+    const prefix_tree::match closest = tree_.closest_child(parent, key);
+    if (closest.tokens == key.size()) return false;
+    const resume_point point =
+        resume_points_.branch(tree_, parent, closest, is_resumed ? sequence_end : ~shared_prefix, need_updater{this});
+    if (point == shared_prefix) mark(parent, point);
+    return point == prompt_end;
+  }
+
+  /// `bundle` is the last that has slid out of a sequence's window, or none once the sequence has ended.
+  [[KVCACHE_NOINLINE]] void note_slid(int sequence, const layer_family& family, block_id bundle) noexcept {
+    resume_points_.follow(tree_, sequence, family.index, bundle == no_block ? no_node : listings_[bundle].node,
+                          need_updater{this});
+  }
+
+  /// No sequence holds the bundle any more.
+  [[KVCACHE_NOINLINE]] void park(block_id bundle) noexcept {
+    queue_.start_idling(bundle, listings_[bundle].need);
     set_idle(bundle, true);
   }
 
@@ -174,6 +211,9 @@ class prefix_cache {
     removals_.note(tree_.hash(tree_.root_of(listed.node)), tree_.hash(listed.node), reason);
     if (events_.is_on() && has_events(listed)) events_.push(event_for(cache_event::removed, listed.node));
     shelves_[shelf_index(listed.node, listed.family)].bundle_plus_one = 0;
+    count_child(listed, -1);
+    // The blocks before it keep their need, so that a prefix goes on shrinking from its tail.
+    if (listed.family == 0) resume_points_.unmark(tree_, listed.node, ~0, [](node_id /*node*/, int /*family*/) {});
     tree_.let_go(std::exchange(listed.node, no_node));
   }
 
@@ -182,14 +222,21 @@ class prefix_cache {
   struct shelf {
     std::int32_t bundle_plus_one;
     std::int32_t idle_children;
+    std::int32_t children;  // that have a bundle of the family, idle or not; counted only under a window
   };
 
   struct listing {
     node_id node = no_node;
     std::int16_t family = 0;
+    block_need need = block_need::expected;
+    block_need offered_as = block_need::expected;
     bool idle = false;
-    bool slid = false;
     bool offered = false;
+  };
+
+  struct need_updater {
+    prefix_cache* cache;
+    void operator()(node_id node, int family) const noexcept { cache->update_need(node, family); }
   };
 
   /// With full attention a useful node holds a block, and there is a root for each at worst. With
@@ -211,6 +258,22 @@ class prefix_cache {
     const block_id bundle = bundle_at(node, family);
     if (bundle == no_block) return miss_reason::evicted;
     return queue_.has_expired(bundle, now) && is_idle(bundle) ? miss_reason::expired : miss_reason::none;
+  }
+
+  [[nodiscard]] bool can_serve(node_id node, std::int64_t now) const noexcept {
+    return std::all_of(families_.begin(), families_.end(),
+                       [&](const layer_family& family) { return loss_at(node, family, now) == miss_reason::none; });
+  }
+
+  /// The closest child after `from` has lost a block, but another may serve part of one. Empty unless that makes a hit
+  /// of at least `min_tokens`.
+  [[nodiscard, KVCACHE_NOINLINE]] prefix_hit hit_in_sibling(const prompt_ref& prompt, prefix_hit from, std::int64_t now,
+                                                            std::int64_t min_tokens) const noexcept {
+    if (families_.back().is_staging || from.tokens + block_size_ <= min_tokens) return {};
+    const prefix_tree::match other = tree_.closest_child(from.last, prompt.block_at(from.tokens, block_size_),
+                                                         [&](node_id child) { return can_serve(child, now); });
+    const std::int32_t tokens = from.tokens + other.tokens;
+    return other.tokens > 0 && tokens >= min_tokens ? prefix_hit{tokens, other.node} : prefix_hit{};
   }
 
   /// Events follow the full blocks of the family with the widest window.
@@ -235,16 +298,35 @@ class prefix_cache {
     if (above.bundle_plus_one != 0) update_offer(block_id{above.bundle_plus_one - 1});
   }
 
+  /// A bundle that is expected to be needed goes after its successors, which are of no use without it.
   [[KVCACHE_NOINLINE]] void update_offer(block_id bundle) noexcept {
     listing& listed = listings_[bundle];
-    const bool offered =
-        listed.idle && (listed.slid || shelves_[shelf_index(listed.node, listed.family)].idle_children == 0);
-    if (offered == std::exchange(listed.offered, offered)) return;
-    if (offered) {
-      queue_.offer(bundle);
-    } else {
-      queue_.withdraw(bundle);
-    }
+    const shelf& own = shelves_[shelf_index(listed.node, listed.family)];
+    const bool is_expected = listed.need == block_need::expected;
+    const bool offered = listed.idle && (!is_expected || own.idle_children == 0);
+    const block_need need = is_expected && own.children > 0 ? block_need::precedes_held : listed.need;
+    if (offered == listed.offered && need == listed.offered_as) return;
+    if (listed.offered) queue_.withdraw(bundle, listed.offered_as);
+    if (offered) queue_.offer(bundle, need);
+    listed.offered = offered;
+    listed.offered_as = need;
+  }
+
+  /// Without a window, a sequence that holds a block holds its parent too, and no count is needed.
+  void count_child(const listing& child, int change) noexcept {
+    if (families_[static_cast<std::size_t>(child.family)].window == 0) return;
+    shelf& above = shelves_[shelf_index(tree_.parent(child.node), child.family)];
+    above.children += change;
+    if (above.bundle_plus_one != 0) update_offer(block_id{above.bundle_plus_one - 1});
+  }
+
+  void update_need(node_id node, int family_index) noexcept {
+    const layer_family& family = families_[static_cast<std::size_t>(family_index)];
+    if (family.window == 0) return;
+    const block_id bundle = bundle_at(node, family);
+    if (bundle == no_block) return;
+    const block_need need = resume_points_.need_at(tree_, node, family);
+    if (need != std::exchange(listings_[bundle].need, need)) update_offer(bundle);
   }
 
   std::vector<layer_family> families_;
@@ -252,6 +334,7 @@ class prefix_cache {
   prefix_tree tree_;
   fixed_array<shelf> shelves_;     // [node][family]
   fixed_array<listing> listings_;  // [bundle]
+  resume_points resume_points_;
   reclaim_queue<Eviction> queue_;
   removal_log removals_;
   event_queue events_;

@@ -33,11 +33,24 @@ struct request_options {
   /// Only the blocks that end by this position are cached.
   std::size_t cache_up_to = SIZE_MAX;
 
-  /// Reserve at most this many of the tokens that are not cached.
+  /// `admit` reserves at most this many of the tokens that are not cached. `reserve` adds the rest.
   std::size_t chunk = SIZE_MAX;
 
   /// Under `budget` or `sink_window`: the tokens that this sequence keeps, if fewer than the policy's.
   std::int32_t budget = 0;
+
+  /// The request was preempted, and its prompt is all its tokens so far. It has been counted already, so it adds
+  /// nothing to the totals of requests and tokens, has no usage, and is no hit to the reclaim order.
+  bool is_resumed = false;
+  /// `admit` checks that there is room for the first chunk, but reserves nothing. The sequence holds its hit while it
+  /// waits for its turn, and can `catch_up` with what others compute meanwhile.
+  bool is_deferred = false;
+};
+
+/// One sequence's part of a `reserve` for several.
+struct reservation {
+  sequence_id id;
+  std::size_t tokens = 1;
 };
 
 struct admission {
@@ -48,7 +61,7 @@ struct admission {
 
 /// What became of a prompt's tokens. The three add up to all of them.
 struct prompt_usage {
-  std::size_t read_tokens = 0;     ///< From the cache: the admission's `cached_tokens`.
+  std::size_t read_tokens = 0;     ///< From the cache: the admission's `cached_tokens`, and what `catch_up` skipped.
   std::size_t written_tokens = 0;  ///< Computed, and then cached.
   std::size_t uncached_tokens = 0;
 
@@ -85,7 +98,7 @@ struct cache_statistics {
   std::size_t sequences = 0;
 
   // Totals since construction.
-  std::uint64_t requests = 0;        ///< That were admitted.
+  std::uint64_t requests = 0;        ///< That were admitted, and not resumed.
   std::uint64_t prompt_tokens = 0;   ///< Of those requests.
   std::uint64_t cached_tokens = 0;   ///< Those of them that were reused.
   std::uint64_t written_tokens = 0;  ///< Those that were computed, and then cached.

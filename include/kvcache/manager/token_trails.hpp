@@ -24,6 +24,14 @@ class token_trails {
     return {&tails_[sequence * block_size_], static_cast<std::size_t>(trails_[sequence].tail_tokens)};
   }
 
+  /// Whether the tail and the full block before it are the last of `tokens`. The trail is open.
+  [[nodiscard]] bool ends_like(const prefix_tree& tree, int sequence, std::span<const token_id> tokens) const noexcept {
+    const auto full = tokens.first(tokens.size() - tail(sequence).size());
+    return std::equal(tail(sequence).rbegin(), tail(sequence).rend(), tokens.rbegin()) &&
+           (full.empty() ||
+            std::equal(tree.tokens(tip(sequence)).rbegin(), tree.tokens(tip(sequence)).rend(), full.rbegin()));
+  }
+
   void move_to(prefix_tree& tree, int sequence, node_id node, std::span<const token_id> tail = {}) noexcept {
     trails_[sequence].tail_tokens = 0;
     fill_tail(sequence, tail);

@@ -118,7 +118,7 @@ class transfer_port final : public prefix_port {
     node_id node = tree.root(prompt.scope);
     tree.hold(node);
     for (std::int32_t position = 0; node != no_node && !loaded.empty(); position += block_size()) {
-      const node_id child = pool().node_to_publish(node, prompt.block_at(position, block_size()), media);
+      const node_id child = pool().node_to_publish(node, prompt.block_at(position, block_size()), media, terms);
       tree.hold(child);
       tree.let_go(std::exchange(node, child));
       for (; node != no_node && !loaded.empty() && loaded[0]->position == position; loaded = loaded.subspan(1)) {
@@ -132,6 +132,7 @@ class transfer_port final : public prefix_port {
         });
       }
     }
+    prefixes.mark(node, sequence_end);
     tree.let_go(node);
   }
 
@@ -225,7 +226,7 @@ class transfer_port final : public prefix_port {
       });
       return range.empty() || held == ceil_div(range.end, block_size()) - range.begin / block_size();
     };
-    require<Error>(manager_.held_.has_needs(image.rule, image.length, has),
+    require<Error>(manager_.held_.has_needs(image.rule, image.length, image.length, has),
                    "the saved sequence lacks blocks that its next token needs");
   }
 

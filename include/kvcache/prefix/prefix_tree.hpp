@@ -32,6 +32,10 @@ class prefix_tree {
   [[nodiscard]] std::span<const token_id> tokens(node_id node) const noexcept { return siblings_.tokens(node); }
 
   [[nodiscard]] bool has_children(node_id node) const noexcept { return nodes_[node].children != no_node; }
+  /// None unless it has exactly one.
+  [[nodiscard]] node_id only_child(node_id node) const noexcept {
+    return has_children(node) && siblings_.is_alone(nodes_[node].children) ? nodes_[node].children : no_node;
+  }
   [[nodiscard]] std::uint64_t hash(node_id node) const noexcept { return nodes_[node].hash; }
   [[nodiscard]] node_id root_of(node_id node) const noexcept { return nodes_[node].root; }
   void allow_media() { siblings_.allow_media(); }
@@ -56,6 +60,21 @@ class prefix_tree {
     const match first = compare(before, key);
     const match second = compare(after, key);
     return first.tokens > second.tokens ? first : second;
+  }
+
+  /// The same among the children for which `is_usable` holds. Less than a block is at stake, so it gives up once 64
+  /// closer ones were not.
+  [[nodiscard]] match closest_child(node_id node, const block_key& key, const auto& is_usable) const noexcept {
+    match best;
+    int tries = 64;
+    siblings_.visit_outward(nodes_[node].children, key, [&](node_id child) {
+      const match found = compare(child, key);
+      if (found.tokens <= best.tokens) return false;
+      if (!is_usable(child)) return --tries > 0;
+      best = found;
+      return false;
+    });
+    return best;
   }
 
   /// Needs room, and no child with the same tokens. Hold the new node at once.

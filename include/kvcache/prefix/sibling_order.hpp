@@ -51,6 +51,19 @@ class sibling_order {
     return found;
   }
 
+  [[nodiscard]] bool is_alone(node_id top) const noexcept {
+    return words_[top * stride_] == no_node && words_[top * stride_ + 1] == no_node;
+  }
+
+  /// Calls `visit(node)` for the siblings on both sides of `key`, the nearer before the further. A side ends where
+  /// `visit` returns false.
+  void visit_outward(node_id top, const block_key& key, const auto& visit) const noexcept {
+    if (top == no_node) return;
+    const bool earlier = is_before(top, key);
+    visit_outward(words_[top * stride_ + (earlier ? 1 : 0)], key, visit);
+    if (visit(top)) visit_outward(words_[top * stride_ + (earlier ? 0 : 1)], key, visit);
+  }
+
   /// No sibling has the same `key`, whose media are part of `owner`.
   void insert(node_id& top, node_id node, const block_key& key, const media_owner& owner) noexcept {
     words_[node * stride_ + 2] = key.size();
