@@ -132,7 +132,7 @@ class local_server {
     socklen_t size = sizeof address;
     auto* const general = reinterpret_cast<sockaddr*>(&address);
     if (::bind(socket.descriptor(), general, size) != 0 || ::getsockname(socket.descriptor(), general, &size) != 0)
-      detail::fail_with_errno("no port is free");
+      throw std::runtime_error("no port is free");
     return ntohs(address.sin_port);
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Host memory, disk and saved sequences. Needs the CMake target kvcache::tiers, for OpenSSL and xxHash, and POSIX.
+// Host memory, disk and saved sequences. Needs the CMake target kvcache::tiers, for OpenSSL and xxHash.
 // A server is in kvcache/tier/remote_store.hpp, and CUDA's part in kvcache/tier/cuda.cuh.
 
 // IWYU pragma: begin_exports

@@ -1,6 +1,7 @@
 add_executable(test_tiers all_cases.cpp)
 target_link_libraries(test_tiers PRIVATE test_settings kvcache::remote)
 target_compile_definitions(test_tiers PRIVATE KVCACHE_TESTS="${PROJECT_SOURCE_DIR}/tests")
+target_link_options(test_tiers PRIVATE LINKER:--wrap=write,--wrap=fsync) # for system_calls.hpp
 if(KVCACHE_SANITIZE)
   target_compile_options(test_tiers PRIVATE -fsanitize=thread)
   target_link_options(test_tiers PRIVATE -fsanitize=thread)

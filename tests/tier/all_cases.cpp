@@ -2,6 +2,7 @@
 
 #include "docs/tier_samples.hpp"
 #include "tier/chain.hpp"
+#include "tier/contention.hpp"
 #include "tier/disk.hpp"
 #include "tier/remote.hpp"
 #include "tier/saved.hpp"

@@ -2,39 +2,11 @@
 
 #include <future>
 
-#include "tier/support.hpp"
+#include "tier/gated_store.hpp"
 
 namespace test::chain_cases {
 
 using namespace kvcache;
-
-/// A host store whose reads, or all of whose calls, wait at a gate, or whose reads keep a slow pace.
-struct gated_store {
-  std::shared_future<void> gate{};
-  bool stops_all = false;
-  std::chrono::milliseconds pace{};
-  host_store inner{{.bytes = 1 << 20}};
-
-  static std::string name() { return "gated"; }
-  void put(std::vector<store_value> values, store_done done) { inner.put(std::move(values), std::move(done)); }
-  void get(std::vector<store_key> keys, store_reader read, store_done done) {
-    inner.get(
-        std::move(keys),
-        [gate = gate, pace = pace, read = std::move(read)](std::size_t index, std::span<const std::byte> bytes) {
-          if (index == 1 && gate.valid()) gate.wait();
-          std::this_thread::sleep_for(pace);
-          return read(index, bytes);
-        },
-        std::move(done));
-  }
-  void contains(std::vector<store_key> keys, store_found found, store_done done) {
-    inner.contains(std::move(keys), std::move(found),
-                   [gate = gate, stops = stops_all, done = std::move(done)](const std::string& error) {
-                     if (stops) gate.wait();
-                     done(error);
-                   });
-  }
-};
 
 TEST_CASE("host memory is a store") { check_store(host_store({.bytes = 1 << 20})); }
 

@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "tier/support.hpp"
+#include "tier/system_calls.hpp"
 
 namespace test::disk_cases {
 
@@ -130,6 +130,81 @@ TEST_CASE("a disk that takes no more is an error, leaves no part of a file, and 
   subject.flush();
   CHECK(subject.fetch(run_of(80)) == 32);
   CHECK(subject.is_right(run_of(80)));
+}
+
+TEST_CASE("a disk that fills before the limit evicts, but not without end") {
+  const scratch_folder folder;
+  for (int number = 0; number < 5; ++number) tiered(folder.store()).keep(prompt_of(number));
+  std::atomic<std::size_t> room = 30;
+  const int error = GENERATE(ENOSPC, EDQUOT);
+  const call_watcher full(
+      [&](std::string_view /*call*/, const fs::path& /*file*/) { return folder.files().size() > room ? error : 0; });
+  tiered subject(folder.store());
+  subject.keep(prompt_of(5));
+  subject.flush();
+  CHECK(subject.totals().last_error.empty());
+  CHECK(subject.fetch(prompt_of(0)) == 0);
+  for (int number = 1; number <= 5; ++number) CHECK(subject.fetch(prompt_of(number)) == 96);
+
+  room = 0;
+  subject.keep(prompt_of(6));
+  CHECK_THAT(subject.totals().last_error, ContainsSubstring("No space left"));
+  CHECK(folder.files().size() == 14);
+}
+
+TEST_CASE("a folder that is deleted under a store is made again, as private") {
+  const scratch_folder folder;
+  tiered subject(folder.store(6 * 8192));
+  subject.keep(prompt_of(0));
+  fs::remove_all(GENERATE(true, false) ? folder.path : folder.path / "blocks");
+  subject.keep(prompt_of(1));
+  subject.flush();
+  CHECK(subject.fetch(prompt_of(0)) == 0);
+  CHECK(subject.fetch(prompt_of(1)) == 96);
+  CHECK(subject.totals().last_error.empty());
+  CHECK(fs::status(folder.path / "blocks").permissions() == fs::perms::owner_all);
+}
+
+/// Each takes 4 KiB of a limit.
+inline void add_old_files(const scratch_folder& folder, int count, const char* ending) {
+  for (int number = 0; number < count; ++number) {
+    const fs::path file = folder.path / "blocks" / (std::string(58, 'a') + std::to_string(100'000 + number) + ending);
+    std::ofstream(file) << "old";
+    fs::last_write_time(file, fs::file_time_type::clock::now() - 1h);
+  }
+}
+
+TEST_CASE("a large folder is trimmed in the background, oldest and expired first, while it serves") {
+  const scratch_folder folder;
+  tiered(folder.store()).keep(prompt_of(0));
+  add_old_files(folder, 3000, ".kv");
+  add_old_files(folder, 2000, ".kvt");
+  tiered subject(folder.store(2000 * 4096));
+  subject.keep(prompt_of(1));
+  CHECK(comes_true([&] {
+    subject.flush();
+    REQUIRE(subject.fetch(prompt_of(0)) + subject.fetch(prompt_of(1)) == 192);
+    return folder.files().size() <= 2000 - 12;  // a block takes the room of two
+  }));
+  CHECK(folder.files().size() == 2000 - 12);
+  for (const fs::path& file : folder.files()) REQUIRE(file.extension() == ".kv");
+  CHECK(subject.totals().last_error.empty());
+}
+
+TEST_CASE("processes that exit at once still keep a large folder near its limit") {
+  const scratch_folder folder;
+  tiered(folder.store()).keep(prompt_of(0));
+  add_old_files(folder, 5000, ".kv");
+  for (int number = 1; number < 10; ++number) tiered(folder.store(100 * 4096)).keep(prompt_of(number));
+  CHECK(folder.files().size() <= 100);
+}
+
+TEST_CASE("an open store deletes its expired files") {
+  const scratch_folder folder;
+  tiered subject(folder.store());
+  subject.keep(run_of(20), {.time_to_live = 1h});
+  subject.keep(run_of(100, 100), {.time_to_live = 20ms});
+  CHECK(comes_true([&] { return folder.files().size() == 1; }));
 }
 
 TEST_CASE("200 writers are killed at random moments, while another process shares their folder") {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tier/support.hpp"
+#include "tier/system_calls.hpp"
 
 namespace test::saved_cases {
 
@@ -91,6 +91,28 @@ TEST_CASE("a sequence is restored only for its owner, under its policy, and wher
   CHECK_THROWS_WITH(restore_sequence(streaming.cache, file, owner), ContainsSubstring("another eviction policy"));
   CHECK_THROWS_WITH(save_sequence(subject.cache, subject.start(run_of(3), {.do_not_cache = true}), owner),
                     ContainsSubstring("do_not_cache"));
+}
+
+TEST_CASE("a saved file is synced before it gets its name, and its folder after") {
+  const scratch_folder folder;
+  const fs::path file = folder.path / "chat.kv";
+  rig subject;
+  const sequence_id id = subject.start(run_of(20));
+  std::vector<std::pair<bool, bool>> syncs;
+  int error = 0;
+  const call_watcher watcher([&](std::string_view call, const fs::path& synced) {
+    if (call == "fsync") syncs.emplace_back(fs::equivalent(synced, folder.path), fs::exists(file));
+    return call == "fsync" ? error : 0;
+  });
+  save_sequence(subject.cache, id, owner, file);
+  CHECK(syncs == std::vector{std::pair(false, false), std::pair(true, true)});
+
+  const std::string before = read_file(file);
+  error = EIO;
+  CHECK_THROWS_WITH(save_sequence(subject.cache, subject.start(run_of(9)), owner, file),
+                    ContainsSubstring("chat.kv: Input/output error"));
+  CHECK(read_file(file) == before);
+  CHECK(std::distance(fs::directory_iterator(folder.path), {}) == 1);
 }
 
 TEST_CASE("a sequence with more blocks in one layer than a table's row holds is not restored") {

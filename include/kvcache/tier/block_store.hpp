@@ -13,6 +13,10 @@
 #include <string_view>
 #include <vector>
 
+#ifndef __cpp_exceptions
+#error "kvcache's tiers need exceptions, since a damaged file or a failing store must not abort the program"
+#endif
+
 namespace kvcache {
 
 /// A store or a stored record failed. The message says which, and why.
@@ -23,6 +27,9 @@ class store_error : public std::runtime_error {
 
 using block_digest = std::array<std::byte, 32>;
 
+/// Whether the value with this digest may be dropped to make room.
+using store_veto = std::function<bool(const block_digest& victim)>;
+
 struct store_key {
   block_digest digest{};
   /// For `put`: how long the value lives, or 0 for no limit. For `contains`: a value with a limit lives at least
@@ -30,6 +37,9 @@ struct store_key {
   std::chrono::milliseconds time_to_live{};
   /// For `get`: a store may cut a longer value to this size, rather than read it all.
   std::size_t most_bytes = SIZE_MAX;
+  /// For `put`: if it is set, a full store may ask it, and leave this value out at the first no. That is no error: it
+  /// is how a prefix larger than the store keeps its head.
+  store_veto may_displace{};
 };
 
 struct store_value {
@@ -62,9 +72,11 @@ namespace detail {
 
 [[nodiscard]] inline std::string hex_of(const block_digest& digest) {
   constexpr std::string_view digits = "0123456789abcdef";
-  std::string text;
-  for (const std::byte byte : digest)
-    text += {digits[std::to_integer<std::size_t>(byte) / 16], digits[std::to_integer<std::size_t>(byte) % 16]};
+  std::string text(2 * digest.size(), '0');
+  for (std::size_t index = 0; index < digest.size(); ++index) {
+    text[2 * index] = digits[std::to_integer<std::size_t>(digest[index]) / 16];
+    text[2 * index + 1] = digits[std::to_integer<std::size_t>(digest[index]) % 16];
+  }
   return text;
 }
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
+#include "kvcache/tier/disk_upkeep.hpp"
 #include "kvcache/tier/private_file.hpp"
 #include "kvcache/tier/threaded_store.hpp"
 
@@ -23,173 +23,143 @@ struct disk_store_config {
 
 namespace detail {
 
-/// A value is one file, `blocks/<digest>.kv`, whose modification time is its last use. One with a time to live is
-/// `.kvt`: that time is then its deadline, and the access time its last use. The folder is the only index, so
-/// processes can share it, and none has anything to repair after a crash.
+/// Keeps each value as a `block_file` in `blocks/`. The folder is the only index, so processes can share it, and none
+/// has anything to repair after a crash.
 class disk_medium {
-  using clock = std::chrono::system_clock;
-
  public:
   using config_type = disk_store_config;
   static constexpr bool is_trusted = false;
 
-  explicit disk_medium(const disk_store_config& config) : limit_(config.bytes) {
-    require(!config.folder.empty() && limit_ > 0, "a disk store needs a folder, and bytes that are not 0");
-    folder_ = (std::filesystem::absolute(config.folder) / "blocks").string();
-    std::error_code error;
-    std::filesystem::create_directories(config.folder, error);
-    require<store_error>(!error, "cannot create ", config.folder.string(), ": ", error.message());
-    struct stat status{};
-    if ((::mkdir(folder_.c_str(), 0700) != 0 && errno != EEXIST) || ::stat(folder_.c_str(), &status) != 0)
-      fail_with_errno("cannot create " + folder_);
-    require<store_error>(S_ISDIR(status.st_mode) && status.st_uid == ::geteuid(), folder_,
-                         " must be a folder of your own");
-    if ((status.st_mode & 077U) != 0 && ::chmod(folder_.c_str(), 0700) != 0)
-      fail_with_errno("cannot make " + folder_ + " private");
+  disk_medium(const disk_store_config& config, const closing_flag& closing)
+      : folder_(blocks_folder(config)), limit_(config.bytes), closing_(closing) {
+    make_folder();
   }
 
   [[nodiscard]] static std::string name() { return "disk"; }
 
   void put(std::span<const store_value> values) {
-    for (const auto& [key, bytes] : values) {
-      const std::uint64_t size = room_for(bytes->size());
-      require<store_error>(size <= limit_, "a block of ", size, " bytes is larger than the store");
-      if (size > allowance_) sweep(size);
-      allowance_ -= size;
-      const bool is_timed = key.time_to_live.count() != 0;
-      new_file file(path_of(key, is_timed), *bytes);
-      stamp(file.descriptor(), clock::now() + key.time_to_live);
-      if (file.finish() && is_timed)
-        next_sweep_ = std::min(next_sweep_, clock::now() + std::max(key.time_to_live, least_pause));
+    for (const store_value& value : values) {
+      closing_.require_open();
+      const std::uint64_t room = block_file::room_for(value.bytes->size());
+      require<store_error>(room <= limit_, "a block of ", room, " bytes is larger than the store");
+      if (upkeep_.make_room(value)) write_with_repairs(value, room);
     }
   }
 
   void get(std::span<const store_key> keys, const store_reader& read) {
     // The system reads the next files while this one is checked and copied.
-    constexpr std::size_t most_ahead = 32;
+    constexpr std::size_t max_ahead = 32;
     std::deque<found_file> ahead;
     for (std::size_t index = 0; index < keys.size(); ++index, ahead.pop_front()) {
-      while (ahead.size() < most_ahead && index + ahead.size() < keys.size()) {
+      closing_.require_open();
+      while (ahead.size() < max_ahead && index + ahead.size() < keys.size()) {
         const found_file& added = ahead.emplace_back(find(keys[index + ahead.size()]));
-        if (added.file) ::posix_fadvise(added.file.descriptor(), 0, 0, POSIX_FADV_WILLNEED);
+        if (added.file) added.file.read_ahead(added.bytes);
       }
       const found_file& next = ahead.front();
       if (!next.file) continue;
-      const std::size_t size = std::min(next.bytes, keys[index].most_bytes);
-      if (buffer_.size() < size) buffer_.resize(size);
-      if (!read(index, next.file.read(std::span(buffer_).first(size), next.path))) ::unlink(next.path.c_str());
+      if (buffer_.size() < next.bytes) buffer_.resize(next.bytes);
+      const std::span<const std::byte> bytes = next.file.read(std::span(buffer_).first(next.bytes), next.path);
+      // The read may have moved the access time, which would make a prefix's head older than its tail.
+      if (next.block.deadline) next.file.set_times(next.block.used, std::nullopt);
+      if (!read(index, bytes)) remove_file(next.path);
     }
   }
 
   void contains(std::span<const store_key> keys, const store_found& found) {
     for (std::size_t index = 0; index < keys.size(); ++index) {
+      closing_.require_open();
       const found_file each = find(keys[index]);
       if (!each.file) continue;
-      const auto now = clock::now();
-      stamp(each.file.descriptor(), each.deadline ? std::max(*each.deadline, now + keys[index].time_to_live) : now);
+      const file_time now = next_use();
+      const std::optional<file_time> deadline = each.block.deadline;
+      each.file.set_times(now, deadline ? std::max<file_time>(*deadline, now + keys[index].time_to_live) : now);
       found(index);
     }
   }
 
-  void tidy() noexcept {
-    try {
-      if (clock::now() >= next_sweep_) sweep(0);
-    } catch (const std::exception&) {
-      next_sweep_ = clock::now() + least_pause;  // and `put` reports it
-    }
-  }
-
  private:
-  static constexpr std::chrono::milliseconds least_pause{10'000};
-  static constexpr std::chrono::minutes longest_pause{10};  // another process may leave files that expire
-
   struct found_file {
     open_file file;
-    std::string path;
-    std::size_t bytes = 0;
-    std::optional<clock::time_point> deadline{};
+    std::filesystem::path path;
+    std::size_t bytes = 0;  // to read
+    block_file block{};
   };
 
-  [[nodiscard]] static std::uint64_t room_for(std::uint64_t bytes) noexcept { return round_up(bytes, 4096); }
-
-  [[nodiscard]] std::string path_of(const store_key& key, bool is_timed) const {
-    return folder_ + "/" + hex_of(key.digest) + (is_timed ? ".kvt" : ".kv");
+  [[nodiscard]] static std::filesystem::path blocks_folder(const disk_store_config& config) {
+    require(!config.folder.empty() && config.bytes > 0, "a disk store needs a folder, and bytes that are not 0");
+    return std::filesystem::absolute(config.folder) / "blocks";
   }
 
-  [[nodiscard]] static clock::time_point time_of(timespec time) noexcept {
-    const std::chrono::seconds seconds(std::clamp<std::int64_t>(time.tv_sec, 0, 9'000'000'000));
-    return clock::time_point(
-        std::chrono::duration_cast<clock::duration>(seconds + std::chrono::nanoseconds(time.tv_nsec)));
+  void make_folder() const {
+    std::error_code error;
+    std::filesystem::create_directories(folder_.parent_path(), error);
+    if (error) fail_to("create", folder_.parent_path(), error);
+    make_private_folder(folder_);
   }
 
-  /// A folder that is read-only still serves.
-  static void stamp(int descriptor, clock::time_point modified) noexcept {
-    const auto spec_of = [](clock::time_point time) {
-      const std::int64_t count = std::chrono::nanoseconds(time.time_since_epoch()).count();
-      return timespec{count / 1'000'000'000, count % 1'000'000'000};
-    };
-    const timespec times[] = {spec_of(clock::now()), spec_of(modified)};
-    ::futimens(descriptor, times);
+  /// No two uses have one time, however coarse the clock.
+  file_time next_use() noexcept {
+    const file_time now = file_time::clock::now();
+    const file_time next = last_use_ + std::chrono::microseconds(1);
+    const bool was_set_back = next > now + std::chrono::seconds(1);
+    return last_use_ = was_set_back ? now : std::max<file_time>(now, next);
   }
 
   [[nodiscard]] found_file find(const store_key& key) const {
     for (const bool is_timed : {false, true}) {
-      found_file found{open_file::to_read(path_of(key, is_timed)), path_of(key, is_timed)};
-      if (!found.file) continue;
-      const struct stat status = found.file.status();
-      if (is_timed) found.deadline = time_of(status.st_mtim);
-      if (is_timed && found.deadline <= clock::now()) break;
-      found.bytes = static_cast<std::size_t>(status.st_size);
-      return found;
+      std::filesystem::path path = folder_ / block_file::name_of(key.digest, is_timed);
+      open_file file = open_file::to_read(path);
+      if (!file) continue;
+      const file_status status = file.status(path);
+      const block_file block = block_file::from(key.digest, is_timed, status);
+      if (block.has_expired()) break;
+      const auto bytes = static_cast<std::size_t>(std::min<std::uint64_t>(status.bytes, key.most_bytes));
+      return {std::move(file), std::move(path), bytes, block};
     }
     return {};
   }
 
-  /// Deletes what has expired or was left half-written, and then the least recently used, until `wanted` bytes and a
-  /// sixteenth of the limit are free. It writes no more than that before it looks again, since others may write too.
-  void sweep(std::uint64_t wanted) {
-    struct entry {
-      clock::time_point used;
-      std::uint64_t bytes;
-      std::string path;
-    };
-    std::vector<entry> entries;
-    std::uint64_t total = 0;
-    const auto now = clock::now();
-    next_sweep_ = now + longest_pause;
-    for (const auto& file : std::filesystem::directory_iterator(folder_)) {
-      const std::string path = file.path().string();
-      const std::string_view name = std::string_view(path).substr(folder_.size() + 1);
-      const std::string_view kind = name.substr(std::min<std::size_t>(name.size(), 64));
-      struct stat status{};
-      if (name.find_first_not_of("0123456789abcdef") != 64 || !kind.starts_with(".kv") ||
-          ::stat(path.c_str(), &status) != 0)
-        continue;
-      const bool is_timed = kind == ".kvt";
-      if (kind.find(".part-") != std::string_view::npos) {
-        const open_file part = open_file::to_read(path);
-        if (part && ::flock(part.descriptor(), LOCK_EX | LOCK_NB) == 0) ::unlink(path.c_str());
-      } else if (is_timed && time_of(status.st_mtim) <= now) {
-        ::unlink(path.c_str());
-      } else if (is_timed || kind == ".kv") {
-        if (is_timed) next_sweep_ = std::min(next_sweep_, std::max(time_of(status.st_mtim), now + least_pause));
-        entries.push_back({time_of(is_timed ? status.st_atim : status.st_mtim),
-                           room_for(static_cast<std::uint64_t>(status.st_size)), path});
-        total += entries.back().bytes;
+  /// Makes the folder again if it is gone, and evicts if the disk is full. If that keeps failing, something else is
+  /// taking the room, and the store should not empty itself for it.
+  void write_with_repairs(const store_value& value, std::uint64_t room) {
+    constexpr int max_repairs = 16;
+    bool is_missing = false;
+    for (int repairs = 0; repairs < max_repairs; ++repairs) {
+      try {
+        if (is_missing) make_folder();
+        return write(value);
+      } catch (const file_missing&) {
+        is_missing = true;
+      } catch (const disk_full&) {
+        const disk_upkeep::outcome evicted = upkeep_.evict(room, value.key.may_displace);
+        if (evicted == disk_upkeep::outcome::refused) return;
+        if (evicted == disk_upkeep::outcome::nothing_left) upkeep_.request_scan();
       }
     }
-
-    allowance_ = wanted == 0 ? 0 : std::max(wanted, limit_ / 16);
-    std::sort(entries.begin(), entries.end(), [](const entry& a, const entry& b) { return a.used < b.used; });
-    for (auto oldest = entries.begin(); total > limit_ - allowance_; total -= oldest++->bytes)
-      ::unlink(oldest->path.c_str());
+    write(value);
   }
 
-  std::string folder_;
+  void write(const store_value& value) {
+    const bool is_timed = value.key.time_to_live.count() != 0;
+    const std::filesystem::path path = folder_ / block_file::name_of(value.key.digest, is_timed);
+    new_file file(path, *value.bytes);
+    const file_time now = next_use();
+    const file_status status{value.bytes->size(), now, now + value.key.time_to_live};
+    file.set_times(status.accessed, status.modified);
+    if (const std::error_code error = file.finish(false)) {
+      if (find(value.key).file) return;  // Windows cannot replace a file that another process is reading
+      fail_to("replace", path, error);
+    }
+    upkeep_.add(block_file::from(value.key.digest, is_timed, status));
+  }
+
+  std::filesystem::path folder_;
   std::uint64_t limit_;
-  std::uint64_t allowance_ = 0;  // what may be written before the next sweep
-  clock::time_point next_sweep_ = clock::now() + least_pause;
+  const closing_flag& closing_;
+  file_time last_use_{};
   std::vector<std::byte> buffer_;
+  disk_upkeep upkeep_{folder_, limit_};
 };
 
 }  // namespace detail

@@ -7,6 +7,9 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "kvcache/core/arithmetic.hpp"
@@ -33,7 +36,7 @@ class host_medium {
   using config_type = host_store_config;
   static constexpr bool is_trusted = true;
 
-  explicit host_medium(host_store_config config) : config_(std::move(config)) {
+  host_medium(host_store_config config, const closing_flag& closing) : config_(std::move(config)), closing_(closing) {
     require(config_.bytes > 0, "a host store's bytes must not be 0");
     if (!config_.memory) owned_ = page_buffer(config_.bytes);
   }
@@ -42,21 +45,22 @@ class host_medium {
 
   void put(std::span<const store_value> values) {
     for (const auto& [key, bytes] : values) {
+      closing_.require_open();
       if (page_bytes_ == 0 && bytes->size() <= config_.bytes) cut_pages(bytes->size());
       const std::size_t pages = page_bytes_ == 0 ? SIZE_MAX : ceil_div(bytes->size(), page_bytes_);
       require<store_error>(pages <= all_pages_, "a block of ", bytes->size(), " bytes is larger than the store");
       if (const auto old = index_.find(key.digest); old != index_.end()) drop(old->second);
-      if (free_.size() < pages) tidy();
-      while (free_.size() < pages) drop(by_use_.begin());
+      if (!make_room(pages, key.may_displace)) continue;
 
-      const auto deadline = key.time_to_live.count() == 0 ? clock::time_point::max() : clock::now() + key.time_to_live;
-      first_deadline_ = std::min(first_deadline_, deadline);
+      std::optional<clock::time_point> deadline;
+      if (key.time_to_live.count() != 0)
+        by_deadline_.emplace(deadline.emplace(clock::now() + key.time_to_live), key.digest);
       by_use_.push_back(
           {key.digest, bytes->size(), deadline, {free_.end() - static_cast<std::ptrdiff_t>(pages), free_.end()}});
       free_.resize(free_.size() - pages);
       index_[key.digest] = std::prev(by_use_.end());
       for (std::size_t done = 0; std::byte* page : by_use_.back().pages) {
-        std::memcpy(page, bytes->data() + done, std::min(page_bytes_, bytes->size() - done));
+        std::memcpy(page, bytes->data() + done, lesser(page_bytes_, bytes->size() - done));
         done += page_bytes_;
       }
     }
@@ -64,6 +68,7 @@ class host_medium {
 
   void get(std::span<const store_key> keys, const store_reader& read) {
     for (std::size_t index = 0; index < keys.size(); ++index) {
+      closing_.require_open();
       const auto found = find(keys[index]);
       if (found != by_use_.end() && !read(index, bytes_of(*found))) drop(found);
     }
@@ -73,66 +78,77 @@ class host_medium {
     for (std::size_t index = 0; index < keys.size(); ++index) {
       const auto held = find(keys[index]);
       if (held == by_use_.end()) continue;
-      held->deadline = std::max(held->deadline, clock::now() + keys[index].time_to_live);
+      if (auto& deadline = held->deadline) {
+        by_deadline_.erase({*deadline, held->digest});
+        deadline = std::max<clock::time_point>(*deadline, clock::now() + keys[index].time_to_live);
+        by_deadline_.emplace(*deadline, held->digest);
+      }
       by_use_.splice(by_use_.end(), by_use_, held);
       found(index);
     }
-  }
-
-  void tidy() {
-    const auto now = clock::now();
-    if (now < first_deadline_) return;
-    auto first = clock::time_point::max();
-    for (auto next = by_use_.begin(); next != by_use_.end();) {
-      const auto held = next++;
-      held->deadline <= now ? drop(held) : void(first = std::min(first, held->deadline));
-    }
-    first_deadline_ = std::max(first, now + std::chrono::seconds(1));  // which bounds the cost of this walk
   }
 
  private:
   struct value {
     block_digest digest;
     std::size_t bytes;
-    clock::time_point deadline;
+    std::optional<clock::time_point> deadline;
     std::vector<std::byte*> pages;
   };
   using place = std::list<value>::iterator;
 
   void cut_pages(std::size_t bytes) {
-    page_bytes_ = std::min(config_.bytes, round_up(std::max<std::size_t>(1, bytes), 64));
+    page_bytes_ = lesser(config_.bytes, round_up(std::max<std::size_t>(1, bytes), 64));
     all_pages_ = config_.bytes / page_bytes_;
     std::byte* const memory = config_.memory ? config_.memory.get() : owned_.data();
     for (std::size_t page = all_pages_; page-- > 0;) free_.push_back(memory + page * page_bytes_);
   }
 
+  /// Expired values go first.
+  [[nodiscard]] bool make_room(std::size_t pages, const store_veto& may_displace) {
+    while (free_.size() < pages) {
+      if (!by_deadline_.empty() && by_deadline_.begin()->first <= clock::now()) {
+        drop(index_.at(by_deadline_.begin()->second));
+      } else if (!may_displace || may_displace(by_use_.front().digest)) {
+        drop(by_use_.begin());
+      } else {
+        return false;
+      }
+    }
+    return true;
+  }
+
   [[nodiscard]] place find(const store_key& key) {
     const auto found = index_.find(key.digest);
-    return found == index_.end() || found->second->deadline <= clock::now() ? by_use_.end() : found->second;
+    if (found == index_.end()) return by_use_.end();
+    const auto& deadline = found->second->deadline;
+    return deadline && *deadline <= clock::now() ? by_use_.end() : found->second;
   }
 
   [[nodiscard]] std::span<const std::byte> bytes_of(const value& held) {
     if (held.pages.size() == 1) return {held.pages[0], held.bytes};
     joined_.clear();
     for (const std::byte* page : held.pages)
-      joined_.insert(joined_.end(), page, page + std::min(page_bytes_, held.bytes - joined_.size()));
+      joined_.insert(joined_.end(), page, page + lesser(page_bytes_, held.bytes - joined_.size()));
     return joined_;
   }
 
   void drop(place held) {
     free_.insert(free_.end(), held->pages.begin(), held->pages.end());
+    if (const auto& deadline = held->deadline) by_deadline_.erase({*deadline, held->digest});
     index_.erase(held->digest);
     by_use_.erase(held);
   }
 
   host_store_config config_;
+  const closing_flag& closing_;
   page_buffer owned_;
   std::size_t page_bytes_ = 0;
   std::size_t all_pages_ = 0;
   std::vector<std::byte*> free_;
   std::list<value> by_use_;
   std::map<block_digest, place> index_;
-  clock::time_point first_deadline_ = clock::time_point::max();
+  std::set<std::pair<clock::time_point, block_digest>> by_deadline_;
   std::vector<std::byte> joined_;
 };
 

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/cpu/instruction_set.hpp"
 #include "kvcache/cpu/simd/all.hpp"
 #include "kvcache/view/pool_layout.hpp"
@@ -23,7 +25,7 @@ class layer_codec {
     own_bytes_ = static_cast<std::size_t>(own.layer_bytes());
     stored_bytes_ = static_cast<std::size_t>(stored.layer_bytes());
     is_stored_layout_ = layout == block_layout::head_major;
-    std::vector<std::byte> origin(std::max(own_bytes_, stored_bytes_) + 1);
+    std::vector<std::byte> origin(greater(own_bytes_, stored_bytes_) + 1);
     add_plane(own.first_plane(origin.data()), stored.first_plane(origin.data()), origin.data());
     add_plane(own.second_plane(origin.data()), stored.second_plane(origin.data()), origin.data());
   }
@@ -37,7 +39,7 @@ class layer_codec {
     for (std::int64_t head = 0; head < heads_; ++head) {
       for (const array& each : arrays_) {
         if (!each.is_staged || tokens == block_size_)
-          copy(each, each.own, own, each.stored, stored, head, std::min(tokens, each.tokens));
+          copy(each, each.own, own, each.stored, stored, head, lesser(tokens, each.tokens));
       }
     }
   }
@@ -110,7 +112,7 @@ class layer_codec {
     for (std::int64_t token = 0; token < tokens; token += Depth) {
       const std::int64_t first = token * units;
       if (is_to_rows) {
-        cpu::separate_rows<Depth>(from + first, units, std::min(Depth, tokens - static_cast<int>(token)), to + first,
+        cpu::separate_rows<Depth>(from + first, units, lesser(Depth, tokens - static_cast<int>(token)), to + first,
                                   units);
       } else {
         cpu::interleave_rows<Depth>(from + first, units, units, to + first);
@@ -150,14 +152,14 @@ class layer_codec {
                         std::int64_t to_stride) noexcept {
     using element = cpu::code_group<std::size_t{Size}>;
     auto* kernel = &cpu::portable::transpose_codes<element>;
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef KVCACHE_X86_64
     if (is_supported(instruction_set::avx2)) kernel = &cpu::avx2::transpose_codes<element>;
-#elif defined(__aarch64__) && defined(__GNUC__)
+#elif defined(__aarch64__)
     kernel = &cpu::neon::transpose_codes<element>;
 #endif
     for (int first = 0; first < rows; first += cpu::strip_tokens) {
       const element* starts[cpu::strip_tokens]{};
-      const int count = std::min(cpu::strip_tokens, rows - first);
+      const int count = lesser(cpu::strip_tokens, rows - first);
       for (int row = 0; row < count; ++row)
         starts[row] = reinterpret_cast<const element*>(from + (first + row) * from_stride);
       kernel(starts, 1, count, columns, reinterpret_cast<element*>(to) + first, to_stride / Size);

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/tier/record.hpp"
 #include "kvcache/tier/tier.hpp"
 #include "kvcache/tier/transfer.hpp"
@@ -32,22 +33,23 @@ class load : public transfer {
     }
   }
 
+  /// What `advance` works with.
+  struct surroundings {
+    prefix_port& port;
+    std::span<const tier> tiers;
+    std::span<const std::shared_ptr<load>> loads;
+    bool may_publish;
+  };
+
   std::weak_ptr<load> itself;  ///< For its callbacks to share.
   std::size_t loaded_tokens = 0;
   bool is_done = false;
 
   /// False if no store was asked.
   [[nodiscard]] bool start(prefix_port& port, std::span<const tier> tiers) {
-    port.pin(prompt(), pinned);
     const std::vector<block_digest> prefixes = prefix_digests();
     items_ = std::vector<item>(prefixes.size() * kinds_.size());
-    for (const lease& held : pinned) {
-      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
-        if (kinds_[kind].window == held.window)
-          items_[static_cast<std::size_t>(held.position / io->block_size()) * kinds_.size() + kind].is_pinned = true;
-      }
-    }
-    had_ = longest([](const item& each) { return each.is_pinned; });
+    had_ = pin(port);
 
     std::vector<item*> missing;
     for (std::size_t index = 0; index < items_.size() && had_ < prefixes.size(); ++index) {
@@ -74,8 +76,9 @@ class load : public transfer {
   [[nodiscard]] bool holds_blocks() const noexcept { return is_reading_ || !pinned.empty(); }
 
   /// True when there is nothing more to wait for.
-  [[nodiscard]] bool advance(prefix_port& port, std::span<const tier> tiers, std::chrono::milliseconds timeout,
+  [[nodiscard]] bool advance(const surroundings& around, std::chrono::milliseconds timeout,
                              std::chrono::milliseconds longest_load) {
+    const std::span<const tier> tiers = around.tiers;
     if (is_cancelled) return true;
     if (age() > longest_load) {
       for (std::size_t index = 0; index < calls_.size(); ++index) {
@@ -94,13 +97,14 @@ class load : public transfer {
         return false;
       for (; index < calls_.size(); ++index) calls_[index].is_given_up = true;
     }
-    if (!std::exchange(is_reading_, true)) take_blocks(port);
+    if (!is_reading_ && !begin_reading(around)) return false;
     return !read_missing(tiers);
   }
 
   /// After `close`.
   void finish(prefix_port& port, bool publishes) {
     is_done = true;
+    leader_ = nullptr;
     try {
       if (publishes) publish(port);
     } catch (...) {
@@ -145,11 +149,11 @@ class load : public transfer {
                                     std::size_t limit = SIZE_MAX) const {
     std::vector<std::size_t> run_starts(kinds_.size());
     std::size_t best = 0;
-    for (std::size_t end = 1; end <= std::min(limit, blocks()); ++end) {
+    for (std::size_t end = 1; end <= lesser(limit, blocks()); ++end) {
       bool is_whole = true;
       for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
         if (!is_there(items_[(end - 1) * kinds_.size() + kind])) run_starts[kind] = end;
-        is_whole = is_whole && run_starts[kind] <= std::min(end - 1, first_needed(end, kind));
+        is_whole = is_whole && run_starts[kind] <= lesser(end - 1, first_needed(end, kind));
       }
       if (is_whole) best = end;
     }
@@ -162,17 +166,75 @@ class load : public transfer {
     const bool ends_prompt = end * static_cast<std::size_t>(io->block_size()) == prompt().tokens.size();
     std::vector<item*> wanted;
     for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
-      for (std::size_t block = std::min(end - 1, first_needed(ends_prompt ? end - 1 : end, kind)); block < end;
-           ++block) {
-        if (item& each = items_[block * kinds_.size() + kind]; each.holders != 0) wanted.push_back(&each);
+      for (std::size_t block = lesser(end - 1, first_needed(ends_prompt ? end - 1 : end, kind)); block < end; ++block) {
+        item& each = items_[block * kinds_.size() + kind];
+        if (each.holders != 0 && !each.is_pinned) wanted.push_back(&each);
       }
     }
     return wanted;
   }
 
+  [[nodiscard]] static bool is_offered(const item& each) noexcept { return each.is_pinned || each.holders != 0; }
+
+  /// Holds what the pool has of the prompt now, and returns the blocks that it can serve.
+  std::size_t pin(prefix_port& port) {
+    const std::size_t before = pinned.size();
+    port.pin(prompt(), pinned);
+    port.give_back(std::span(pinned).first(before));
+    pinned.erase(pinned.begin(), pinned.begin() + static_cast<std::ptrdiff_t>(before));
+    for (const lease& held : pinned) {
+      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+        if (kinds_[kind].window == held.window)
+          items_[static_cast<std::size_t>(held.position / io->block_size()) * kinds_.size() + kind].is_pinned = true;
+      }
+    }
+    return longest([](const item& each) { return each.is_pinned; });
+  }
+
+  /// False while another load is reading blocks that this one needs. Once they are there, that load publishes them
+  /// early, and this one reads only the rest.
+  [[nodiscard]] bool begin_reading(const surroundings& around) {
+    if (leader_ && !leader_->is_done && !leader_->items_[awaited_].has_arrived) return false;
+    if (std::exchange(leader_, nullptr)) {
+      // A store that failed the leader would cost each follower a timeout in turn.
+      for (std::size_t index = 0; index < calls_.size(); ++index) {
+        if (!around.tiers[index].health->may_read()) calls_[index].is_given_up = true;
+      }
+    }
+    if (longest(is_offered) > had_ && around.may_publish) {
+      pin(around.port);
+      const std::vector<item*> wanted = to_read(longest(is_offered));
+      for (const std::shared_ptr<load>& other : around.loads) {
+        if (other->is_reading_ && !share(other, wanted, around.port)) return false;
+      }
+      take_blocks(around.port);
+    }
+    return is_reading_ = true;
+  }
+
+  /// False if some of the wanted blocks are still on their way to the other load.
+  [[nodiscard]] bool share(const std::shared_ptr<load>& other, std::span<item* const> wanted, prefix_port& port) {
+    std::vector<const lease*> shared;
+    for (const item* each : wanted) {
+      const auto index = static_cast<std::size_t>(each - items_.data());
+      if (index >= other->items_.size()) continue;
+      const item& same = other->items_[index];
+      if (same.target.bundles.empty() || same.digest != each->digest) continue;
+      shared.push_back(&same.target);
+      if (same.has_arrived) continue;
+      leader_ = other;
+      awaited_ = index;
+    }
+    if (leader_ || shared.empty()) return !leader_;
+    std::sort(shared.begin(), shared.end(), std::less<>());  // by position, as they lie in one array
+    port.publish(other->prompt(), other->media, other->terms_, shared);
+    pin(port);
+    return true;
+  }
+
   void take_blocks(prefix_port& port) {
-    const auto is_offered = [](const item& each) { return each.is_pinned || each.holders != 0; };
-    for (std::size_t end = longest(is_offered); end > had_;) {
+    const std::size_t held = longest([](const item& each) { return each.is_pinned; });
+    for (std::size_t end = longest(is_offered); end > held;) {
       const std::vector<item*> items = to_read(end);
       std::int64_t wanted = 0;
       for (const item* each : items)
@@ -182,7 +244,7 @@ class load : public transfer {
         for (item* each : items) port.fill(each->target);
         return;
       }
-      end = longest(is_offered, had_ + static_cast<std::size_t>(static_cast<std::int64_t>(end - had_) *
+      end = longest(is_offered, held + static_cast<std::size_t>(static_cast<std::int64_t>(end - held) *
                                                                 port.available_blocks() / wanted));
     }
   }
@@ -193,8 +255,7 @@ class load : public transfer {
     for (const item& each : std::span(items_).first(end * kinds_.size())) {
       if (each.has_arrived) loaded.push_back(&each.target);
     }
-    if (loaded.empty()) return;
-    port.publish(prompt(), media, terms_, loaded);
+    if (!loaded.empty()) port.publish(prompt(), media, terms_, loaded);
     loaded_tokens = (end - had_) * static_cast<std::size_t>(io->block_size());
   }
 
@@ -268,13 +329,12 @@ class load : public transfer {
     try {
       const record_view record = read_record(bytes, record_kind::block, each.digest, is_trusted);
       require<store_error>(record.payload.size() == record_bytes(each.target.window), "the record has the wrong size");
-      with_pool([&] {
-        if (each.has_arrived) return;
-        io->unpack(after, record.payload, each.target.blocks);
-        each.target.time_to_live = record.time_to_live_ms * 1'000'000;
-        each.has_arrived = true;
-        health.count(&tier_statistics::loaded_blocks, 1);
-      });
+      const std::scoped_lock lock(mutex);
+      if (is_cancelled || each.has_arrived) return true;
+      io->unpack(after, record.payload, each.target.blocks);
+      each.target.time_to_live = record.time_to_live_ms * 1'000'000;
+      each.has_arrived = true;
+      health.count(&tier_statistics::loaded_blocks, 1);
     } catch (const newer_format& error) {
       report(error);
       return has_its_checksum(bytes);
@@ -293,6 +353,8 @@ class load : public transfer {
   std::vector<call> calls_;  // [tier]
   std::size_t had_ = 0;      // the blocks that the pool could serve before
   bool is_reading_ = false;
+  std::shared_ptr<const load> leader_;  // the load that this one waits for
+  std::size_t awaited_ = 0;             // and the last of its items that it needs
 };
 
 }  // namespace kvcache::detail

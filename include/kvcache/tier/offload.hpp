@@ -3,127 +3,113 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kvcache/tier/record.hpp"
-#include "kvcache/tier/tier.hpp"
 #include "kvcache/tier/transfer.hpp"
 
 namespace kvcache::detail {
 
-/// Copies the pinned blocks of a prefix to each tier that lacks them. `run` blocks, so it has a thread of its own.
+/// A prefix on its way to the stores, each of which has a `tier_writer`. Its blocks start pinned, but need not stay so
+/// while a store is slow: they are pinned again, if they are still cached, when a writer is ready for them.
 class offload : public transfer {
-  using pause = tier_health::pause;
-
  public:
   using transfer::transfer;
 
-  std::atomic<bool> is_copied = false;  ///< The pool is no longer needed.
+  std::atomic<unsigned> unfinished = 0;  ///< A bit for each tier.
+  std::atomic<int> ready_writers = 0;
 
-  [[nodiscard]] bool is_over() const noexcept { return is_copied || is_cancelled; }
+  // For the thread that drives the cache.
 
-  void run(std::span<const tier> tiers, std::chrono::milliseconds timeout) {
-    try {
-      std::vector<target> targets;
-      for (const tier& each : tiers) targets.push_back({each, timeout});
-      if (!is_cancelled) write(targets);
-    } catch (const std::exception& error) {
-      for (const tier& each : tiers) each.health->report(error.what(), pause::none);
+  void start(prefix_port& port) {
+    pin(port);
+    for (const lease& held : pinned) {
+      blocks_.push_back({.position = held.position, .window = held.window, .time_to_live = held.time_to_live});
+      bytes_ += record_bytes(held.window);
     }
-    is_copied = true;
+  }
+
+  [[nodiscard]] bool is_pinned() const noexcept { return is_pinned_; }
+
+  /// After `unpin` has succeeded.
+  void pin(prefix_port& port) {
+    const std::scoped_lock lock(mutex);
+    port.pin(prompt(), pinned);
+    after = io->mark();
+    is_pinned_ = true;
+    changed_.notify_all();
+  }
+
+  /// False while a block is still being copied.
+  bool unpin(prefix_port& port) {
+    is_pinned_ = false;
+    if (pinned.empty()) return true;
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (lock) port.give_back(std::exchange(pinned, {}));
+    return lock.owns_lock();
+  }
+
+  /// Waits for a block that is being copied.
+  void cancel(prefix_port& port) {
+    static_cast<void>(close(true));
+    changed_.notify_all();
+    port.give_back(std::exchange(pinned, {}));
+  }
+
+  // For the writers.
+
+  [[nodiscard]] std::size_t size() const noexcept { return blocks_.size(); }
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+
+  /// One for each block that was cached at the start, head first.
+  [[nodiscard]] std::vector<store_key> keys() const {
+    const std::vector<block_digest> prefixes = prefix_digests();
+    std::vector<store_key> all;
+    all.reserve(blocks_.size());
+    for (const lease& block : blocks_) {
+      const std::chrono::milliseconds time(lesser(ceil_div(block.time_to_live, 1'000'000), longest_stored_ms));
+      all.push_back(
+          {record_digest(prefixes[static_cast<std::size_t>(block.position / io->block_size())], block.window), time});
+    }
+    return all;
+  }
+
+  /// The record of one of those keys. It waits until the prefix is pinned, so the caller counts itself among
+  /// `ready_writers` first. Null if the block has left the pool, or the transfer is cancelled.
+  [[nodiscard]] std::shared_ptr<const std::vector<std::byte>> pack(std::size_t index, const store_key& key) {
+    std::unique_lock lock(mutex);
+    changed_.wait(lock, [this] { return is_pinned_ || is_cancelled; });
+    const lease* const held = is_cancelled ? nullptr : find(blocks_[index]);
+    if (held == nullptr) return nullptr;
+    const record_header header{.kind = record_kind::block,
+                               .payload_bytes = record_bytes(held->window),
+                               .time_to_live_ms = key.time_to_live.count(),
+                               .digest = key.digest};
+    return std::make_shared<const std::vector<std::byte>>(make_record(header, [&](std::span<std::byte> payload) {
+      io->pack(after, held->blocks, io->block_size(), payload);
+      lock.unlock();  // before the checksum
+    }));
   }
 
  private:
-  static constexpr std::size_t batch_bytes = std::size_t{4} << 20U;
-  static constexpr int most_calls = 8;  // which bounds the memory that waits for a slow tier
-
-  struct target {
-    const tier& store;
-    std::chrono::milliseconds timeout;
-    std::shared_ptr<std::vector<std::atomic<bool>>> has{};
-    std::vector<store_value> batch{};
-    bool is_open = store.health->may_write();
-    bool was_written = false;
-
-    [[nodiscard]] store_done start_call(std::size_t blocks, pause on_failure) const {
-      store.health->start_call();
-      return [health = store.health, blocks, on_failure](const std::string& error) {
-        health->report(error, on_failure);
-        if (error.empty()) health->count(&tier_statistics::stored_blocks, blocks);
-        health->end_call();
-      };
+  [[nodiscard]] const lease* find(const lease& block) const noexcept {
+    auto next = std::partition_point(pinned.begin(), pinned.end(),
+                                     [&](const lease& held) { return held.position < block.position; });
+    for (; next != pinned.end() && next->position == block.position; ++next) {
+      if (next->window == block.window) return &*next;
     }
-
-    /// Last first, so that a store drops a prefix's tail before its head.
-    void touch(const std::vector<store_key>& keys) {
-      has = std::make_shared<std::vector<std::atomic<bool>>>(keys.size());
-      store.contains(
-          {keys.rbegin(), keys.rend()},
-          [found = has](std::size_t index) { (*found)[found->size() - 1 - index] = true; }, start_call(0, pause::all));
-    }
-
-    /// `is_open` is false from the tier's first failure.
-    void wait(int calls) {
-      if (!is_open) return;
-      is_open = store.health->wait_for_calls(calls, timeout);
-      if (!is_open) store.health->report_silence(timeout);
-      is_open = is_open && store.health->may_write();
-    }
-
-    void flush() {
-      if (batch.empty()) return;
-      wait(most_calls);
-      const std::size_t blocks = batch.size();
-      if (is_open) store.put(std::exchange(batch, {}), start_call(blocks, pause::writes));
-      was_written = true;
-    }
-  };
-
-  void write(std::vector<target>& targets) {
-    const std::vector<block_digest> prefixes = prefix_digests();
-    std::vector<store_key> keys;
-    for (const lease& held : pinned) {
-      const std::chrono::milliseconds time(std::min(ceil_div(held.time_to_live, 1'000'000), longest_stored_ms));
-      keys.push_back(
-          {record_digest(prefixes[static_cast<std::size_t>(held.position / io->block_size())], held.window), time});
-    }
-    for (target& each : targets) {
-      if (each.is_open) each.touch(keys);
-    }
-    for (target& each : targets) each.wait(0);
-
-    for (std::size_t index = 0, bytes = 0; index < keys.size() && !is_cancelled; ++index) {
-      std::shared_ptr<const std::vector<std::byte>> record;
-      for (target& each : targets) {
-        if (!each.is_open || (*each.has)[index]) continue;
-        if (!record) record = pack(pinned[index], keys[index]);
-        if (record) each.batch.push_back({keys[index], record});
-      }
-      if (bytes += record ? record->size() : 0; bytes < batch_bytes) continue;
-      bytes = 0;
-      for (target& each : targets) each.flush();
-    }
-    for (target& each : targets) {
-      each.flush();
-      if (each.is_open && each.was_written) each.touch(keys);
-    }
+    return nullptr;
   }
 
-  /// Null if the transfer is cancelled.
-  std::shared_ptr<const std::vector<std::byte>> pack(const lease& held, const store_key& key) {
-    bool is_whole = false;
-    const record_header header{.kind = record_kind::block,
-                               .payload_bytes = record_bytes(held.window),
-                               .time_to_live_ms = key.time_to_live.count(),
-                               .digest = key.digest};
-    std::vector<std::byte> bytes = make_record(header, [&](std::span<std::byte> payload) {
-      is_whole = with_pool([&] { io->pack(after, held.blocks, io->block_size(), payload); });
-    });
-    return is_whole ? std::make_shared<const std::vector<std::byte>>(std::move(bytes)) : nullptr;
-  }
+  std::vector<lease> blocks_;  // which hold nothing
+  std::size_t bytes_ = 0;
+  std::atomic<bool> is_pinned_ = false;
+  std::condition_variable changed_;
 };
 
 }  // namespace kvcache::detail

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kvcache/cache.hpp"
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/tier/digest.hpp"
 #include "kvcache/tier/layer_codec.hpp"
 
@@ -85,7 +86,7 @@ class pool_io {
   void unpack(const fence& after, std::span<const std::byte> stored, std::span<const block_id> blocks) const {
     std::vector<std::byte> copy;
     for (const block_id block : blocks) {
-      const std::size_t layers = std::min(block_bytes_ / codec_.own_bytes(), stored.size() / codec_.stored_bytes());
+      const std::size_t layers = lesser(block_bytes_ / codec_.own_bytes(), stored.size() / codec_.stored_bytes());
       if (codec_.is_stored_layout()) {
         write(after, block, stored.first(layers * codec_.stored_bytes()));
       } else {

@@ -34,7 +34,8 @@ class remote_medium {
   using config_type = remote_store_config;
   static constexpr bool is_trusted = false;
 
-  explicit remote_medium(remote_store_config config) : config_(std::move(config)), url_(config_.url) {
+  remote_medium(remote_store_config config, const closing_flag& /*closing*/)
+      : config_(std::move(config)), url_(config_.url) {
     require_between<std::int64_t>("a remote store's timeout, in ms,", config_.timeout.count(), 1, 3'600'000);
     require(url_.uses_tls || (config_.ca_file + config_.certificate_file).empty(),
             "certificates need a URL for TLS: valkeys://");
@@ -43,7 +44,6 @@ class remote_medium {
   }
 
   [[nodiscard]] static std::string name() { return "remote"; }
-  static void tidy() noexcept {}
 
   void put(std::span<const store_value> values) {
     std::vector<call> calls;

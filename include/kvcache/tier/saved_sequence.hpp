@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/manager/transfer_port.hpp"
 #include "kvcache/tier/pool_io.hpp"
 #include "kvcache/tier/private_file.hpp"
@@ -132,7 +133,7 @@ class sequence_format {
       const auto groups = static_cast<std::size_t>(family.groups);
       for (std::size_t index = 0; index < part.entries.size(); ++index)
         visit(family, std::span(part.blocks).subspan(index * groups, groups),
-              std::min(io_.block_size(), image.length - part.entries[index].position));
+              lesser(io_.block_size(), image.length - part.entries[index].position));
     }
   }
 
@@ -153,10 +154,11 @@ template <class Cache>
 }
 
 /// The same, to a file that only its owner can read. An older one stays until the new one is whole and on the device.
+/// When this returns, the new one survives a power cut.
 template <class Cache>
 void save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner, const std::filesystem::path& path) {
-  detail::new_file file(path.string(), save_sequence(cache, id, owner));
-  if (::fsync(file.descriptor()) != 0 || !file.finish()) detail::fail_with_errno("cannot write " + path.string());
+  detail::new_file file(path, save_sequence(cache, id, owner));
+  if (const std::error_code error = file.finish(true)) detail::fail_to("write", path, error);
 }
 
 /// Starts a sequence that goes on exactly as the saved one would. It adds nothing to the prefix cache. Empty if there
@@ -182,10 +184,10 @@ template <class Cache>
 template <class Cache>
 [[nodiscard]] std::optional<sequence_id> restore_sequence(Cache& cache, const std::filesystem::path& path,
                                                           const sequence_owner& owner) {
-  const detail::open_file file = detail::open_file::to_read(path.string());
-  if (!file) detail::fail_with_errno("cannot open " + path.string());
+  const detail::open_file file = detail::open_file::to_read(path);
+  if (!file) detail::fail_to("open", path, std::make_error_code(std::errc::no_such_file_or_directory));
   try {
-    const auto size = static_cast<std::size_t>(file.status().st_size);
+    const auto size = static_cast<std::size_t>(file.status("it").bytes);
     std::vector<std::byte> bytes(sizeof(detail::record_header));
     static_cast<void>(detail::read_header(file.read(bytes, "it"), size, detail::record_kind::sequence));
     // Stored blocks are at most 16 times as large as a pool's, whose padding may be less.
@@ -194,7 +196,7 @@ template <class Cache>
     bytes.resize(size);
     return restore_sequence(cache, std::span<const std::byte>(file.read(bytes, "it")), owner);
   } catch (const store_error& error) {
-    throw store_error(path.string() + ": " + error.what());
+    detail::fail<store_error>(detail::utf8_of(path), ": ", error.what());
   }
 }
 

@@ -1,15 +1,24 @@
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "kvcache/core/error.hpp"
 #include "kvcache/tier/block_store.hpp"
 #include "kvcache/tier/work_queue.hpp"
 
 namespace kvcache::detail {
+
+/// A medium checks this between values, so that a store's destructor waits for one value at most.
+struct closing_flag {
+  std::atomic<bool> is_set = false;
+
+  void require_open() const { require<store_error>(!is_set, "the store was closed"); }
+};
 
 /// Makes a `block_store` of a *medium*, whose calls block and throw, by giving it a thread.
 template <class Medium>
@@ -25,13 +34,7 @@ class threaded_store {
     run([values = std::move(values)](Medium& medium) { medium.put(values); }, std::move(done));
   }
   void get(std::vector<store_key> keys, store_reader read, store_done done) {
-    store_reader until_closed = [&self = *state_, read = std::move(read)](std::size_t index,
-                                                                          std::span<const std::byte> bytes) {
-      self.require_open();
-      return read(index, bytes);
-    };
-    run([keys = std::move(keys), read = std::move(until_closed)](Medium& medium) { medium.get(keys, read); },
-        std::move(done));
+    run([keys = std::move(keys), read = std::move(read)](Medium& medium) { medium.get(keys, read); }, std::move(done));
   }
   void contains(std::vector<store_key> keys, store_found found, store_done done) {
     run([keys = std::move(keys), found = std::move(found)](Medium& medium) { medium.contains(keys, found); },
@@ -40,22 +43,20 @@ class threaded_store {
 
  private:
   struct state {
-    explicit state(typename Medium::config_type&& config) : medium(std::move(config)) {}
+    explicit state(typename Medium::config_type&& config) : medium(std::move(config), closing) {}
+    ~state() { closing.is_set = true; }
 
-    void require_open() const {
-      if (queue.is_stopping()) throw store_error("the store was closed");
-    }
-
+    closing_flag closing;
     Medium medium;
     std::string name = medium.name();
-    work_queue queue{[this] { medium.tidy(); }};
+    work_queue queue;
   };
 
   void run(std::function<void(Medium&)> call, store_done done) {
     state_->queue.push([&self = *state_, call = std::move(call), done = std::move(done)] {
       std::string error;
       try {
-        self.require_open();
+        self.closing.require_open();
         call(self.medium);
       } catch (const std::exception& failure) {
         error = failure.what();

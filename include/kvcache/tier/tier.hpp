@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/tier/block_store.hpp"
 
 namespace kvcache {
@@ -21,6 +22,7 @@ struct tier_statistics {
   std::uint64_t stored_blocks = 0;
   std::uint64_t errors = 0;
   std::string last_error{};
+  std::uint64_t lost_blocks = 0;  ///< That left the pool before the store was ready for them.
 };
 
 namespace detail {
@@ -62,7 +64,7 @@ class tier_health {
   /// A store that answers any call is not silent: the others may be queued behind that one.
   void hear() noexcept { last_heard_ = clock::now(); }
   [[nodiscard]] clock::time_point silent_from(clock::time_point asked) const noexcept {
-    return std::max(asked, last_heard_.load());
+    return greater(asked, last_heard_.load());
   }
 
   [[nodiscard]] bool may_read() const {
@@ -71,7 +73,7 @@ class tier_health {
   }
   [[nodiscard]] bool may_write() const {
     const std::scoped_lock lock(mutex_);
-    return clock::now() >= writes_from_;
+    return !is_closed_ && clock::now() >= writes_from_;
   }
 
   /// Counts the calls for writing that have not ended.
@@ -85,10 +87,21 @@ class tier_health {
     hear();
     ended_.notify_all();
   }
+  [[nodiscard]] int calls() const {
+    const std::scoped_lock lock(mutex_);
+    return calls_;
+  }
+  /// Ends every wait, and all writing.
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    is_closed_ = true;
+    ended_.notify_all();
+  }
   /// False if the store is silent for `timeout` first.
-  [[nodiscard]] bool wait_for_calls(int most, std::chrono::milliseconds timeout) {
+  [[nodiscard]] bool wait_for_calls(int max_calls, std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
-    for (const auto asked = clock::now(); calls_ > most; ended_.wait_until(lock, silent_from(asked) + timeout)) {
+    for (const auto asked = clock::now(); calls_ > max_calls && !is_closed_;
+         ended_.wait_until(lock, silent_from(asked) + timeout)) {
       if (clock::now() >= silent_from(asked) + timeout) return false;
     }
     return true;
@@ -103,6 +116,7 @@ class tier_health {
   clock::time_point writes_from_{};
   std::atomic<clock::time_point> last_heard_{};
   int calls_ = 0;
+  bool is_closed_ = false;
 };
 
 /// A store of any type.

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <list>
 #include <memory>
 #include <span>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/tier/load.hpp"
-#include "kvcache/tier/offload.hpp"
-#include "kvcache/tier/work_queue.hpp"
+#include "kvcache/tier/tier_writer.hpp"
 
 namespace kvcache {
 
@@ -40,7 +41,7 @@ class prefix_load {
 
   /// After `fetch`, only `tiers::poll` and `tiers::wait` change this.
   [[nodiscard]] bool is_done() const noexcept { return !load_ || load_->is_done; }
-  /// Once it is done: the tokens that it added to the cached prefix.
+  /// Once it is done: the tokens that the cached prefix has gained. Loads that share blocks each count them.
   [[nodiscard]] std::size_t loaded_tokens() const noexcept { return load_ ? load_->loaded_tokens : 0; }
 
  private:
@@ -67,6 +68,7 @@ class tiers {
     io_ = std::make_shared<detail::pool_io>(cache, config_.identity, port->model());
     invalidations_ = port->invalidations();
     port_ = std::move(port);
+    max_round_bytes_ = detail::lesser(cache.statistics().blocks * cache.block_bytes() / 8, std::size_t{32} << 20U);
   }
   tiers(const tiers&) = delete;
   tiers& operator=(const tiers&) = delete;
@@ -76,9 +78,8 @@ class tiers {
     for (const auto& each : loads_) {
       if (each->close(true)) each->finish(*port_, false);
     }
-    for (const auto& each : offloads_) {
-      if (each->close(true)) port_->give_back(each->pinned);
-    }
+    for (const detail::tier& each : stores_) each.health->close();
+    for (const auto& each : offloads_) each->cancel(*port_);
   }
 
   /// Add the fastest first, and all before the first `fetch` or `store`.
@@ -86,11 +87,14 @@ class tiers {
   void add(Store store) {
     detail::require(!has_started_ && stores_.size() < 16,
                     "stores must be added before the first transfer, and be at most 16");
-    stores_.emplace_back(std::move(store), config_.rest);
+    detail::tier added(std::move(store), config_.rest);
+    stores_.reserve(stores_.size() + 1);
+    writers_.emplace_back(added, 1U << stores_.size(), config_.timeout, max_round_bytes_);
+    stores_.push_back(std::move(added));
   }
 
   /// Starts to load what the stores have of a prompt and the pool lacks, as far as the pool has room. Admit the prompt
-  /// when that is done.
+  /// when that is done. A block that another load is reading is not read again.
   [[nodiscard]] prefix_load fetch(std::span<const token_id> prompt, const request_options& options = {}) {
     const auto started = std::make_shared<detail::load>(
         io_, usable(prompt, options), detail::caching_terms{options.time_to_live.count(), options.priority},
@@ -107,14 +111,9 @@ class tiers {
     const detail::prompt_ref prompt = usable(tokens, options);
     if (options.do_not_cache || stores_.empty()) return;
     const auto started = offloads_.emplace_back(std::make_shared<detail::offload>(io_, prompt));
-    try {
-      port_->pin(started->prompt(), started->pinned);
-      started->after = io_->mark();
-      writer_.push([this, started] { started->run(stores_, config_.timeout); });
-    } catch (...) {
-      started->is_copied = true;
-      throw;
-    }
+    started->start(*port_);
+    if (started->size() == 0) return;
+    for (detail::tier_writer& each : writers_) each.push(started);
   }
 
   /// Moves the transfers along, and gives back their blocks. Returns whether any is unfinished. It takes blocks too,
@@ -124,24 +123,15 @@ class tiers {
     const bool is_short = std::exchange(shortages_, port_->shortages()) != port_->shortages();
     for (std::size_t index = 0; index < loads_.size();) {
       detail::load& each = *loads_[index];
-      const auto longest =
-          is_short && each.holds_blocks() ? std::min(config_.timeout, config_.longest_load) : config_.longest_load;
-      if (each.advance(*port_, stores_, config_.timeout, longest) && each.close()) {
+      const auto longest = is_short && each.holds_blocks() ? detail::lesser(config_.timeout, config_.longest_load)
+                                                           : config_.longest_load;
+      if (each.advance({*port_, stores_, loads_, is_current()}, config_.timeout, longest) && each.close()) {
         end_load(index);
       } else {
         ++index;
       }
     }
-    for (auto next = offloads_.begin(); next != offloads_.end();) {
-      detail::offload& each = **next;
-      if (is_short && !each.is_over() && each.age() > config_.timeout) give_up(each);
-      if (each.is_over() && each.close()) {
-        port_->give_back(each.pinned);
-        next = offloads_.erase(next);
-      } else {
-        ++next;
-      }
-    }
+    move_offloads(is_short);
     return !loads_.empty() || !offloads_.empty();
   }
 
@@ -163,9 +153,10 @@ class tiers {
   }
 
  private:
+  [[nodiscard]] bool is_current() const { return port_->invalidations() == invalidations_; }
+
   [[nodiscard]] detail::prompt_ref usable(std::span<const token_id> tokens, const request_options& options) {
-    detail::require(port_->invalidations() == invalidations_,
-                    "the cache was invalidated: make new tiers, with the identity of the new weights");
+    detail::require(is_current(), "the cache was invalidated: make new tiers, with the identity of the new weights");
     has_started_ = true;
     return detail::prompt_of(tokens.first(static_cast<std::size_t>(port_->reusable(tokens.size(), options))), options);
   }
@@ -174,15 +165,24 @@ class tiers {
   void end_load(std::size_t index) {
     const auto ended = std::move(loads_[index]);
     loads_.erase(loads_.begin() + static_cast<std::ptrdiff_t>(index));
-    ended->finish(*port_, port_->invalidations() == invalidations_);
+    ended->finish(*port_, is_current());
   }
 
-  void give_up(detail::offload& slow) {
-    slow.is_cancelled = true;
-    for (const detail::tier& each : stores_) {
-      if (!each.health->wait_for_calls(0, {}))
-        each.health->report("too slow: the pool needed the blocks back", detail::tier_health::pause::none);
+  /// Blocks stay pinned while they are being copied, and for the first store: all that it has yet to get if it is in
+  /// host memory, and else the next prefix. No other store is waited for.
+  void move_offloads(bool is_short) {
+    bool first_keeps = true;
+    for (const auto& each : offloads_) {
+      const bool is_kept = (each->unfinished & 1U) != 0 && std::exchange(first_keeps, stores_[0].is_trusted);
+      const bool is_wanted = each->ready_writers > 0;
+      if (each->is_pinned()) {
+        const bool stays = is_short ? is_kept && each->age() <= config_.timeout : is_kept || is_wanted;
+        if (!stays) each->unpin(*port_);
+      } else if (each->unpin(*port_) && is_wanted) {
+        is_current() ? each->pin(*port_) : each->cancel(*port_);  // the pool may hold other weights' blocks
+      }
     }
+    std::erase_if(offloads_, [](const auto& each) { return each->unfinished == 0 && each->pinned.empty(); });
   }
 
   tiers_config config_;
@@ -190,11 +190,12 @@ class tiers {
   std::shared_ptr<const detail::pool_io> io_;
   std::uint64_t invalidations_ = 0;
   std::uint64_t shortages_ = 0;  // at the last `poll`
+  std::size_t max_round_bytes_ = 0;
   bool has_started_ = false;
   std::vector<detail::tier> stores_;
   std::vector<std::shared_ptr<detail::load>> loads_;
   std::vector<std::shared_ptr<detail::offload>> offloads_;
-  detail::work_queue writer_;  // last, so that it stops first
+  std::list<detail::tier_writer> writers_;
 };
 
 }  // namespace kvcache

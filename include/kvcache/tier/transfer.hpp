@@ -15,7 +15,8 @@
 namespace kvcache::detail {
 
 /// What loading a prefix and storing one have in common: a copy of the prompt, and leases on blocks. Another thread
-/// touches those blocks only inside `with_pool`, so they can be given back as soon as `close` succeeds.
+/// touches those blocks only under `mutex`, and not once it is cancelled, so they can be given back as soon as `close`
+/// succeeds.
 class transfer {
  public:
   transfer(std::shared_ptr<const pool_io> pool, const prompt_ref& asked)
@@ -49,18 +50,10 @@ class transfer {
         io->places().begin(), io->places().end(), [&](const layer_place& place) { return place.window == window; })));
   }
 
-  /// Does nothing, and returns false, once the transfer is cancelled.
-  bool with_pool(const auto& use) {
-    const std::scoped_lock lock(mutex_);
-    if (is_cancelled) return false;
-    use();
-    return true;
-  }
-
   /// Cancels the transfer. False while a block is still being copied, unless it `waits` for that.
   [[nodiscard]] bool close(bool waits = false) {
     is_cancelled = true;
-    std::unique_lock lock(mutex_, std::defer_lock);
+    std::unique_lock lock(mutex, std::defer_lock);
     if (waits) lock.lock();
     return waits || lock.try_lock();
   }
@@ -71,12 +64,14 @@ class transfer {
   std::vector<lease> pinned;  ///< What the pool had of the prompt.
   std::atomic<bool> is_cancelled = false;
 
+ protected:
+  std::mutex mutex;
+
  private:
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::string salt_;
   std::string adapter_;
   std::vector<token_id> tokens_;
-  std::mutex mutex_;
 };
 
 }  // namespace kvcache::detail

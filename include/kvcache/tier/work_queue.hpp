@@ -1,6 +1,8 @@
 #pragma once
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <atomic>
 #include <chrono>
@@ -34,6 +36,12 @@ class work_queue {
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
 
+  /// The tasks that have not begun.
+  [[nodiscard]] std::size_t size() {
+    const std::scoped_lock lock(mutex_);
+    return tasks_.size();
+  }
+
   void push(std::function<void()> task) {
     {
       const std::scoped_lock lock(mutex_);
@@ -44,9 +52,11 @@ class work_queue {
 
  private:
   void serve() {
+#if !defined(_WIN32)
     sigset_t all;
-    ::sigfillset(&all);
+    sigfillset(&all);  // a macro on macOS
     ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
+#endif
     using clock = std::chrono::steady_clock;
     for (auto next_tidy = clock::now() + std::chrono::seconds(1);;) {
       std::function<void()> task;

@@ -1,0 +1,56 @@
+#pragma once
+
+// The linker sends the library's calls of write and fsync here, so that a test can fill the disk and see what is
+// synced. Include it in one file.
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <functional>
+#include <mutex>
+
+#include "tier/support.hpp"
+
+namespace test {
+
+/// While it lives, it sees each call by the path of its file. If it returns an error's number, the call fails.
+class call_watcher {
+ public:
+  using callback = std::function<int(std::string_view call, const fs::path& file)>;
+
+  explicit call_watcher(callback watch) { set(std::move(watch)); }
+  call_watcher(const call_watcher&) = delete;
+  ~call_watcher() { set({}); }
+
+  static bool fails(std::string_view call, int descriptor) {
+    const std::scoped_lock lock(mutex);
+    const int error = current ? current(call, fs::read_symlink("/proc/self/fd/" + std::to_string(descriptor))) : 0;
+    if (error != 0) errno = error;
+    return error != 0;
+  }
+
+ private:
+  static void set(callback watch) {
+    const std::scoped_lock lock(mutex);
+    current = std::move(watch);
+  }
+
+  static inline std::mutex mutex;
+  static inline callback current;
+};
+
+}  // namespace test
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, misc-definitions-in-headers): the linker's
+extern "C" {
+ssize_t __real_write(int descriptor, const void* bytes, size_t size);
+int __real_fsync(int descriptor);
+
+ssize_t __wrap_write(int descriptor, const void* bytes, size_t size) {
+  return test::call_watcher::fails("write", descriptor) ? -1 : __real_write(descriptor, bytes, size);
+}
+int __wrap_fsync(int descriptor) {
+  return test::call_watcher::fails("fsync", descriptor) ? -1 : __real_fsync(descriptor);
+}
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, misc-definitions-in-headers)
