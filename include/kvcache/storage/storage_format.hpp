@@ -46,6 +46,23 @@ concept staged_format = element_format<Format> && sizeof(typename Format::step) 
 template <class Format>
 concept nibble_format = element_format<Format> && Format::bits == 4;
 
+inline constexpr int scaled_group_channels = 32;
+
+/// An f16 scale, and then a code of `Bits` bits for each of 32 channels. Bytes are signed. Codes of 4 bits are raised
+/// by 8, and the low halves of the bytes hold the first 16.
+template <int Bits>
+struct scale_then_codes {
+  static constexpr int bits = Bits;
+  static constexpr int scale_bytes = 2;
+  static constexpr int code_bytes = scaled_group_channels * Bits / 8;
+};
+
+/// A grouped format that says how its bytes are laid out, so that kernels can multiply them without `decode`.
+template <class Format>
+concept scaled_group_format =
+    grouped_format<Format> && std::same_as<typename Format::group_layout, scale_then_codes<Format::group_layout::bits>> &&
+    sizeof(typename Format::code) == Format::group_layout::scale_bytes + Format::group_layout::code_bytes;
+
 template <class Format>
 struct for_keys {
   using type = Format;

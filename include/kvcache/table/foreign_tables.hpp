@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/table/table_view.hpp"
@@ -44,5 +45,34 @@ struct ragged_table_view {
   }
 };
 static_assert(table_view<ragged_table_view>);
+
+/// An engine's own list of each row's cells, in any order, as in llama.cpp and SGLang. A cell holds one token, so
+/// the layer's `block_size` is 1, its `blocks` are the cells, and a plane's strides for blocks and tokens are equal.
+/// Kernels still take keys a tile at a time, and adjacent cells together. `attend` skips a negative cell.
+struct cell_table_view {
+  static constexpr std::int32_t block_size = 1;
+
+  array_ref<const std::int32_t> cells{};  ///< [row][row_size]: the cell of the key at each position
+  std::int32_t row_size = 0;
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t rows() const noexcept {
+    return row_size > 0 ? static_cast<std::int32_t>(cells.size() / row_size) : 0;
+  }
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t size(std::int32_t /*row*/) const noexcept { return row_size; }
+  [[nodiscard]] KVCACHE_HOST_DEVICE const std::int32_t* cells_of(std::int32_t row) const noexcept {
+    return cells.data() + std::int64_t{row} * row_size;
+  }
+  [[nodiscard]] KVCACHE_HOST_DEVICE table_entry entry(std::int32_t row, std::int32_t index) const noexcept {
+    return {block_id{cells_of(row)[index]}, index};
+  }
+};
+static_assert(table_view<cell_table_view>);
+
+namespace detail {
+
+template <class Table>
+inline constexpr bool lists_cells = std::is_same_v<Table, cell_table_view>;
+
+}  // namespace detail
 
 }  // namespace kvcache

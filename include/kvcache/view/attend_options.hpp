@@ -8,6 +8,7 @@
 #include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
 #include "kvcache/core/float16.hpp"
+#include "kvcache/view/attention_mask.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache {
@@ -24,6 +25,12 @@ struct attend_options {
   std::span<const float> sink_logits{};
   /// [token][query head]: receives the natural logarithm of the softmax's denominator.
   std::span<float> log_sum_exp{};
+  /// Hides or biases keys, among those that the causal rule and any window leave.
+  attention_mask mask{};
+  /// [query head]: a logit loses its head's slope times the distance between the query's position and the key's.
+  std::span<const float> alibi_slopes{};
+  /// If false, each token of a row sees all that the row's last token does. The layer must have no window.
+  bool is_causal = true;
 };
 
 namespace detail {
@@ -37,6 +44,8 @@ struct attend_arguments {
   float soft_cap = 0;
   const float* sink_logits = nullptr;
   float* log_sum_exp = nullptr;
+  logit_bias bias{};
+  bool is_causal = true;
 };
 
 inline constexpr float log2_e = std::numbers::log2e_v<float>;
@@ -75,6 +84,8 @@ template <class Layer>
           options.sink_logits.size(), " values, but needs one for each of the ", heads, " query heads");
   require(options.log_sum_exp.empty() || std::ssize(options.log_sum_exp) >= tokens * heads, "log_sum_exp has ",
           options.log_sum_exp.size(), " elements, too few for ", tokens, " tokens of ", heads, " heads");
+  require(options.is_causal || layer.window == 0, "attention that is not causal takes a mask, and not a window (",
+          layer.window, ")");
 
   const float scale = options.scale != 0 ? options.scale : 1 / std::sqrt(static_cast<float>(layer.key_size()));
   const input_tensor& sink_queries = options.sink_queries.empty() ? queries : options.sink_queries;
@@ -84,7 +95,9 @@ template <class Layer>
           .scale = scale * log2_e,
           .soft_cap = options.soft_cap * log2_e,
           .sink_logits = options.sink_logits.empty() ? nullptr : options.sink_logits.data(),
-          .log_sum_exp = options.log_sum_exp.empty() ? nullptr : options.log_sum_exp.data()};
+          .log_sum_exp = options.log_sum_exp.empty() ? nullptr : options.log_sum_exp.data(),
+          .bias = check_bias(options.mask, options.alibi_slopes, tokens, heads),
+          .is_causal = options.is_causal};
 }
 
 }  // namespace detail

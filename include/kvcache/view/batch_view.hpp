@@ -58,6 +58,12 @@ struct layer_mass {
                               span.first + std::int64_t{span.tokens} * span.entries <= masses);
 }
 
+/// The last position that a row's token sees: its own, or without the causal rule the row's last.
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t last_seen(const batch_row& row, std::int32_t token,
+                                                                   bool is_causal) noexcept {
+  return is_causal ? row.position(token) : row.length - 1;
+}
+
 /// `group` is the last that the layer uses.
 inline void validate(const batch_view& batch, int group) {
   require(0 <= group && group < batch.groups, "the layer's group (", group, ") must be below the batch's groups (",

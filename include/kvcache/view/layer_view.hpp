@@ -6,6 +6,7 @@
 #include "kvcache/core/visibility.hpp"
 #include "kvcache/storage/floats.hpp"
 #include "kvcache/storage/storage.hpp"
+#include "kvcache/table/foreign_tables.hpp"
 #include "kvcache/table/table_view.hpp"
 #include "kvcache/view/plane_view.hpp"
 
@@ -150,21 +151,24 @@ template <class Layer>
 }
 
 template <class Format>
-void validate(const plane_view<Format>& plane, const char* name) {
+void validate(const plane_view<Format>& plane, const char* name, bool is_of_cells) {
   require(plane.codes != nullptr, name, ".codes is null");
   require(0 < plane.width && plane.width <= widest_head, name, ".width (", plane.width, ") must be between 1 and ",
           widest_head);
   require(plane.strides.token > 0 && plane.strides.channel > 0, name,
           ".strides must be positive for tokens and channels");
   require(!scaled_format<Format> || plane.scales != nullptr, name, ".scales is null, but its format has scales");
+  require(!is_of_cells ||
+              (plane.strides.block == plane.strides.token && plane.scale_strides.block == plane.scale_strides.token),
+          "with a table of cells, the strides of ", name, " for blocks and for tokens must be equal");
 }
 
 template <class Storage, class Table>
 void validate(const layer_view<Storage, Table>& layer, memory_space space) {
   require(layer.space == space, space == memory_space::host ? "a CPU kernel was given a view of device memory"
                                                             : "a CUDA kernel was given a view of host memory");
-  validate(layer.first, "first");
-  validate(layer.second, "second");
+  validate(layer.first, "first", lists_cells<Table>);
+  validate(layer.second, "second", lists_cells<Table>);
   validate_heads(layer.query_heads, layer.kv_heads);
   require_between("blocks", layer.blocks, 1, INT32_MAX);
   require_between("block_size", layer.block_size, 1, largest_block);
