@@ -24,10 +24,10 @@ template <class Layer>
 
 }  // namespace detail::cpu
 
-/// Causal attention for every token of the batch, over the keys and values that `write` has stored,
+/// Attention, causal by default, for every token of the batch, over the keys and values that `write` has stored,
 /// this batch's included. `queries` is [token][query head][key size] and `output` is
 /// [token][query head][value size]. A query that sees no key gets zeros. Decoding rows that begin with the same
-/// blocks read those once. Against int8 and int4 codes, queries and weights are rounded to integers. Against bf16, with
+/// blocks read those once, unless there is a mask or ALiBi. Against int8, int4, q8_0 and q4_0 codes, queries and weights are rounded to integers. Against bf16, with
 /// bf16 queries, weights are rounded to bf16 if the CPU multiplies those.
 ///
 /// On one CPU and instruction set, a query's result is the same to the bit whatever else is in the batch, how
@@ -36,7 +36,7 @@ template <class Storage, class Table>
 void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch,
             input_tensor queries, output_tensor output, const attend_options& options = {}) {
   detail::validate(layer, memory_space::host);
-  const std::int64_t tokens = detail::cpu::check_rows(layer, batch, !options.sink_queries.empty());
+  const std::int64_t tokens = detail::cpu::check_rows(layer, batch, options);
   const detail::attend_arguments arguments = detail::check_attend(layer, tokens, queries, output, options);
 
   const detail::layer_mass mass = detail::block_mass_of(batch, layer.group);
@@ -50,7 +50,9 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
       .block_size = layer.block_size,
       .staged_block = detail::staged_block_size(layer),
       .reports_mass = !mass.empty(),
-      .is_token_major = detail::cpu::is_token_major(layer.first) && detail::cpu::is_token_major(layer.second)};
+      .is_token_major = detail::cpu::is_token_major(layer.first) && detail::cpu::is_token_major(layer.second),
+      .is_causal = arguments.is_causal,
+      .has_bias = !arguments.bias.empty()};
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   const detail::cpu::plane_dots dots = detail::cpu::choose_dots(context.instructions(), layer, arguments);
   const auto run = [&](int worker) { kernel(layer, arguments, dots, work, worker); };

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kvcache/view/attend_options.hpp"
 #include "kvcache/view/batch_view.hpp"
 #include "kvcache/view/layer_view.hpp"
 #include "kvcache/view/store.hpp"
@@ -9,6 +10,17 @@
 // A CPU kernel can read its batch and its table, so it checks them before it touches any data.
 
 namespace kvcache::detail::cpu {
+
+/// At least −1. It runs before every layer's attention, so its inner loop has a fixed length and compiles to vectors.
+[[nodiscard]] inline std::int32_t largest_of(const std::int32_t* values, std::int32_t count) noexcept {
+  constexpr int run = 64;
+  std::int32_t largest = -1;
+  for (; count >= run; count -= run, values += run) {
+    for (int i = 0; i < run; ++i) largest = greater(largest, values[i]);
+  }
+  for (int i = 0; i < count; ++i) largest = greater(largest, values[i]);
+  return largest;
+}
 
 /// Checks that a table row has a real block for every position in `range` that it must hold.
 template <class Layer>
@@ -29,10 +41,26 @@ void check_held(const Layer& layer, std::int32_t row, position_range range, bool
           " of the positions from ", range.begin, " up to ", range.end);
 }
 
+/// The same for the keys that `attend` reads, among which a negative cell is padding.
+template <class Layer>
+void check_seen(const Layer& layer, const batch_row& row, position_range range) {
+  if constexpr (lists_cells<decltype(layer.table)>) {
+    require_between("table_row", row.table_row, 0, layer.table.rows() - 1);
+    require(row.length <= layer.table.row_size, "a row's length (", row.length, ") must be at most the table's row_size (",
+            layer.table.row_size, ")");
+    const std::int32_t* const cells = layer.table.cells_of(row.table_row);
+    const std::int32_t cell = largest_of(cells + range.begin, greater(range.end - range.begin, 0));
+    require(cell < layer.blocks, "table row ", row.table_row, " has cell ", cell, ", but the layer has ", layer.blocks);
+  } else {
+    check_held(layer, row.table_row, range, row.has_holes);
+  }
+}
+
 /// Returns the tokens that the batch's tensors must have.
 template <class Layer>
-std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_sink_queries) {
+std::int64_t check_rows(const Layer& layer, const batch_view& batch, const attend_options& options) {
   const std::int64_t masses = block_mass_of(batch, layer.group).size;
+  require(masses == 0 || !lists_cells<decltype(layer.table)>, "block_mass takes a table of blocks, and not one of cells");
   std::int64_t tokens = 0;
   for (const batch_row& row : batch.rows) {
     require_between("a row's tokens", row.tokens, 0, longest_sequence);
@@ -47,16 +75,20 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, bool has_si
             " tokens of ", row.mass.entries, " entries, from ", row.mass.first, ") does not fit its ", row.tokens,
             " tokens and a block_mass of ", masses);
 
+    require(options.mask.keys <= 0 || row.length <= options.mask.keys, "a row's length (", row.length,
+            ") must be at most mask.keys (", options.mask.keys, ")");
+
+    const std::int32_t first = last_seen(row, 0, options.is_causal);
     const std::int32_t last = row.length - 1;
-    const visible_keys oldest = visible_from(row.position(0), layer.window, row.retention);
+    const visible_keys oldest = visible_from(first, layer.window, row.retention);
     const visible_keys newest = visible_from(last, layer.window, row.retention);
-    check_held(layer, row.table_row, {oldest.sinks.begin, newest.sinks.end}, row.has_holes);
-    check_held(layer, row.table_row, {oldest.recent.begin, newest.recent.end}, row.has_holes);
+    check_seen(layer, row, {oldest.sinks.begin, newest.sinks.end});
+    check_seen(layer, row, {oldest.recent.begin, newest.recent.end});
     if constexpr (staged_storage<typename Layer::storage>) {
-      require(row.tokens <= row.length && layer.staged_block(row.table_row, row.position(0)) != no_block, "table row ",
-              row.table_row, " no longer stages the keys at position ", row.position(0));
+      require(first >= 0 && layer.staged_block(row.table_row, first) != no_block, "table row ",
+              row.table_row, " no longer stages the keys at position ", first);
     }
-    require(has_sink_queries || newest.sinks.empty() || row.retention.sink_position(last) == last, "table row ",
+    require(!options.sink_queries.empty() || newest.sinks.empty() || row.retention.sink_position(last) == last, "table row ",
             row.table_row,
             " has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the batch's "
             "sink_positions");

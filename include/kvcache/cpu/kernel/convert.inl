@@ -74,19 +74,32 @@ template <class Format>
   }
 }
 
+/// The first code of each column's token. A column with no token repeats another.
+template <class Format, class Code>
+void find_rows(const plane_view<Format>& plane, int head, const key_tile& tile, const Code** rows) noexcept {
+  const std::int64_t stride = plane.strides.token;
+  if (~tile.present != 0)
+    std::fill_n(rows, tile_tokens, plane.row(tile.pieces()[0].block, head, tile.pieces()[0].offset));
+  for (const tile_piece& piece : tile.pieces()) {
+    const Code* const first = plane.row(piece.block, head, piece.offset);
+    const Code** const to = rows + piece.column;
+    if (piece.tokens == strip_tokens) {
+#pragma GCC unroll 16
+      for (int token = 0; token < strip_tokens; ++token) to[token] = first + token * stride;
+    } else {
+      for (int token = 0, tokens = piece.tokens; token < tokens; ++token) to[token] = first + token * stride;
+    }
+  }
+}
+
 /// The plane's own memory, or else its codes transposed into `buffer`.
 template <class Format>
 [[nodiscard]] auto strips_of(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile,
                              void* buffer, fetch_list ahead = {}) noexcept {
   using code = typename Format::code;
   if (has_key_strips(plane, block_size)) return own_strips(plane, head, tile);
-  const code* rows[tile_tokens];  // a column with no token repeats another
-  if (~tile.present != 0)
-    std::fill_n(rows, tile_tokens, plane.row(tile.pieces()[0].block, head, tile.pieces()[0].offset));
-  for (const tile_piece& piece : tile.pieces()) {
-    const code* const first = plane.row(piece.block, head, piece.offset);
-    for (int token = 0; token < piece.tokens; ++token) rows[piece.column + token] = first + token * plane.strides.token;
-  }
+  const code* rows[tile_tokens];
+  find_rows(plane, head, tile, rows);
   key_strips<code> keys{.first = {}, .channel_stride = strip_tokens};
   for (std::int64_t index = 0; index < tile_strips; ++index) {
     code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();

@@ -35,7 +35,7 @@ template <class Format>
 }
 
 /// logits (+)= queries · keys. The queries have been multiplied by `scale`.
-template <dot_format Format>
+template <element_format Format>
 void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, const float* queries,
                    float scale, bool adds, const fetch_list& ahead, const attention_shape& shape,
                    const scratch& memory) noexcept {
@@ -95,7 +95,7 @@ template <class Format>
 }
 
 /// states = corrections × states + weights · values
-template <dot_format Format>
+template <element_format Format>
 void accumulate_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, float* states,
                         const fetch_list& ahead, const attention_shape& shape, const scratch& memory) noexcept {
   dot_product task;

@@ -44,6 +44,7 @@ struct dot_product {
 
   /// For integer codes: each panel's steps and then its centres, or the values' scales.
   const float* scales[tile_panels];
+  const float* column_scales;  ///< For a group of keys' channels, which has no steps or centres: each token's scale.
   float factor_unit;  ///< For bf16 codes: what the factors were multiplied by since they were bf16.
 
   int queries;
@@ -65,10 +66,19 @@ struct plane_dots {
 };
 
 template <class Format>
-concept dot_format = one_of<Format, int8, int8::key_format, int4, int4::key_format, bf16>;
+concept dot_format = one_of<Format, int8, int8::key_format, int4, int4::key_format, bf16> || scaled_group_format<Format>;
+
+template <class Format>
+struct dot_code_of {
+  using type = std::conditional_t<nibble_format<Format>, nibble_pair, typename Format::code>;
+};
+template <scaled_group_format Format>
+struct dot_code_of<Format> {
+  using type = std::conditional_t<Format::group_layout::bits == 4, nibble_pair, std::int8_t>;
+};
 
 template <dot_format Format>
-using dot_code = std::conditional_t<nibble_format<Format>, nibble_pair, typename Format::code>;
+using dot_code = typename dot_code_of<Format>::type;
 
 template <class Layer>
 using value_format_of = typename std::remove_cvref_t<decltype(std::declval<Layer>().value_plane())>::format;

@@ -6,7 +6,8 @@
 
 #include "kvcache/cpu/kernel/round_factors.inl"
 
-template <class Code, bool IsOfKeys>
+/// With `IsGroup`, the codes are one group of channels of a `scaled_group_format`.
+template <class Code, bool IsOfKeys, bool IsGroup>
 class dot_tile {
   using ops = codec<Code>;
   using operand = typename ops::operand;
@@ -15,7 +16,9 @@ class dot_tile {
   static constexpr int halves = std::is_same_v<Code, nibble_pair> ? 2 : 1;
   static constexpr int row_halves = IsOfKeys ? halves : 1;
   static constexpr int column_halves = IsOfKeys ? 1 : halves;
-  static constexpr int panel_vectors = panel_columns / lanes;
+  static constexpr int group_units = scaled_group_channels / halves;
+  static constexpr int panel_vectors = (IsGroup && !IsOfKeys ? group_units : panel_columns) / lanes;
+  static constexpr bool has_centres = IsOfKeys && !IsGroup;
   static constexpr int strip_steps = strip_tokens / ops::step_rows;
   static constexpr int step_operands = halves * panel_vectors;
   /// A few queries unpack the codes in registers. Many share one unpacked copy, in groups of this size.
@@ -39,12 +42,17 @@ class dot_tile {
   }
 
  private:
-  [[nodiscard]] int panels() const noexcept { return IsOfKeys ? tile_panels : ceil_div(task_.units, panel_columns); }
-  [[nodiscard]] std::int64_t strips() const noexcept { return IsOfKeys ? task_.units / strip_tokens : tile_strips; }
+  [[nodiscard]] int units() const noexcept { return IsGroup ? group_units : task_.units; }
+  [[nodiscard]] std::int64_t row_stride() const noexcept {
+    if constexpr (IsGroup) return IsOfKeys ? tile_tokens : group_units;
+    return task_.row_stride;
+  }
+  [[nodiscard]] int panels() const noexcept { return IsOfKeys ? tile_panels : ceil_div(units(), panel_columns); }
+  [[nodiscard]] std::int64_t strips() const noexcept { return IsOfKeys ? units() / strip_tokens : tile_strips; }
 
   /// The last panel of values overlaps the one before, if there is only a strip left for it.
   [[nodiscard]] int first_column(int panel) const noexcept {
-    return IsOfKeys ? panel * panel_columns : lesser(panel * panel_columns, task_.units - panel_columns);
+    return IsOfKeys || IsGroup ? panel * panel_columns : lesser(panel * panel_columns, units() - panel_columns);
   }
 
   /// The codes of a strip of rows, from one vector of a panel.
@@ -52,7 +60,7 @@ class dot_tile {
                                                         std::int64_t strip) const noexcept {
     const Code* const start = static_cast<const Code*>(task_.starts[IsOfKeys ? panel : strip]);
     return start + vector * lanes * dot_depth<Code> +
-           (IsOfKeys ? strip * strip_tokens * task_.row_stride : std::int64_t{first_column(panel)} * dot_depth<Code>);
+           (IsOfKeys ? strip * strip_tokens * row_stride() : std::int64_t{first_column(panel)} * dot_depth<Code>);
   }
 
   /// One of a step's operands, which are [vector][half].
@@ -67,7 +75,7 @@ class dot_tile {
   }
 
   [[KVCACHE_NOINLINE]] void unpack() const noexcept {
-    const std::int64_t stride = task_.row_stride;
+    const std::int64_t stride = row_stride();
     operand* to = unpacked(0);
     for (int panel = 0; panel < panels(); ++panel) {
       for (std::int64_t strip = 0; strip < strips(); ++strip) {
@@ -86,18 +94,18 @@ class dot_tile {
   template <int Rows>
   [[KVCACHE_NOINLINE]] void multiply_group(std::int64_t query) noexcept {
     const std::int64_t stride = IsOfKeys ? task_.query_stride : tile_tokens;
-    const int count = IsOfKeys ? task_.units * halves : tile_tokens;
+    const int count = IsOfKeys ? units() * halves : tile_tokens;
     rounded_factors<Code, Rows> factors;
     for (int panel = 0, end = panels(); panel < end; ++panel) {
-      if (panel == 0 || (IsOfKeys && task_.scales[panel] != task_.scales[0])) {
+      if (panel == 0 || (has_centres && task_.scales[panel] != task_.scales[0])) {
         if constexpr (integer_code<Code>) {
-          factors.template fold<IsOfKeys>(task_.factors + query * stride, stride, count, task_.scales[panel]);
+          factors.template fold<has_centres>(task_.factors + query * stride, stride, count, task_.scales[panel]);
         } else {
           factors.divide_by(task_.factors + query * stride, stride, count, task_.factor_unit);
         }
       }
       sum_panel(factors, query, panel, IsOfKeys && task_.adds);
-      if constexpr (row_halves == 2) {
+      if constexpr (has_centres && row_halves == 2) {
         for (int r = 0; r < Rows; ++r) {
           if (factors.is_coarse(r, count)) refine(query + r, panel, factors.units[r], factors.inverses[r]);
         }
@@ -107,7 +115,7 @@ class dot_tile {
 
   /// Adds the product of what rounding has left of one query's factors.
   [[KVCACHE_NOINLINE]] void refine(std::int64_t query, int panel, const vec& unit, const vec& inverse) noexcept {
-    const int count = task_.units * halves;
+    const int count = units() * halves;
     float rest[most_dot_rows];
     float ones[most_dot_rows];
     for (std::int64_t i = 0; i < count; i += lanes) {
@@ -138,7 +146,7 @@ class dot_tile {
     constexpr int count = Rows * Vectors * column_halves;
     // A pass fetches as many bytes as it uses.
     constexpr int turns = greater(strip_tokens * int{sizeof(Code)} * Vectors * lanes / dot_turn_bytes, 1);
-    const std::int64_t stride = task_.row_stride;
+    const std::int64_t stride = row_stride();
     const std::int64_t end = strips();
     const operand* shared = unpacked(panel) + std::int64_t{first} * halves;
     const fetch_turn* turn = turn_;
@@ -197,8 +205,9 @@ class dot_tile {
   [[KVCACHE_ALWAYS_INLINE]] void store_sums(const typename ops::sum* sums, const rounded_factors<Code, Rows>& factors,
                                             std::int64_t query, int column, bool overlaps, bool adds) const noexcept {
     const std::int64_t stride = IsOfKeys ? tile_tokens : task_.query_stride;
-    const std::int64_t half_stride = task_.units;
+    const std::int64_t half_stride = units();
     const float* const corrections = IsOfKeys ? nullptr : task_.corrections + query * widest_vector;
+    [[maybe_unused]] const float* const column_scales = IsGroup && IsOfKeys ? task_.column_scales + column : nullptr;
     float* row = task_.sums + query * stride + column;
 #pragma GCC unroll 6
     for (std::int64_t r = 0; r < Rows; ++r, row += stride) {
@@ -208,9 +217,15 @@ class dot_tile {
         const std::int64_t vector = i / column_halves;
         if (Vectors > strip_vectors && vector < strip_vectors && overlaps) continue;
         float* const at = row + i % column_halves * half_stride + vector * lanes;
-        const vec before =
-            !IsOfKeys || adds ? multiply_add(load(at), correction, factors.biases[r]) : factors.biases[r];
-        store(at, multiply_add(ops::value_of(sums[i * Rows + r]), factors.units[r], before));
+        const vec sum = ops::value_of(sums[i * Rows + r]);
+        if constexpr (IsGroup && IsOfKeys) {
+          const vec scales = load(column_scales + vector * lanes);
+          store(at, multiply_add(multiply_add(sum, factors.units[r], factors.biases[r]), scales, adds ? load(at) : splat(0)));
+        } else {
+          const vec before =
+              !IsOfKeys || adds ? multiply_add(load(at), correction, factors.biases[r]) : factors.biases[r];
+          store(at, multiply_add(sum, factors.units[r], before));
+        }
       }
     }
   }
@@ -221,7 +236,7 @@ class dot_tile {
 };
 
 /// A `dot_kernel`.
-template <class Code, bool IsOfKeys>
+template <class Code, bool IsOfKeys, bool IsGroup>
 [[KVCACHE_NOINLINE]] void multiply_by_dots(const dot_product& task, const fetch_list& ahead) noexcept {
-  dot_tile<Code, IsOfKeys>(task, ahead).run();
+  dot_tile<Code, IsOfKeys, IsGroup>(task, ahead).run();
 }

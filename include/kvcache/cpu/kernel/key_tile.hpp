@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -9,6 +10,7 @@
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/core/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
+#include "kvcache/table/foreign_tables.hpp"
 #include "kvcache/table/table_view.hpp"
 
 namespace kvcache::detail::cpu {
@@ -34,11 +36,40 @@ struct key_tile {
   std::int32_t first_position = 0;
   std::uint64_t present = 0;  ///< A bit for each column that a piece covers.
   bool is_in_fours = true;    ///< Every piece has a multiple of 4 tokens.
+  bool is_masked = false;     ///< The call's mask is not 0 all over it.
   int piece_count = 0;
   std::array<tile_piece, tile_tokens> piece_list;
 
   [[nodiscard]] bool empty() const noexcept { return piece_count == 0; }
   [[nodiscard]] array_ref<const tile_piece> pieces() const noexcept { return {piece_list.data(), piece_count}; }
+
+  void clear() noexcept {
+    piece_count = 0;
+    present = 0;
+    is_in_fours = true;
+  }
+
+  void add(const tile_piece& piece) noexcept {
+    piece_list[static_cast<std::size_t>(piece_count++)] = piece;
+    present |= ((std::uint64_t{1} << piece.tokens) - 1) << piece.column;
+    is_in_fours = is_in_fours && piece.tokens % 4 == 0;
+  }
+
+  /// Drops the tokens of all other columns.
+  void keep(std::uint64_t wanted) noexcept {
+    if ((present & ~wanted) == 0) return;
+    if ((present & wanted) == 0) return clear();
+    const key_tile whole = *this;
+    clear();
+    for (const tile_piece& piece : whole.pieces()) {
+      const std::uint64_t kept = wanted >> piece.column & ((std::uint64_t{1} << piece.tokens) - 1);
+      for (int first = std::countr_zero(kept); first < piece.tokens; first += std::countr_zero(kept >> first)) {
+        const int tokens = std::countr_one(kept >> first);
+        add({piece.block, piece.offset + first, piece.column + first, tokens, piece.position + first});
+        first += tokens;
+      }
+    }
+  }
 
   [[nodiscard]] bool is_inside(position_range range) const noexcept {
     return range.begin <= first_position && first_position + tile_tokens <= range.end;
@@ -75,9 +106,7 @@ class tile_walker {
 
   /// Leaves `tile` empty at the end.
   [[KVCACHE_NOINLINE]] void next(key_tile& tile) noexcept {
-    tile.piece_count = 0;
-    tile.present = 0;
-    tile.is_in_fours = true;
+    tile.clear();
     while (index_ < size_) {
       const table_entry entry = table_.entry(row_, index_);
       const std::int32_t block_begin = has_holes_ ? index_ * block_size_ : entry.first_position;
@@ -87,14 +116,11 @@ class tile_walker {
       if (begin >= rest_.end || begin >= tile.first_position + tile_tokens) return;
 
       const std::int32_t end = lesser(lesser(rest_.end, block_end), begin - begin % strip_tokens + strip_tokens);
-      tile.piece_list[static_cast<std::size_t>(tile.piece_count++)] = {
-          .block = entry.block,
-          .offset = begin - block_begin,
-          .column = begin - tile.first_position,
-          .tokens = end - begin,
-          .position = entry.first_position + begin - block_begin};
-      tile.present |= tile.columns({begin, end});
-      tile.is_in_fours = tile.is_in_fours && (end - begin) % 4 == 0;
+      tile.add({.block = entry.block,
+                .offset = begin - block_begin,
+                .column = begin - tile.first_position,
+                .tokens = end - begin,
+                .position = entry.first_position + begin - block_begin});
       rest_.begin = end;
       if (end == block_end) ++index_;
     }
@@ -108,6 +134,50 @@ class tile_walker {
   position_range rest_;
   std::int32_t index_;
   std::int32_t size_;
+};
+
+/// Adjacent cells make one piece, whose block is the first of them.
+template <>
+class tile_walker<cell_table_view> {
+ public:
+  tile_walker(const cell_table_view& table, const batch_row& row, int /*block_size*/, position_range range) noexcept
+      : cells_(table.cells_of(row.table_row)), rest_(range) {}
+
+  [[KVCACHE_NOINLINE]] void next(key_tile& tile) noexcept {
+    tile.clear();
+    while (tile.empty() && !rest_.empty()) {
+      tile.first_position = rest_.begin - rest_.begin % tile_tokens;
+      const std::int32_t tile_end = lesser(rest_.end, tile.first_position + tile_tokens);
+      while (rest_.begin < tile_end) {
+        const std::int32_t end = lesser(tile_end, rest_.begin - rest_.begin % strip_tokens + strip_tokens);
+        add_strip(tile, rest_.begin, end);
+        rest_.begin = end;
+      }
+    }
+  }
+
+ private:
+  /// With no branch, so that it compiles to vectors.
+  [[nodiscard]] static bool is_one_run(const std::int32_t* cells) noexcept {
+    std::uint32_t breaks = 0;
+    for (std::uint32_t i = 0; i < strip_tokens; ++i)
+      breaks |= static_cast<std::uint32_t>(cells[i]) - i - static_cast<std::uint32_t>(cells[0]);
+    return breaks == 0 && cells[0] >= 0;
+  }
+
+  void add_strip(key_tile& tile, std::int32_t begin, std::int32_t end) const noexcept {
+    const bool is_whole = end - begin == strip_tokens && is_one_run(cells_ + begin);
+    for (int tokens = 0; begin < end; begin += tokens) {
+      const std::int32_t cell = cells_[begin];
+      tokens = is_whole ? strip_tokens : 1;
+      if (cell < 0) continue;
+      while (begin + tokens < end && cells_[begin + tokens] == std::int64_t{cell} + tokens) ++tokens;
+      tile.add({block_id{cell}, 0, begin - tile.first_position, tokens, begin});
+    }
+  }
+
+  const std::int32_t* cells_;
+  position_range rest_;
 };
 
 }  // namespace kvcache::detail::cpu

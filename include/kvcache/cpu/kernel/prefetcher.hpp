@@ -75,6 +75,11 @@ struct fetch_list {
   [[KVCACHE_ALWAYS_INLINE]] void fetch_some(int count) noexcept {
     for (; count > 0 && next < end; --count) fetch_at(*next++, lines);
   }
+  /// Takes away the first of so many equal parts.
+  [[nodiscard]] fetch_list split_off(int parts) noexcept {
+    const fetch_turn* const first = std::exchange(next, next + static_cast<int>(end - next) / parts);
+    return {starts, first, next, lines};
+  }
 };
 
 /// Every line of an array.
@@ -105,19 +110,26 @@ template <class Format>
          plane.strides.token > plane.strides.head;
 }
 
+/// The most adjacent tokens that a piece of a tile can stand for. 0 with a table of cells, where each tile has its own.
+template <class Layer>
+[[nodiscard]] int run_tokens(const Layer& layer) noexcept {
+  return lists_cells<decltype(layer.table)> ? 0 : lesser(layer.block_size & -layer.block_size, tile_tokens);
+}
+
 /// Spreads a tile of one plane over the turns of a product, which has one for each channel of its own plane. Working
 /// that out beforehand leaves the product's loop with no branch for it, whatever the layout.
 template <class Format>
 class prefetcher {
  public:
   /// `buffer` has room for the turns and the `retry_lag`.
-  prefetcher(const plane_view<Format>& plane, row_order order, int block_size, int turns, fetch_turn* buffer) noexcept
+  prefetcher(const plane_view<Format>& plane, row_order order, int run_tokens, int turns, fetch_turn* buffer) noexcept
       : plane_(plane),
         row_size_(std::int64_t{plane.units()} * packing<Format>::unit_size),
         // A block of transposed keys has no rows, but as many bytes.
         token_size_(plane.strides.token < row_size_ ? row_size_ : plane.strides.token),
         order_(order),
-        piece_tokens_(lesser(block_size & -block_size, tile_tokens)),
+        has_cells_(run_tokens == 0),
+        piece_tokens_(has_cells_ ? strip_tokens : run_tokens),
         pieces_(tile_tokens / piece_tokens_),
         turns_(buffer + retry_lag),
         list_{starts_, turns_, turns_ + turns, 0} {
@@ -130,10 +142,40 @@ class prefetcher {
   [[nodiscard]] fetch_turn* buffer_end() const noexcept { return turns_ + (list_.end - turns_); }
 
   /// From now on, rows of this many adjacent heads are fetched whole, and the tile in as many shares.
-  [[KVCACHE_NOINLINE]] void join_heads(int heads) noexcept {
-    if (std::exchange(heads_, heads) == heads) return;
+  void join_heads(int heads) noexcept {
+    if (std::exchange(heads_, heads) != heads) list_turns();
+  }
+
+  /// At one share of the joined heads that start at `head`. Valid until the next call.
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_list& aim(int head, int share, const key_tile& tile) noexcept {
+    return has_cells_ ? aim_at_cells(head, share, tile) : aim_at_blocks(head, share, tile);
+  }
+
+ private:
+  static constexpr std::int64_t code_bytes = sizeof(typename packing<Format>::stored);
+
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_list& aim_at_blocks(int head, int share, const key_tile& tile) noexcept {
+    std::int64_t shift = order_ == row_order::after_keys ? (piece_tokens_ - 1) * row_size_ : 0;
+    if (share != 0) shift += share * piece_tokens_ / heads_ * token_size_ + share * piece_tokens_ % heads_ * row_size_;
+    const int step = greater(1, piece_tokens_ / strip_tokens);
+    for (int index = 0; index < pieces_; ++index) {
+      const tile_piece& piece = tile.pieces()[lesser(index * step, tile.piece_count - 1)];
+      const int offset = piece.offset & -piece_tokens_;
+      const std::uintptr_t start = address_of(piece.block, head, offset * token_size_ + shift);
+      starts_[index] = start;
+      if (start % line_bytes != 0) fetch(start + static_cast<std::size_t>(piece_tokens_ * row_size_ * code_bytes) - 1);
+      if constexpr (scaled_format<Format> || staged_format<Format>) {
+        const std::int64_t first = plane_.scale_strides.at(piece.block, head + share, offset);
+        fetch_all(plane_.scales + first, staged_format<Format> ? plane_.width : piece_tokens_);
+        if constexpr (staged_format<Format>) fetch_all(plane_.centres + first, plane_.width);
+      }
+    }
+    return list_;
+  }
+
+  [[KVCACHE_NOINLINE]] void list_turns() noexcept {
     const auto turns = static_cast<int>(list_.end - turns_);
-    const std::int64_t run_bytes = heads * row_size_ * code_bytes;
+    const std::int64_t run_bytes = heads_ * row_size_ * code_bytes;
     const std::int64_t gap = order_ == row_order::apart ? token_size_ * code_bytes - run_bytes : 0;
     const std::int64_t turn_bytes = ceil_div(tile_tokens * row_size_ * code_bytes, turns);
     list_.lines = static_cast<int>(ceil_div(turn_bytes, line_bytes));
@@ -146,35 +188,34 @@ class prefetcher {
     }
   }
 
-  /// At one share of the joined heads that start at `head`. Valid until the next call.
-  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_list& aim(int head, int share, const key_tile& tile) noexcept {
-    std::int64_t shift = order_ == row_order::after_keys ? (piece_tokens_ - 1) * row_size_ : 0;
-    if (share != 0) shift += share * piece_tokens_ / heads_ * token_size_ + share * piece_tokens_ % heads_ * row_size_;
-    const int step = greater(1, piece_tokens_ / strip_tokens);
-    for (int index = 0; index < pieces_; ++index) {
-      const tile_piece& piece = tile.pieces()[lesser(index * step, tile.piece_count - 1)];
-      const int offset = piece.offset & -piece_tokens_;
-      const std::uintptr_t start =
-          reinterpret_cast<std::uintptr_t>(plane_.codes + plane_.strides.at(piece.block, head, 0)) +
-          static_cast<std::uintptr_t>((offset * token_size_ + shift) * code_bytes);
-      starts_[index] = start;
-      if (start % line_bytes != 0) fetch(start + static_cast<std::size_t>(piece_tokens_ * row_size_ * code_bytes) - 1);
-      if constexpr (scaled_format<Format> || staged_format<Format>) {
-        const std::int64_t first = plane_.scale_strides.at(piece.block, head + share, offset);
-        fetch_all(plane_.scales + first, staged_format<Format> ? plane_.width : piece_tokens_);
-        if constexpr (staged_format<Format>) fetch_all(plane_.centres + first, plane_.width);
+  /// Cells are fetched as whole strips if they can be, and else one by one.
+  [[KVCACHE_NOINLINE]] const fetch_list& aim_at_cells(int head, int share, const key_tile& tile) noexcept {
+    const int piece_tokens = tile.piece_count > tile_strips ? 1 : strip_tokens;
+    if (std::exchange(piece_tokens_, piece_tokens) != piece_tokens) {
+      pieces_ = tile_tokens / piece_tokens;
+      list_turns();
+    }
+    if (piece_tokens != 1) return aim_at_blocks(head, share, tile);
+    const auto turns = static_cast<int>(list_.end - turns_);
+    for (const tile_piece& piece : tile.pieces()) {
+      for (int column = piece.column; column < piece.column + piece.tokens; ++column) {
+        starts_[column] = address_of(piece.block, head + share, (column - piece.column) * token_size_);
+        if (column >= turns) fetch(starts_[column], list_.lines);
       }
     }
     return list_;
   }
 
- private:
-  static constexpr std::int64_t code_bytes = sizeof(typename packing<Format>::stored);
+  [[nodiscard]] std::uintptr_t address_of(block_id block, int head, std::int64_t codes) const noexcept {
+    return reinterpret_cast<std::uintptr_t>(plane_.codes + plane_.strides.at(block, head, 0)) +
+           static_cast<std::uintptr_t>(codes * code_bytes);
+  }
 
   const plane_view<Format>& plane_;
   std::int64_t row_size_;
   std::int64_t token_size_;
   row_order order_;
+  bool has_cells_;
   int piece_tokens_;  // here a piece is all that a tile has of one block
   int pieces_;        // of a full tile
   int heads_ = 0;

@@ -174,9 +174,12 @@ class schedule {
     for (const work_unit& unit : units_) {
       most_queries_ = std::max<std::int64_t>(most_queries_, unit.states());
     }
-    const std::int64_t partials = place_cells(list_tasks(threads));
+    const std::int64_t first_cell = list_tasks(threads);
+    const std::int64_t partials = place_cells(first_cell);
     workers_ = static_cast<int>(lesser(static_cast<std::size_t>(threads), tasks_.size()));
     floats_ = memory_.at_least<float>(workers_ * scratch_floats() + partials);
+    if (shape_.has_bias)  // a tile that is skipped leaves its cells as they are
+      std::fill_n(floats_ + workers_ * scratch_floats() + first_cell, partials - first_cell, 0.0F);
     if (counters_.size() <= units_.size()) counters_ = std::vector<std::atomic<int>>(2 * units_.size() + 1);
     for (std::size_t counter = 0; counter <= units_.size(); ++counter)
       counters_[counter].store(0, std::memory_order_relaxed);

@@ -92,6 +92,7 @@ class shared_prefixes {
   template <class Table>
   void list_candidates(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows) {
     candidates_.clear();
+    if (shape.has_bias) return;  // a key that one row hides may be NaN, and another row may read it
     for (std::int64_t index = 0; rows.size() > 1 && index < rows.size(); ++index) {
       const batch_row& row = rows[index];
       const std::int64_t queries = std::int64_t{row.tokens} * shape.group_size;

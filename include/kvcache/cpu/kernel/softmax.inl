@@ -42,6 +42,10 @@ inline vec soft_cap(vec x, float cap) noexcept {
   return multiply(splat(cap), divide(less_one, add(less_one, splat(2))));
 }
 
+[[KVCACHE_NOINLINE]] inline void cap_logits(float* logits, int queries, float cap) noexcept {
+  for (int i = 0; i < queries * tile_tokens; i += lanes) store(logits + i, soft_cap(load(logits + i), cap));
+}
+
 inline void clear_states(float* states, int queries, const attention_shape& shape) noexcept {
   for (int query = 0; query < queries; ++query, states += shape.state_stride()) {
     for (int i = 0; i < shape.maximum_offset(); i += lanes) store(states + i, splat(0));
@@ -79,14 +83,13 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
 
 /// From a tile's logits to its weights, and to the corrections for the states' weighted values.
 [[KVCACHE_NOINLINE]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries,
-                                                float cap, float* states, const attention_shape& shape,
+                                                float* states, const attention_shape& shape,
                                                 const scratch& memory) noexcept {
   float* const logits = memory.logits;
   float* const corrections = memory.corrections;
   float* const maxima = states + shape.maximum_offset();
   float* const sums = states + shape.sum_offset();
   const std::int64_t stride = shape.state_stride();
-  for (int i = 0; cap != 0 && i < queries * tile_tokens; i += lanes) store(logits + i, soft_cap(load(logits + i), cap));
   for (std::int64_t query = 0; query < queries; ++query) {
     if (~tile.present == 0 && tile.is_inside(visible[query])) continue;
     const std::uint64_t seen = tile.present & tile.columns(visible[query]);

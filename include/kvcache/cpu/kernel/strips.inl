@@ -22,17 +22,21 @@ template <class Code>
   for (; i < count; ++i) floats[i] = static_cast<float>(codes[i * stride]) * factor;
 }
 
-/// One head of an engine's tensor, times `factor`.
-[[KVCACHE_NOINLINE]] inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head,
-                                           int width, float* floats, float factor = 1) noexcept {
-  const std::int64_t offset = token * tensor.strides.token + head * tensor.strides.head;
+/// Adjacent elements of an engine's tensor, times `factor`.
+[[KVCACHE_NOINLINE]] inline void read_elements(const shaped_tensor<const void>& tensor, std::int64_t first, int count,
+                                               float* floats, float factor = 1) noexcept {
   if (tensor.type == element_type::f32) {
-    convert_run(static_cast<const float*>(tensor.data) + offset, 1, width, floats, factor);
+    convert_run(static_cast<const float*>(tensor.data) + first, 1, count, floats, factor);
   } else if (tensor.type == element_type::f16) {
-    convert_run(static_cast<const half*>(tensor.data) + offset, 1, width, floats, factor);
+    convert_run(static_cast<const half*>(tensor.data) + first, 1, count, floats, factor);
   } else {
-    convert_run(static_cast<const bfloat16*>(tensor.data) + offset, 1, width, floats, factor);
+    convert_run(static_cast<const bfloat16*>(tensor.data) + first, 1, count, floats, factor);
   }
+}
+
+inline void read_head(const shaped_tensor<const void>& tensor, std::int64_t token, int head, int width, float* floats,
+                      float factor = 1) noexcept {
+  read_elements(tensor, token * tensor.strides.token + head * tensor.strides.head, width, floats, factor);
 }
 
 /// to[unit × to_stride + token] = rows[token][unit × stride]

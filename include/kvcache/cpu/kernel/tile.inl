@@ -110,8 +110,11 @@ template <class Format>
 void accumulate(const plane_view<Format>& plane, const tile_step& step, float* states, fetch_list ahead,
                 const attention_shape& shape, const scratch& memory) noexcept {
   if constexpr (reads_in_place && element_format<Format>) {
+    // Copied, scattered rows make one run.
+    const bool is_gathered = !step.tile.is_in_fours && ~step.tile.present == 0 && has_whole_lines(plane) &&
+                             !loads_by_halves<field_code<Format, 0>>;
     if (step.queries <= most_direct_queries && plane.strides.channel == 1 &&
-        plane.width % (strip_tokens * fields<Format>) == 0 && step.tile.is_in_fours) {
+        plane.width % (strip_tokens * fields<Format>) == 0 && (step.tile.is_in_fours || is_gathered)) {
       scale_weights(plane, step, code_unit<field_code<Format, 0>>, memory);
       if constexpr (loads_by_halves<field_code<Format, 0>>) {
         if (widens_first<field_code<Format, 0>>(step.queries)) {
@@ -121,7 +124,7 @@ void accumulate(const plane_view<Format>& plane, const tile_step& step, float* s
         }
       }
       fetch_list early = ahead;
-      const bool copies = has_clashing_rows(plane);
+      const bool copies = is_gathered || has_clashing_rows(plane);
       value_runs<typename Format::code> values(copies ? plane.units() : plane.strides.token);
       for (const tile_piece& piece : step.tile.pieces()) {
         const auto* const rows = plane.row(piece.block, step.head, piece.offset);

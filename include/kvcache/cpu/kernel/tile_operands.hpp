@@ -76,13 +76,17 @@ template <class Format>
   return keys;
 }
 
+template <class Format>
+[[nodiscard]] bool has_whole_lines(const plane_view<Format>& plane) noexcept {
+  return plane.units() * std::int64_t{sizeof(typename Format::code)} % 64 == 0;
+}
+
 /// Whether a head's rows are so far apart that they compete for a few sets of the first cache. A product, which reads
 /// a little of each row in every pass, would then miss it every time.
 template <class Format>
 [[nodiscard]] bool has_clashing_rows(const plane_view<Format>& plane) noexcept {
   constexpr std::int64_t size = sizeof(typename Format::code);
-  return plane.strides.token != plane.units() && plane.strides.token * size % 1024 == 0 &&
-         plane.units() * size % 64 == 0;
+  return plane.strides.token != plane.units() && plane.strides.token * size % 1024 == 0 && has_whole_lines(plane);
 }
 
 /// Values as runs of [token][channel]. Only the runs are read, since 0 × a stale NaN is not 0.

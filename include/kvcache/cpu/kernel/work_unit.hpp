@@ -8,6 +8,7 @@
 #include "kvcache/core/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/cpu/kernel/key_tile.hpp"
+#include "kvcache/view/batch_view.hpp"
 
 namespace kvcache::detail::cpu {
 
@@ -31,12 +32,14 @@ struct attention_shape {
   int staged_block;
   bool reports_mass;
   bool is_token_major = false;
+  bool is_causal = true;
+  bool has_bias = false;
 
   /// As positions, or as key numbers if the row has holes, so that its tiles are full.
   template <class Table>
   [[nodiscard, KVCACHE_NOINLINE]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
                                                          key_part part) const noexcept {
-    const position_range keys = visible_part(part, row.position(static_cast<std::int32_t>(query / group_size)), window,
+    const position_range keys = visible_part(part, last_seen(row, static_cast<std::int32_t>(query / group_size), is_causal), window,
                                              row.retention, staged_block);
     return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
   }

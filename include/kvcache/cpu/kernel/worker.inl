@@ -9,13 +9,14 @@ class worker {
         dots_(dots),
         work_(work),
         shape_(work.shape()),
+        bias_(arguments_.bias, shape_),
         scratch_(work.scratch_of(index)),
         logits_(scratch_.logits),
         corrections_(scratch_.corrections),
         rows_alternate_(has_alternating_rows(layer)),
-        first_ahead_(layer_.first, rows_alternate_ ? row_order::before_values : row_order::apart, layer.block_size,
+        first_ahead_(layer_.first, rows_alternate_ ? row_order::before_values : row_order::apart, run_tokens(layer),
                      dots.values != nullptr ? dot_turns(layer.first) : shape_.value_size, scratch_.turns),
-        second_ahead_(layer_.second, rows_alternate_ ? row_order::after_keys : row_order::apart, layer.block_size,
+        second_ahead_(layer_.second, rows_alternate_ ? row_order::after_keys : row_order::apart, run_tokens(layer),
                       dots.keys != nullptr && !Layer::storage::is_latent
                           ? dot_turns(layer.second)
                           : greater(layer.first.width, layer.key_plane().width),
@@ -60,6 +61,7 @@ class worker {
     const int end = lesser(task.end_segment, first_segment + segments_in(keys));
     if (first >= end) return;
     read_queries(part);
+    if (shape_.has_bias) bias_.start(unit_, part);
     cell_shift_ = shape_.cell_shift(unit_.keys, part);
 
     const int shift = keys.begin / segment_tokens - first_segment;
@@ -68,16 +70,25 @@ class worker {
     key_tile tiles[2];
     key_tile* tile = &tiles[0];
     key_tile* next = &tiles[1];
-    walker.next(*tile);
+    find_tile(walker, *tile);
     for (int segment = first; segment < end; ++segment) {
       float* states = states_of(segment);
       start_states(states, segment == 0 ? unit_.carried.open : nullptr);
       for (; !tile->empty() && tile->first_position / segment_tokens == segment + shift; std::swap(tile, next)) {
-        walker.next(*next);
+        find_tile(walker, *next);
         attend_tile(*tile, next->empty() ? *tile : *next, states, is_staged(part));
       }
       if (unit_.tasks == 1 && segment < unit_.closed_segments())
         merge_states(scratch_.total, states, unit_.states(), shape_);
+    }
+  }
+
+  /// The next that has a key which the mask leaves.
+  template <class Walker>
+  void find_tile(Walker& walker, key_tile& tile) const noexcept {
+    for (walker.next(tile); arguments_.bias.has_mask() && !tile.empty(); walker.next(tile)) {
+      bias_.drop_hidden_keys(tile, visible_);
+      if (!tile.empty()) return;
     }
   }
 
@@ -128,7 +139,9 @@ class worker {
         fetch_all(keys.row(piece.block, step.head, piece.offset), piece.tokens * keys.width);
       score<false>(keys, {staged, step.head, step.queries}, queries, is_latent, ahead, shape_, scratch_);
     }
-    update_softmax(tile, visible_, unit_.queries, arguments_.soft_cap, states, shape_, scratch_);
+    if (arguments_.soft_cap != 0) cap_logits(scratch_.logits, unit_.queries, arguments_.soft_cap);
+    if (shape_.has_bias) bias_.add_to(scratch_.logits, tile, index);
+    update_softmax(tile, visible_, unit_.queries, states, shape_, scratch_);
     if (unit_.observed != 0) {
       float* cells = work_.cells(unit_, index, 0) + (cell_shift_ + tile.first_position / shape_.cell_size());
       note_mass(unit_, scratch_.logits, states, shape_, cells);
@@ -137,7 +150,7 @@ class worker {
 
   void score_keys(const tile_step& step, const float* queries, const fetch_list& ahead) const noexcept {
     constexpr bool adds = Layer::storage::is_latent;
-    if constexpr (dot_format<key_format_of<typename Layer::storage>>) {
+    if constexpr (reads_in_place && dot_format<key_format_of<typename Layer::storage>>) {
       if (dots_.keys != nullptr) {
         return score_by_dots(dots_.keys, layer_.key_plane(), step, queries, arguments_.scale, adds, ahead, shape_,
                              scratch_);
@@ -147,7 +160,7 @@ class worker {
   }
 
   void sum_values(const tile_step& step, float* states, const fetch_list& ahead) const noexcept {
-    if constexpr (dot_format<value_format_of<Layer>>) {
+    if constexpr (reads_in_place && dot_format<value_format_of<Layer>>) {
       if (dots_.values != nullptr)
         return accumulate_by_dots(dots_.values, layer_.value_plane(), step, states, ahead, shape_, scratch_);
     }
@@ -208,6 +221,7 @@ class worker {
   plane_dots dots_;
   schedule& work_;
   attention_shape shape_;
+  tile_bias bias_;
   scratch scratch_;
   float* logits_;
   float* corrections_;

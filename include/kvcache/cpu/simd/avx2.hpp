@@ -152,6 +152,10 @@ inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
                           _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_set1_epi32(static_cast<int>(bits)), into_sign)));
 }
 
+inline std::uint64_t differing_lanes(vec a, vec b) noexcept {
+  return static_cast<unsigned>(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ)));
+}
+
 template <int Distance>
 inline vec swap_lanes(vec a) noexcept {
   if constexpr (Distance == 4) return _mm256_permute2f128_ps(a, a, 1);
@@ -214,6 +218,54 @@ template <class Code>
 #pragma GCC unroll 8
     for (int i = 0; i < side; ++i, to += strip_tokens) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), square[i]);
   }
+}
+
+// For group_operands.inl. Both flip the bits of `Flip` in every byte.
+
+template <std::uint8_t Flip>
+inline __m256i flipped(__m256i bytes) noexcept {
+  return Flip == 0 ? bytes : _mm256_xor_si256(bytes, _mm256_set1_epi8(static_cast<char>(Flip)));
+}
+inline __m256i load_pair(const std::byte* low, const std::byte* high) noexcept {
+  return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(low)), load_16(high), 1);
+}
+
+/// Takes 16 bytes at `offset` from each of `square_bytes` ÷ `Size` rows, as elements of that size, and stores them as
+/// [element][row], with `stride` bytes from one element to the next.
+template <int Size, std::uint8_t Flip>
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_rows(const std::byte* const* rows, std::int64_t offset, std::byte* to,
+                                                     std::int64_t stride) noexcept {
+  constexpr int side = 16 / Size;
+  __m256i square[std::size_t{side}];
+#pragma GCC unroll 8
+  for (int i = 0; i < side; ++i) square[i] = flipped<Flip>(load_pair(rows[i] + offset, rows[side + i] + offset));
+  shuffle_squares<side>(square);
+#pragma GCC unroll 8
+  for (int i = 0; i < side; ++i) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i * stride), square[i]);
+}
+
+/// Takes 64 ÷ `Rows` bytes at `offset` from each of 2 or 4 rows, and stores them as [byte][row].
+template <int Rows, std::uint8_t Flip>
+[[KVCACHE_ALWAYS_INLINE]] inline void zip_rows(const std::byte* const* rows, std::int64_t offset,
+                                               std::byte* to) noexcept {
+  __m256i zipped[2];
+  if constexpr (Rows == 2) {
+    const __m256i a = _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[0] + offset)), 0xD8);
+    const __m256i b = _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[1] + offset)), 0xD8);
+    zipped[0] = _mm256_unpacklo_epi8(a, b);
+    zipped[1] = _mm256_unpackhi_epi8(a, b);
+  } else {
+    // The halves of a vector take alternate words of a row.
+    const __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+    const __m256i a = _mm256_permutevar8x32_epi32(load_pair(rows[0] + offset, rows[2] + offset), order);
+    const __m256i b = _mm256_permutevar8x32_epi32(load_pair(rows[1] + offset, rows[3] + offset), order);
+    const __m256i front = _mm256_unpacklo_epi8(a, b);
+    const __m256i back = _mm256_unpackhi_epi8(a, b);
+    zipped[0] = _mm256_unpacklo_epi16(front, back);
+    zipped[1] = _mm256_unpackhi_epi16(front, back);
+  }
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), flipped<Flip>(zipped[0]));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to) + 1, flipped<Flip>(zipped[1]));
 }
 
 // For write.inl. Each rounds a vector of finite values to its code, as the code's own constructor does.

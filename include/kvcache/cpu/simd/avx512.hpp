@@ -25,8 +25,10 @@ inline constexpr int strip_vectors = 1;
 
 // Shuffles of bytes and halves are not in the foundation set.
 using avx2::square_bytes;
+using avx2::transpose_rows;
 using avx2::transpose_square;
 using avx2::transpose_strip;
+using avx2::zip_rows;
 
 using vec = __m512;
 
@@ -106,6 +108,8 @@ inline vec times_power_of_two(vec a, vec n) noexcept {
 inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
   return _mm512_mask_mov_ps(b, static_cast<__mmask16>(bits), a);
 }
+
+inline std::uint64_t differing_lanes(vec a, vec b) noexcept { return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ); }
 
 template <int Distance>
 inline vec swap_lanes(vec a) noexcept {

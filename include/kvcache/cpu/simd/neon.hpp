@@ -121,6 +121,11 @@ inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
   return vbslq_f32(vtstq_u32(vdupq_n_u32(static_cast<std::uint32_t>(bits)), vld1q_u32(lane_bits)), a, b);
 }
 
+inline std::uint64_t differing_lanes(vec a, vec b) noexcept {
+  constexpr std::uint32_t lane_bits[lanes] = {1, 2, 4, 8};
+  return vaddvq_u32(vbicq_u32(vld1q_u32(lane_bits), vceqq_f32(a, b)));
+}
+
 template <int Distance>
 inline vec swap_lanes(vec a) noexcept {
   return Distance == 2 ? vextq_f32(a, a, 2) : vrev64q_f32(a);
@@ -136,6 +141,19 @@ inline uint8x16_t interleave(uint8x16_t a, uint8x16_t b, bool is_high) noexcept 
   return vreinterpretq_u8_u32(vzipq_u32(vreinterpretq_u32_u8(a), vreinterpretq_u32_u8(b)).val[is_high ? 1 : 0]);
 }
 
+template <int Side>
+[[KVCACHE_ALWAYS_INLINE]] inline void shuffle_square(uint8x16_t* square) noexcept {
+#pragma GCC unroll 4
+  for (int round = 1; round < Side; round *= 2) {
+    uint8x16_t mixed[std::size_t{Side}];
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i)
+      mixed[i] = interleave<16 / Side>(square[i / 2], square[(i + Side) / 2], i % 2 != 0);
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) square[i] = mixed[i];
+  }
+}
+
 template <class Code>
 [[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
                                                        std::int64_t stride) noexcept {
@@ -143,17 +161,39 @@ template <class Code>
   uint8x16_t square[std::size_t{side}];
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) square[i] = load_bytes(rows[i] + first_unit);
-#pragma GCC unroll 4
-  for (int round = 1; round < side; round *= 2) {
-    uint8x16_t mixed[std::size_t{side}];
-#pragma GCC unroll 16
-    for (int i = 0; i < side; ++i)
-      mixed[i] = interleave<sizeof(Code)>(square[i / 2], square[(i + side) / 2], i % 2 != 0);
-#pragma GCC unroll 16
-    for (int i = 0; i < side; ++i) square[i] = mixed[i];
-  }
+  shuffle_square<side>(square);
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) vst1q_u8(reinterpret_cast<std::uint8_t*>(to + i * stride), square[i]);
+}
+
+template <int Size, std::uint8_t Flip>
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_rows(const std::byte* const* rows, std::int64_t offset, std::byte* to,
+                                                     std::int64_t stride) noexcept {
+  constexpr int side = 16 / Size;
+  uint8x16_t square[std::size_t{side}];
+#pragma GCC unroll 8
+  for (int i = 0; i < side; ++i) square[i] = veorq_u8(load_bytes(rows[i] + offset), vdupq_n_u8(Flip));
+  shuffle_square<side>(square);
+#pragma GCC unroll 8
+  for (int i = 0; i < side; ++i) vst1q_u8(reinterpret_cast<std::uint8_t*>(to + i * stride), square[i]);
+}
+
+template <int Rows, std::uint8_t Flip>
+[[KVCACHE_ALWAYS_INLINE]] inline void zip_rows(const std::byte* const* rows, std::int64_t offset,
+                                               std::byte* to) noexcept {
+  auto* const bytes = reinterpret_cast<std::uint8_t*>(to);
+  const auto row = [&](int index, std::int64_t first) {
+    return veorq_u8(load_bytes(rows[index] + offset + first), vdupq_n_u8(Flip));
+  };
+  if constexpr (Rows == 2) {
+    const uint8x16x2_t front{{row(0, 0), row(1, 0)}};
+    const uint8x16x2_t back{{row(0, 16), row(1, 16)}};
+    vst2q_u8(bytes, front);
+    vst2q_u8(bytes + 32, back);
+  } else {
+    const uint8x16x4_t all{{row(0, 0), row(1, 0), row(2, 0), row(3, 0)}};
+    vst4q_u8(bytes, all);
+  }
 }
 
 inline void store_shorts(void* to, uint16x4_t shorts) noexcept {

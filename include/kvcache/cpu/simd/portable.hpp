@@ -105,6 +105,13 @@ inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
   return each([&](std::size_t i) { return ((bits >> i) & 1U) != 0 ? a.lane[i] : b.lane[i]; });
 }
 
+/// Bit i is set if lane i differs, or is NaN.
+inline std::uint64_t differing_lanes(vec a, vec b) noexcept {
+  std::uint64_t bits = 0;
+  for (std::size_t i = 0; i < lanes; ++i) bits |= std::uint64_t{a.lane[i] != b.lane[i]} << i;
+  return bits;
+}
+
 /// Swaps each lane i with lane i ^ Distance.
 template <int Distance>
 inline vec swap_lanes(vec a) noexcept {

@@ -1,0 +1,68 @@
+#include "host.hpp"
+
+#include <dlfcn.h>
+#include <ggml-backend-impl.h>
+#include <ggml-impl.h>
+
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace plugin {
+namespace {
+
+template <class Function>
+Function* find(const char* name, void* library = RTLD_DEFAULT) {
+  void* const address = dlsym(library, name);
+  if (address == nullptr) {
+    throw std::runtime_error(std::string("this program does not export ") + name +
+                             ": it must be a llama.cpp built with BUILD_SHARED_LIBS=ON");
+  }
+  return reinterpret_cast<Function*>(address);
+}
+
+/// A source without git history has no commit, and is then known by its version and the layout of its types.
+void check_revision() {
+  constexpr std::size_t object_header_bytes = 32;
+  const std::string_view built_for = BUILT_FOR_COMMIT;
+  const std::string commit = find<const char*()>("ggml_commit")();
+  const std::string version = find<const char*()>("ggml_version")();
+  const std::string hash = commit.substr(0, commit.find('-'));  // without "-dirty"
+  const bool has_commit = built_for != "unknown";
+  if ((has_commit ? built_for.starts_with(hash) : version.starts_with(BUILT_FOR_VERSION)) &&
+      find<std::size_t()>("ggml_tensor_overhead")() == sizeof(ggml_tensor) + object_header_bytes &&
+      find<const char*(ggml_op)>("ggml_op_name")(GGML_OP_FLASH_ATTN_EXT) == std::string_view("FLASH_ATTN_EXT"))
+    return;
+  throw std::runtime_error("it was built for ggml " BUILT_FOR_VERSION " at commit " +
+                           std::string(built_for.substr(0, 7)) + ", but this is ggml " + version + " at commit " +
+                           commit + ". Build it again, with LLAMA_CPP_SOURCE set to this llama.cpp's source");
+}
+
+}  // namespace
+
+host find_host() {
+  check_revision();
+  ggml_backend_reg* const cpu = find<ggml_backend_reg_t(const char*)>("ggml_backend_reg_by_name")("CPU");
+  if (cpu == nullptr) throw std::runtime_error("ggml's CPU back end must be loaded first");
+  if (cpu->api_version != GGML_BACKEND_API_VERSION)
+    throw std::runtime_error("it was built for another version of ggml's back-end interface");
+
+  Dl_info file{};
+  dladdr(reinterpret_cast<void*>(cpu->iface.get_name), &file);
+  void* const library = dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD);  // never closed, since the hook stays
+  return {.cpu = cpu,
+          .extra_buffer_types = &find<std::vector<ggml_backend_buffer_type_t>&()>(
+              "_Z39ggml_backend_cpu_get_extra_buffer_typesv", library)(),
+          .barrier = find<void(ggml_threadpool*)>("ggml_barrier", library)};
+}
+
+void log(ggml_log_level level, const char* message, const char* detail) noexcept {
+  if (void* const logger = dlsym(RTLD_DEFAULT, "ggml_log_internal")) {
+    reinterpret_cast<decltype(&ggml_log_internal)>(logger)(level, "kvcache: %s%s\n", message, detail);
+  } else {
+    static_cast<void>(std::fprintf(stderr, "kvcache: %s%s\n", message, detail));
+  }
+}
+
+}  // namespace plugin

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <ggml-backend.h>
+
+#include <vector>
+
+namespace plugin {
+
+/// What the plug-in uses of the ggml that loaded it. These are looked up and not linked, so that it loads into any
+/// build and can say what is wrong, and because a `GGML_BACKEND_DL` build hides its CPU back end from the linker.
+struct host {
+  ggml_backend_reg_t cpu = nullptr;
+  /// ggml asks each of these whether it wants to compute an operation.
+  std::vector<ggml_backend_buffer_type_t>* extra_buffer_types = nullptr;
+  void (*barrier)(ggml_threadpool*) = nullptr;
+};
+
+/// Throws, naming the cause, unless this process runs the ggml whose headers the plug-in was built with.
+[[nodiscard]] host find_host();
+
+/// One line in ggml's log, or on standard error if there is no log to be found.
+void log(ggml_log_level level, const char* message, const char* detail) noexcept;
+
+}  // namespace plugin

@@ -1,0 +1,137 @@
+// The entry point. It registers a back end with no devices, and a hook that ggml's CPU back end consults before each
+// operation. A device of our own would split the graph, and make llama.cpp turn flash attention off.
+
+#include <ggml-backend-impl.h>
+#include <traits.h>
+
+#include <atomic>
+#include <cstring>
+#include <exception>
+#include <kvcache/core/version.hpp>
+#include <kvcache/cpu/thread_team.hpp>
+#include <memory>
+#include <string>
+
+#include "flash_attention.hpp"
+#include "host.hpp"
+
+// ggml's own definitions are in a library that the plug-in does not link.
+ggml::cpu::tensor_traits::~tensor_traits() = default;
+ggml::cpu::extra_buffer_type::~extra_buffer_type() = default;
+
+namespace plugin {
+namespace {
+
+/// What the threads that compute one graph share.
+struct graph_state {
+  explicit graph_state(int threads) : team(threads), cpu(team) {}
+
+  kvcache::thread_team team;
+  kvcache::cpu_context cpu;
+  flash_attention attention;
+  bool has_computed = false;
+};
+
+class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
+ public:
+  explicit attention_hook(const host& ggml) : barrier_(ggml.barrier) {}
+
+  bool supports_op(ggml_backend_dev_t /*device*/, const ggml_tensor* /*op*/) override { return false; }
+  tensor_traits* get_tensor_traits(const ggml_tensor* op) override {
+    return flash_attention::serves(*op) ? this : nullptr;
+  }
+  /// ggml plans its own working memory, so that it can take over.
+  bool work_size(int /*threads*/, const ggml_tensor* /*op*/, std::size_t& /*bytes*/) override { return false; }
+
+  /// Each of the graph's threads calls this. If they return false, ggml computes the operation.
+  bool compute_forward(ggml_compute_params* params, ggml_tensor* op) noexcept override {
+    if (wants_reference(*params) || params->wsize < sizeof(void*)) return false;
+    graph_state* const state = share_state(*params);
+    if (state != nullptr) {
+      state->team.run(params->nth, [&] {
+        state->has_computed = attempt([&] { state->attention.compute(state->cpu, *op); });
+      });
+      if (state->has_computed) return true;
+    }
+    barrier_(params->threadpool);  // ggml is about to overwrite the address of the state
+    return false;
+  }
+
+ private:
+  /// ggml's tests ask for its plainest code, to compare with. Older revisions cannot.
+  static bool wants_reference(const auto& params) {
+    if constexpr (requires { params.use_ref; }) return params.use_ref;
+    return false;
+  }
+
+  /// The state belongs to the thread that started the graph, so contexts that run at once have one each.
+  graph_state* share_state(const ggml_compute_params& params) noexcept {
+    void* address = nullptr;
+    if (params.ith == 0) {
+      thread_local std::unique_ptr<graph_state> own;
+      attempt([&] {
+        if (own == nullptr || own->team.threads() != params.nth) own = std::make_unique<graph_state>(params.nth);
+        address = own.get();
+      });
+      std::memcpy(params.wdata, static_cast<const void*>(&address), sizeof address);
+    }
+    barrier_(params.threadpool);
+    std::memcpy(static_cast<void*>(&address), params.wdata, sizeof address);
+    return static_cast<graph_state*>(address);
+  }
+
+  /// No exception may reach ggml, which is C.
+  bool attempt(const auto& work) noexcept {
+    try {
+      work();
+      return true;
+    } catch (const std::exception& error) {
+      if (!has_warned_.exchange(true)) log(GGML_LOG_LEVEL_WARN, "left attention to ggml, because ", error.what());
+      return false;
+    }
+  }
+
+  void (*barrier_)(ggml_threadpool*);
+  std::atomic<bool> has_warned_ = false;
+};
+
+void install_hook(const host& ggml) {
+  // The model loader tries to put weights in each extra buffer type, from a list that is copied on first use. Ours
+  // has no buffers, so it must not be in that copy.
+  const auto list_for_weights = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
+      ggml.cpu->iface.get_proc_address(ggml.cpu, "ggml_backend_dev_get_extra_bufts"));
+  list_for_weights(ggml.cpu->iface.get_device(ggml.cpu, 0));
+
+  static attention_hook hook(ggml);
+  static ggml_backend_buffer_type holder{};
+  holder.context = static_cast<ggml::cpu::extra_buffer_type*>(&hook);
+  ggml.extra_buffer_types->push_back(&holder);
+}
+
+ggml_backend_reg_t start() noexcept {
+  try {
+    const kvcache::instruction_set instructions = kvcache::best_instruction_set();
+    if (instructions == kvcache::instruction_set::portable)
+      throw std::runtime_error("without AVX2 or NEON, ggml's own attention is as fast");
+    const std::string details = std::string(kvcache::version) + ", " + std::string(name_of(instructions));
+    install_hook(find_host());
+    log(GGML_LOG_LEVEL_INFO, "computing flash attention on the CPU: version ", details.c_str());
+  } catch (const std::exception& error) {
+    log(GGML_LOG_LEVEL_ERROR, "the plug-in is off, because ", error.what());
+    return nullptr;
+  }
+  static ggml_backend_reg registration{};
+  registration.api_version = GGML_BACKEND_API_VERSION;
+  registration.iface.get_name = [](ggml_backend_reg_t) { return "kvcache"; };
+  registration.iface.get_device_count = [](ggml_backend_reg_t) { return std::size_t{0}; };
+  return &registration;
+}
+
+}  // namespace
+}  // namespace plugin
+
+/// llama.cpp may load the library more than once.
+extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init() {
+  static ggml_backend_reg* const registration = plugin::start();
+  return registration;
+}
