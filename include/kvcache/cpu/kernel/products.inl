@@ -39,6 +39,22 @@ struct strip_sums {
         sums[r][index][v] = settled(multiply_add(factor, codes.part[v], sums[r][index][v]));
     }
   }
+
+  /// The same from memory. Where the sums and factors leave just one register, it loads a vector at a time.
+  template <class Code>
+  [[KVCACHE_ALWAYS_INLINE]] void add(int index, const Code* codes, const float* factors, std::int64_t stride) noexcept {
+    if constexpr (Rows == 3 && Strips > 1 && requires { load_vector(codes); }) {
+#pragma GCC unroll 4
+      for (int v = 0; v < strip_vectors; ++v) {
+        const vec part = load_vector(codes + v * lanes);
+#pragma GCC unroll 3
+        for (int r = 0; r < Rows; ++r)
+          sums[r][index][v] = settled(multiply_add(splat(factors[r * stride]), part, sums[r][index][v]));
+      }
+    } else {
+      add(index, load_strip(codes), factors, stride);
+    }
+  }
 };
 
 /// logits (+)= scales × (queries · keys). With `HasRanges`, a key is code × step + centre.
@@ -77,11 +93,15 @@ struct score_product {
     for (int i = 0; i < Steps * Strips; ++i) {
       const std::int64_t s = first + i % Strips;
       const std::int64_t at = channel + i / Strips;
-      strip key = load_strip(moved(keys.first[s], offset));
+      const Code* const codes = moved(keys.first[s], offset);
       if (i % Strips == Strips - 1)
         offset += (IsInPlace ? keys.channel_stride : strip_tokens) * std::int64_t{sizeof(Code)};
-      if constexpr (HasRanges) key = in_range(key, ranges.steps[s][at], ranges.centres[s][at]);
-      tile.add(i % Strips, key, query + at, query_stride);
+      if constexpr (HasRanges) {
+        tile.add(i % Strips, in_range(load_strip(codes), ranges.steps[s][at], ranges.centres[s][at]), query + at,
+                 query_stride);
+      } else {
+        tile.add(i % Strips, codes, query + at, query_stride);
+      }
     }
   }
 
@@ -163,11 +183,11 @@ struct value_product {
       const int s = i % Strips;
       const code* codes = moved(first_row, offset) + s / fields<Format> * strip_tokens;
       if (s == Strips - 1) offset += values.token_stride * std::int64_t{sizeof(code)};
-      tile.add(s,
-               (FirstField + s) % fields<Format> == 0
-                   ? load_strip(reinterpret_cast<const field_code<Format, 0>*>(codes))
-                   : load_strip(reinterpret_cast<const field_code<Format, 1>*>(codes)),
-               weight + i / Strips, tile_tokens);
+      if (fields<Format> == 1 || (FirstField + s) % 2 == 0) {
+        tile.add(s, reinterpret_cast<const field_code<Format, 0>*>(codes), weight + i / Strips, tile_tokens);
+      } else {
+        tile.add(s, reinterpret_cast<const field_code<Format, 1>*>(codes), weight + i / Strips, tile_tokens);
+      }
     }
   }
 

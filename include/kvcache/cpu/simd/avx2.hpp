@@ -72,7 +72,9 @@ inline strip from_integers(__m256i low, __m256i high) noexcept {
 }
 
 inline strip load_strip(const float* codes) noexcept { return {{load(codes), load(codes + lanes)}}; }
-inline strip load_strip(const half* codes) noexcept { return from_halves(load_16(codes), load_16(codes + lanes)); }
+/// Optional: part of a strip, for a product that is short of registers.
+inline vec load_vector(const half* codes) noexcept { return _mm256_cvtph_ps(load_16(codes)); }
+inline strip load_strip(const half* codes) noexcept { return {{load_vector(codes), load_vector(codes + lanes)}}; }
 inline strip load_strip(const bfloat16* codes) noexcept {
   return {{_mm256_castsi256_ps(at_top<2>(codes)), _mm256_castsi256_ps(at_top<2>(codes + lanes))}};
 }

@@ -78,7 +78,7 @@ struct codec<std::int8_t> {
   static constexpr float code_offset = 0;
 
   /// How many sums stay in registers, beside codes that are unpacked already or are not.
-  static constexpr int most_sums(bool /*are_unpacked*/) noexcept { return 12; }
+  static constexpr int most_sums(bool are_unpacked) noexcept { return are_unpacked ? 12 : 8; }
 
   /// One step of a vector of columns. If a byte holds two codes, it takes the low (0) or the high (1) `half`.
   static operand load_codes(const std::int8_t* codes, std::int64_t /*row_stride*/, int /*half*/) noexcept {
