@@ -133,10 +133,11 @@ class schedule {
   }
 
   /// Adjacent heads are adjacent in memory, and longer runs read faster. Token-major heads make a run of only one
-  /// token. But every thread needs work.
+  /// token, and read half as fast apart. But every thread needs work.
   [[nodiscard]] int heads_together(std::int64_t segments, int threads) const noexcept {
     const int channels_a_run = shape_.is_token_major ? 8192 : 2048;
-    const std::int64_t affordable = segments * shape_.kv_heads / (std::int64_t{4} * threads);
+    const std::int64_t tasks_a_thread = shape_.is_token_major ? 1 : 4;
+    const std::int64_t affordable = segments * shape_.kv_heads / (tasks_a_thread * threads);
     const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
     return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, lesser(wanted, shape_.kv_heads)));
   }
