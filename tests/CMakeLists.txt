@@ -21,8 +21,8 @@ target_link_libraries(reference PUBLIC test_settings)
 set_source_files_properties(support/reference.cpp support/session.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 # The bodies that every back end must pass. They hold no library code, so they are not instrumented.
-add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/budgets.cpp
-  kernels/foreign_tensors.cpp kernels/sharing.cpp kernels/staged_keys.cpp)
+add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/budgets.cpp kernels/cells.cpp
+  kernels/foreign_tensors.cpp kernels/masks.cpp kernels/sharing.cpp kernels/staged_keys.cpp)
 target_link_libraries(kernel_cases PUBLIC test_settings)
 
 add_executable(test_manager

@@ -27,4 +27,9 @@ foreign_result write_and_attend(const foreign_spec& spec, const variant& way, co
   return write_and_attend_on<cuda_device>(spec, way, values, queries);
 }
 
+attend_result write_and_attend(const cells_spec& spec, const variant& way, const planes& values,
+                               const attend_request& request) {
+  return write_and_attend_on<cuda_device>(spec, way, values, request);
+}
+
 }  // namespace test

@@ -2,11 +2,14 @@
 
 // The tests in kernels/ are compiled once, against this interface, and linked with each back end.
 
+#include <cmath>
 #include <cstddef>
+#include <functional>
 #include <kvcache/core/config.hpp>
 #include <kvcache/core/step_plan.hpp>
 #include <kvcache/eviction/budget.hpp>
 #include <kvcache/manager/requests.hpp>
+#include <kvcache/view/tensor.hpp>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,6 +26,7 @@ struct storage_kind {
   bool is_latent = false;
 
   [[nodiscard]] number keys() const { return is_latent ? second : first; }
+  [[nodiscard]] bool has(number format) const { return first == format || second == format; }
   friend bool operator==(const storage_kind&, const storage_kind&) = default;
 };
 
@@ -37,6 +41,14 @@ inline const std::vector<storage_kind> all_storage{{.first = number::f32},
                                                    {.first = number::grouped}};
 inline constexpr storage_kind latent_storage{.first = number::int4, .second = number::int8, .is_latent = true};
 
+/// Those that a table of cells is tested with.
+inline const std::vector<storage_kind> cell_storage{{.first = number::f16},
+                                                    {.first = number::q8_0},
+                                                    {.first = number::q4_0},
+                                                    {.first = number::q8_0, .second = number::q4_0},
+                                                    {.first = number::f16, .second = number::q8_0},
+                                                    {.first = number::e4m3, .second = number::int4}};
+
 /// One way for a back end to compute: an instruction set, or a type of input.
 struct variant {
   std::string name;
@@ -49,11 +61,38 @@ struct variant {
 
   [[nodiscard]] double tolerance(const storage_kind& storage) const {
     // Less than a quarter of what these formats lose of unit noise.
-    if (uses_integer_dots && (storage.first == number::int4 || storage.second == number::int4)) return 2e-2;
-    if (uses_integer_dots && (storage.first == number::int8 || storage.second == number::int8)) return 1e-3;
+    if (uses_integer_dots && (storage.has(number::int4) || storage.has(number::q4_0))) return 2e-2;
+    if (uses_integer_dots && (storage.has(number::int8) || storage.has(number::q8_0))) return 1e-3;
     if (uses_bf16_dots && storage.first == number::bf16) return 1e-2;
     if (!uses_tensor_cores || storage.first == number::f32 || storage.first == number::grouped) return 1e-5;
-    return storage.first == number::bf16 || storage.second == number::bf16 ? 1e-2 : 1e-3;
+    if (storage.has(number::q8_0) || storage.has(number::q4_0)) return 1e-5;
+    return storage.has(number::bf16) ? 1e-2 : 1e-3;
+  }
+};
+
+/// One value of a mask.
+struct mask_place {
+  int row;       // in the table
+  int position;  // of the query
+  int head;
+  int key;
+};
+
+struct test_mask {
+  std::function<float(mask_place)> rule{};  // no mask if empty
+  number type = number::f32;
+  int heads = 1;
+  bool holds_distances = false;
+  bool is_strided = false;  // head-major, with gaps, so that no row is aligned
+
+  std::vector<float> values{};
+  int keys = 0;
+  kvcache::tensor_strides strides{};
+
+  /// Makes the values for a batch. Those that belong to no key are NaN.
+  void fill(const std::vector<kvcache::batch_row>& rows);
+  [[nodiscard]] std::size_t index(int token, int head, int key) const {
+    return static_cast<std::size_t>(token * strides.token + (heads == 1 ? 0 : head * strides.head) + key);
   }
 };
 
@@ -63,6 +102,17 @@ struct attend_request {
   std::vector<float> sink_logits{};
   float scale = 0;
   float soft_cap = 0;
+  test_mask mask{};
+  std::vector<float> alibi_slopes{};
+  bool is_causal = true;
+
+  /// What is added to a logit, or −∞ if the mask hides its key.
+  [[nodiscard]] double bias(int token, int head, int key, int distance) const {
+    const double slope = alibi_slopes.empty() ? 0 : alibi_slopes.at(static_cast<std::size_t>(head));
+    const float value = mask.values.empty() ? 0 : mask.values.at(mask.index(token, head, key));
+    if (value <= -1e30F) return -HUGE_VAL;
+    return mask.holds_distances ? slope * value : value - slope * std::abs(distance);
+  }
 };
 
 struct attend_result {
@@ -136,10 +186,25 @@ struct foreign_result {
   attend_result attention;
 };
 
+/// An engine's own cells, [cell][head][channel] as in llama.cpp, which are all written.
+struct cells_spec {
+  storage_kind storage{};
+  int query_heads = 4;
+  int kv_heads = 2;
+  int head_size = 64;
+  int window = 0;
+  int cells = 0;
+  std::vector<std::vector<std::int32_t>> table{};  // rows are padded with −1
+  std::vector<kvcache::batch_row> rows{};
+  int masses = 0;
+};
+
 // Each back end defines these.
 std::vector<variant> variants();
 std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& way);
 foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values,
                                 const std::vector<float>& queries);
+attend_result write_and_attend(const cells_spec& spec, const variant& way, const planes& values,
+                               const attend_request& request);
 
 }  // namespace test

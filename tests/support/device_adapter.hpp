@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <kvcache/interop/ggml.hpp>
 #include <kvcache/kvcache.hpp>
+#include <numeric>
 #include <stdexcept>
 
 #include "support/device.hpp"
@@ -44,10 +46,11 @@ std::vector<To> converted(const std::vector<From>& values) {
 }
 
 template <class Device>
-kvcache::input_tensor input(Device& device, const std::vector<float>& values, number type) {
-  if (type == number::f16) return device.upload(converted<kvcache::half>(values));
-  if (type == number::bf16) return device.upload(converted<kvcache::bfloat16>(values));
-  return device.upload(values);
+kvcache::input_tensor input(Device& device, const std::vector<float>& values, number type,
+                            kvcache::tensor_strides strides = {}) {
+  if (type == number::f16) return {device.upload(converted<kvcache::half>(values)), strides};
+  if (type == number::bf16) return {device.upload(converted<kvcache::bfloat16>(values)), strides};
+  return {device.upload(values), strides};
 }
 
 template <class Device>
@@ -61,12 +64,18 @@ attend_result run_attend(Device& device, const Layer& layer, const kvcache::batc
   const std::int64_t heads = std::ssize(request.queries) / layer.key_size();
   const auto output = poisoned(device, heads * layer.value_size());
   const auto log_sum_exp = poisoned(device, heads);
+  const test_mask& mask = request.mask;
+  const auto mask_values =
+      input(device, mask.values, mask.type, mask.is_strided ? mask.strides : kvcache::tensor_strides{});
   kvcache::attend(device.context, layer, batch, input(device, request.queries, type), output,
                   {.scale = request.scale,
                    .soft_cap = request.soft_cap,
                    .sink_queries = input(device, request.sink_queries, type),
                    .sink_logits = device.upload(request.sink_logits),
-                   .log_sum_exp = log_sum_exp});
+                   .log_sum_exp = log_sum_exp,
+                   .mask = {mask_values, mask.keys, mask.heads, mask.holds_distances},
+                   .alibi_slopes = device.upload(request.alibi_slopes),
+                   .is_causal = request.is_causal});
   return {device.download(output), device.download(log_sum_exp),
           device.download(std::span(batch.block_mass.data(), static_cast<std::size_t>(batch.block_mass.size())))};
 }
@@ -213,6 +222,65 @@ foreign_result write_and_attend_on(const foreign_spec& spec, const variant& way,
   if (spec.is_ragged)
     return run(kvcache::ragged_table_view{device.upload(starts), device.upload(blocks), spec.block_size});
   return run(kvcache::dense_table_view{device.upload(blocks), spec.blocks, spec.block_size});
+}
+
+template <class Format, class Device>
+kvcache::plane_view<Format> plane_of_cells(Device& device, const cells_spec& spec) {
+  using plane_type = kvcache::plane_view<Format>;
+  plane_type plane{.width = spec.head_size};
+  const std::int64_t head = plane.units() * kvcache::detail::packing<Format>::unit_size;
+  const auto heads = static_cast<std::size_t>(spec.cells * spec.kv_heads);
+  plane.codes = device.upload(std::vector<typename plane_type::code>(heads * static_cast<std::size_t>(head))).data();
+  plane.strides = {.block = head * spec.kv_heads, .head = head, .token = head * spec.kv_heads};
+  if constexpr (kvcache::scaled_format<Format>) {
+    plane.scales = device.upload(std::vector<typename plane_type::scale_type>(heads)).data();
+    plane.scale_strides = {.block = spec.kv_heads, .head = 1, .token = spec.kv_heads};
+  }
+  return plane;
+}
+
+template <class Device, class Key, class Value>
+attend_result attend_to_cells(const cells_spec& spec, const variant& way, const planes& values,
+                              const attend_request& request) {
+  Device device(way, 3);
+  std::size_t row_size = 0;
+  for (const auto& row : spec.table) row_size = std::max(row_size, row.size());
+  std::vector<std::int32_t> cells;
+  for (const auto& row : spec.table) {
+    cells.insert(cells.end(), row.begin(), row.end());
+    cells.insert(cells.end(), row_size - row.size(), -1);
+  }
+  const kvcache::layer_view<kvcache::kv<Key, Value>, kvcache::cell_table_view> layer{
+      .first = plane_of_cells<Key>(device, spec),
+      .second = plane_of_cells<Value>(device, spec),
+      .table = {device.upload(cells), static_cast<std::int32_t>(row_size)},
+      .blocks = spec.cells,
+      .block_size = 1,
+      .query_heads = spec.query_heads,
+      .kv_heads = spec.kv_heads,
+      .window = spec.window,
+      .space = Device::backend::space};
+  std::vector<std::int64_t> slots(static_cast<std::size_t>(spec.cells));
+  std::iota(slots.begin(), slots.end(), 0);
+  const number inputs = way.passes_floats ? number::f32 : way.inputs;
+  kvcache::write(device.context, layer, {.slots = device.upload(slots)}, input(device, values.first, inputs),
+                 input(device, values.second, inputs));
+  const auto mass = device.upload(std::vector<float>(static_cast<std::size_t>(spec.masses)));
+  return run_attend(device, layer, {.rows = device.upload(spec.rows), .block_mass = mass}, request, inputs);
+}
+
+template <class Device>
+attend_result write_and_attend_on(const cells_spec& spec, const variant& way, const planes& values,
+                                  const attend_request& request) {
+  using namespace kvcache;
+  if (spec.storage == cell_storage[0]) return attend_to_cells<Device, f16, f16>(spec, way, values, request);
+  if (spec.storage == cell_storage[1]) return attend_to_cells<Device, q8_0, q8_0>(spec, way, values, request);
+  if (spec.storage == cell_storage[2]) return attend_to_cells<Device, q4_0, q4_0>(spec, way, values, request);
+  if (spec.storage == cell_storage[3]) return attend_to_cells<Device, q8_0, q4_0>(spec, way, values, request);
+  if (spec.storage == cell_storage[4]) return attend_to_cells<Device, f16, q8_0>(spec, way, values, request);
+  if (spec.storage == cell_storage[5])
+    return attend_to_cells<Device, fp8_e4m3, kvcache::int4>(spec, way, values, request);
+  throw std::logic_error("no such storage is compiled in");
 }
 
 }  // namespace test

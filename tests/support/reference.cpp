@@ -37,9 +37,26 @@ std::vector<float> as_sealed(std::span<const float> channel, number format) {
   return stored;
 }
 
+std::vector<float> as_ggml_groups(std::span<const float> row, number format) {
+  std::vector<float> stored;
+  for (; !row.empty(); row = row.subspan(32)) {
+    const auto group = row.first(32);
+    const float extreme =
+        *std::max_element(group.begin(), group.end(), [](float a, float b) { return std::abs(a) < std::abs(b); });
+    const float scale = format == number::q8_0 ? std::abs(extreme) / 127 : extreme / -8;
+    for (const float value : group) {
+      const float steps = scale == 0 ? 0 : value * (1 / scale);
+      const float code = format == number::q8_0 ? std::round(steps) : std::min(15.0F, std::floor(steps + 8.5F)) - 8;
+      stored.push_back(code * to_precision(scale, 11, -13));
+    }
+  }
+  return stored;
+}
+
 }  // namespace
 
 std::vector<float> as_stored(std::span<const float> row, number format) {
+  if (format == number::q8_0 || format == number::q4_0) return as_ggml_groups(row, format);
   const std::map<number, float> limits{
       {number::int8, 127}, {number::int4, 8}, {number::e4m3, 448}, {number::e5m2, 57344}};
   float scale = limits.contains(format) ? to_precision(largest_of(row) / limits.at(format), 8, -125, true) : 0;
@@ -79,22 +96,26 @@ std::vector<int> seen_by(int position, int layer_window, int sinks, int window) 
   return kept;
 }
 
-void reference_softmax::add(std::span<const float> query, std::span<const float> key, std::span<const float> value) {
+void reference_softmax::add(std::span<const float> query, std::span<const float> key, std::span<const float> value,
+                            double bias) {
   double logit = 0;
   for (std::size_t i = 0; i < key.size(); ++i) logit += double{query[i]} * key[i];
   logit *= options_.scale != 0 ? options_.scale : 1 / std::sqrt(static_cast<double>(key.size()));
-  logits_.push_back(options_.soft_cap != 0 ? options_.soft_cap * std::tanh(logit / options_.soft_cap) : logit);
+  if (options_.soft_cap != 0) logit = options_.soft_cap * std::tanh(logit / options_.soft_cap);
+  logits_.push_back(bias == -HUGE_VAL ? bias : logit + bias);
   values_.push_back(value);
 }
 
 double reference_softmax::finish(std::vector<double>& outputs) const {
+  const std::size_t first = outputs.size();
+  outputs.resize(first + values_.front().size());
   const double largest = *std::max_element(logits_.begin(), logits_.end());
+  if (largest == -HUGE_VAL) return options_.sink_logit != nullptr ? *options_.sink_logit : largest;
   double sum = options_.sink_logit != nullptr ? std::exp(*options_.sink_logit - largest) : 0;
   for (const double logit : logits_) sum += std::exp(logit - largest);
 
-  const std::size_t first = outputs.size();
-  outputs.resize(first + values_.front().size());
   for (std::size_t key = 0; key < logits_.size(); ++key) {
+    if (logits_[key] == -HUGE_VAL) continue;
     const double weight = std::exp(logits_[key] - largest) / sum;
     for (std::size_t i = 0; i < values_[key].size(); ++i) outputs[first + i] += weight * values_[key][i];
   }
@@ -108,7 +129,14 @@ double error_of(std::span<const float> found, std::span<const double> expected) 
     error += std::pow(found[i] - expected[i], 2);
     size += std::pow(expected[i], 2);
   }
+  if (error == 0) return 0;
   return std::isnan(error) ? HUGE_VAL : std::sqrt(error / size);
+}
+
+double log_sum_exp_error(float found, double expected) {
+  if (found == expected) return 0;
+  const double error = std::abs(found - expected) / std::max(1.0, std::abs(expected));
+  return std::isnan(error) ? HUGE_VAL : error;
 }
 
 std::vector<float> noise(std::size_t count, std::uint64_t seed) {

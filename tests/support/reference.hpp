@@ -9,7 +9,7 @@
 
 namespace test {
 
-enum class number : std::uint8_t { f32, f16, bf16, int8, int4, e4m3, e5m2, grouped, unscaled_e4m3 };
+enum class number : std::uint8_t { f32, f16, bf16, int8, int4, e4m3, e5m2, grouped, unscaled_e4m3, q8_0, q4_0 };
 
 [[nodiscard]] inline bool is_staged(number keys) { return keys == number::int8 || keys == number::int4; }
 
@@ -33,13 +33,14 @@ class reference_softmax {
  public:
   explicit reference_softmax(softmax_options options = {}) : options_(options) {}
 
-  void add(std::span<const float> query, std::span<const float> key, std::span<const float> value);
+  /// A `bias` of −∞ hides the key, whatever it holds.
+  void add(std::span<const float> query, std::span<const float> key, std::span<const float> value, double bias = 0);
   /// Appends the output to `outputs`, and returns the log-sum-exp.
   double finish(std::vector<double>& outputs) const;
 
   /// A key's share of the attention, by the order of `add`.
   [[nodiscard]] double share(std::size_t key, double log_sum_exp) const {
-    return std::exp(logits_.at(key) - log_sum_exp);
+    return logits_.at(key) == -HUGE_VAL ? 0 : std::exp(logits_[key] - log_sum_exp);
   }
 
  private:
@@ -50,6 +51,9 @@ class reference_softmax {
 
 /// Relative L2 error; infinite if a value is NaN.
 double error_of(std::span<const float> found, std::span<const double> expected);
+
+/// Relative to the expected value, or to 1 if that is smaller; infinite if `found` is NaN.
+double log_sum_exp_error(float found, double expected);
 
 /// Folds a number into a well-scrambled hash.
 inline std::uint64_t mix(std::uint64_t hash, std::int64_t number) {

@@ -17,6 +17,28 @@ void add_to(std::vector<float>& values, std::span<const float> more) {
 
 }  // namespace
 
+void test_mask::fill(const std::vector<kvcache::batch_row>& rows) {
+  if (!rule) return;
+  std::int64_t count = 0;
+  for (const kvcache::batch_row& row : rows) {
+    count = std::max<std::int64_t>(count, row.first_token + row.tokens);
+    keys = std::max(keys, row.length);
+  }
+  strides = {.token = std::int64_t{heads} * keys, .head = keys};
+  if (is_strided) strides = {.token = keys + 3, .head = count * (keys + 3) + 1};
+  values.assign(index(static_cast<int>(count) - 1, heads - 1, keys), NAN);
+  for (const kvcache::batch_row& row : rows) {
+    for (int query = 0; query < row.tokens * heads; ++query) {
+      const int token = query / heads;
+      for (int key = 0; key < row.length; ++key) {
+        values[index(row.first_token + token, query % heads, key)] =
+            rule({row.table_row, row.length - row.tokens + token, query % heads, key});
+      }
+    }
+  }
+  values = as_stored(values, type);
+}
+
 session::session(cache_spec spec, variant way)
     : spec_(std::move(spec)), way_(std::move(way)), cache_(make_cache(spec_, way_)) {
   kvcache::model_shape& model = spec_.model;
@@ -129,6 +151,7 @@ planes session::made_planes(int row, int position, int layer) const {
 /// A sink query differs from its query exactly where a rotated one would.
 attend_request session::made_queries(const kvcache::step_plan& plan, int layer) const {
   attend_request request = options;
+  request.mask.fill(plan.rows);
   const int count = spec_.model.query_heads * spec_.model.head_size;
   const auto [sinks, window] = spec_.retention;
   for (const kvcache::batch_row& row : plan.rows) {
@@ -162,21 +185,23 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
   const auto entry_of = [&](int key) {
     return std::find(starts.begin(), starts.end(), key - key % cache_->block_size()) - starts.begin();
   };
+  const auto [sinks, window] = spec_.retention;
   planes held;
   std::vector<float> keys;
   const std::vector<float>& values = spec_.storage.is_latent ? held.first : held.second;
 
   for (int token = 0; token < row.tokens; ++token) {
     const int position = row.length - row.tokens + token;
-    if (token == 0 || (is_staged(spec_.storage.keys()) && position % cache_->block_size() == 0)) {
-      held = stored(row.table_row, layer, {0, row.length}, position - position % cache_->block_size());
+    const int last = request.is_causal ? position : row.length - 1;
+    if (token == 0 || (is_staged(spec_.storage.keys()) && last % cache_->block_size() == 0)) {
+      held = stored(row.table_row, layer, {0, row.length}, last - last % cache_->block_size());
       keys.clear();
       for (int index = 0; index < row.length * model.kv_heads; ++index) {
         add_to(keys, part(held.first, index, first_width_));
         if (spec_.storage.is_latent) add_to(keys, part(held.second, index, second_width_));
       }
     }
-    std::vector<int> seen = seen_by(position, layer_window, spec_.retention.sinks, spec_.retention.window);
+    std::vector<int> seen = seen_by(last, layer_window, sinks, window);
     if (spec_.budget) std::erase_if(seen, [&](int key) { return entry_of(key) == std::ssize(starts); });
     const int observed = token - (row.tokens - row.mass.tokens);
     std::vector<double> expected;
@@ -187,8 +212,10 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
           {request.scale, request.soft_cap, request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head});
       for (const int key : seen) {
         const int index = key * model.kv_heads + head / (model.query_heads / model.kv_heads);
-        softmax.add(part(key < spec_.retention.sinks ? request.sink_queries : request.queries, query, model.head_size),
-                    part(keys, index, model.head_size), part(values, index, model.value_size));
+        const int distance = (key < sinks ? std::min(position, sinks + window - 1) : position) - key;
+        softmax.add(part(key < sinks ? request.sink_queries : request.queries, query, model.head_size),
+                    part(keys, index, model.head_size), part(values, index, model.value_size),
+                    request.bias(row.first_token + token, head, key, distance));
       }
       const double log_sum_exp = softmax.finish(expected);
       for (std::size_t key = 0; observed >= 0 && key < seen.size(); ++key) {
@@ -196,9 +223,8 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
         expected_mass.at(static_cast<std::size_t>(index * model.layers + cache_->group(layer))) +=
             softmax.share(key, log_sum_exp) / model.query_heads;
       }
-      const double error =
-          std::abs(part(result.log_sum_exp, query, 1)[0] - log_sum_exp) / std::max(1.0, std::abs(log_sum_exp));
-      if (!(error <= worst_log_sum_exp)) worst_log_sum_exp = std::isnan(error) ? HUGE_VAL : error;
+      worst_log_sum_exp =
+          std::max(worst_log_sum_exp, log_sum_exp_error(part(result.log_sum_exp, query, 1)[0], log_sum_exp));
     }
     CAPTURE(way_.name, spec_.storage.first, spec_.storage.second, layer, row.table_row, position);
     REQUIRE(error_of(part(result.output, row.first_token + token, model.query_heads * model.value_size), expected) <

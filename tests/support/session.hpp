@@ -14,7 +14,7 @@ class session {
  public:
   session(cache_spec spec, variant way);
 
-  attend_request options;  ///< Its scale, soft cap and sink logits are used in every step.
+  attend_request options;  ///< All but its queries and its mask's values are used in every step.
 
   std::vector<float> block_mass;  ///< That of the latest `step`.
 
