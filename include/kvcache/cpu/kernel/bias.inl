@@ -81,6 +81,7 @@ class tile_bias {
 
     if (~tile.present != 0) std::fill_n(row.values, tile_tokens, hiding_mask_value);
     const tile_piece& first = tile.pieces()[0];
+    fetch_elements(mask, offset + first.position + tile_tokens, tile_tokens);  // each row is a stream of its own
     const tile_piece& last = tile.pieces()[tile.piece_count - 1];
     if (last.position - first.position == last.column - first.column) {
       read_elements(mask, offset + first.position, last.column + last.tokens - first.column, row.values + first.column);

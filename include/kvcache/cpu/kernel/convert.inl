@@ -45,33 +45,23 @@ template <class Format>
   return ranges;
 }
 
-/// Makes one strip of `key_strips` by a special route, if there is one for it.
 template <class Format>
-[[nodiscard]] bool transpose_at_once([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] int head,
-                                     [[maybe_unused]] const key_tile& tile, [[maybe_unused]] std::int64_t index,
-                                     [[maybe_unused]] typename Format::code* to) noexcept {
-  if constexpr (interleave_depth<Format> > 1) {
-    if (!plane.is_interleaved) return false;
-    for (const tile_piece& piece : tile.pieces()) {
-      for (int token = 0; piece.column / strip_tokens == index && token < piece.tokens; ++token) {
-        for (int unit = 0; unit < plane.units(); ++unit)
-          to[unit * strip_tokens + piece.column % strip_tokens + token] =
-              *plane.unit(piece.block, head, piece.offset + token, unit);
-      }
+void separate_keys(const plane_view<Format>& plane, int head, const key_tile& tile, typename Format::code* to) noexcept {
+  for (const tile_piece& piece : tile.pieces()) {
+    auto* const first = to + piece.column / strip_tokens * strip_tokens * plane.units() + piece.column % strip_tokens;
+    for (int token = 0; token < piece.tokens; ++token) {
+      for (int unit = 0; unit < plane.units(); ++unit)
+        first[unit * strip_tokens + token] = *plane.unit(piece.block, head, piece.offset + token, unit);
     }
-    return true;
-  } else if constexpr (square_bytes == 2 * strip_tokens && sizeof(*to) == 2) {
-    // Rows that are a whole page apart share one set of the first cache, which does not hold a strip's.
-    constexpr std::int64_t page = 4096 / sizeof(*to);
-    if (~tile.present != 0 || tile.piece_count != tile_strips || plane.strides.channel != 1 || plane.units() % 8 != 0 ||
-        plane.strides.token % page == 0)
-      return false;
-    const tile_piece& piece = tile.pieces()[index];
-    transpose_strip(plane.row(piece.block, head, piece.offset), plane.strides.token, plane.units(), to);
-    return true;
-  } else {
-    return false;
   }
+}
+
+/// Whether its keys can be transposed 16 tokens at a time. Rows that are a whole page apart share one set of the first
+/// cache, which does not hold so many.
+template <class Format>
+[[nodiscard]] bool suits_whole_strips(const plane_view<Format>& plane) noexcept {
+  return plane.strides.channel == 1 && plane.units() % 8 == 0 &&
+         plane.strides.token * std::int64_t{sizeof(typename Format::code)} % 4096 != 0;
 }
 
 /// The first code of each column's token. A column with no token repeats another.
@@ -98,16 +88,36 @@ template <class Format>
                              void* buffer, fetch_list ahead = {}) noexcept {
   using code = typename Format::code;
   if (has_key_strips(plane, block_size)) return own_strips(plane, head, tile);
+  code* const strips = static_cast<code*>(buffer);
+  const std::int64_t strip_codes = std::int64_t{strip_tokens} * plane.units();
+  const key_strips<code> keys{{strips, strips + strip_codes, strips + 2 * strip_codes, strips + 3 * strip_codes},
+                              strip_tokens};
+  if constexpr (interleave_depth<Format> > 1) {
+    if (plane.is_interleaved) {
+      separate_keys(plane, head, tile, strips);
+      return keys;
+    }
+  }
+  constexpr bool has_strip_shuffles = square_bytes == 2 * strip_tokens && sizeof(code) == 2;
+  const bool takes_strips = has_strip_shuffles && suits_whole_strips(plane);
+  const bool has_whole_pieces = ~tile.present == 0 && tile.piece_count == tile_strips;
   const code* rows[tile_tokens];
-  find_rows(plane, head, tile, rows);
-  key_strips<code> keys{.first = {}, .channel_stride = strip_tokens};
+  if (!takes_strips || !has_whole_pieces) find_rows(plane, head, tile, rows);
   for (std::int64_t index = 0; index < tile_strips; ++index) {
-    code* const to = static_cast<code*>(buffer) + index * strip_tokens * plane.units();
-    keys.first[index] = to;
+    code* const to = strips + index * strip_codes;
     if (static_cast<std::uint16_t>(tile.present >> (index * strip_tokens)) == 0) continue;
-    if (transpose_at_once(plane, head, tile, index, to)) {
-      ahead.fetch_some(plane.width / (2 * tile_strips));  // as below
-      continue;
+    if constexpr (has_strip_shuffles) {
+      if (takes_strips) {
+        if (has_whole_pieces) {
+          const tile_piece& piece = tile.pieces()[index];
+          transpose_strip(plane.row(piece.block, head, piece.offset), plane.strides.token, plane.units(), to);
+        } else {
+          for (std::int64_t unit = 0; unit < plane.units(); unit += 8)
+            transpose_rows<2, 0>(rows + index * strip_tokens, unit, to + unit * strip_tokens, strip_tokens);
+        }
+        ahead.fetch_some(plane.width / (2 * tile_strips));  // as below
+        continue;
+      }
     }
     constexpr int square_tokens = greater(1, 16 / int{sizeof(code)});
     for (int token = 0; token < strip_tokens; token += square_tokens) {

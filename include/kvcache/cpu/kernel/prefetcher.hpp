@@ -11,6 +11,7 @@
 #include "kvcache/cpu/kernel/key_tile.hpp"
 #include "kvcache/cpu/simd/x86_intrinsics.hpp"
 #include "kvcache/view/plane_view.hpp"
+#include "kvcache/view/tensor.hpp"
 
 // A product fetches the next product's operand from memory, a little in each turn of its loop. Blocks are scattered and
 // small, so the hardware cannot guess them. Addresses are integers, because they may lie outside any object.
@@ -90,6 +91,12 @@ template <class T>
   for (std::uintptr_t line = begin - begin % line_bytes; line < end; line += line_bytes) fetch(line);
 }
 
+/// Elements of an engine's tensor, which may be past its end.
+[[KVCACHE_ALWAYS_INLINE]] inline void fetch_elements(const shaped_tensor<const void>& tensor, std::int64_t first, int count) noexcept {
+  const int size = tensor.type == element_type::f32 ? 4 : 2;
+  fetch(reinterpret_cast<std::uintptr_t>(tensor.data) + static_cast<std::uintptr_t>(first * size), count * size / line_bytes + 1);
+}
+
 /// vLLM follows each token's key with its value. Every other row is slow to fetch, so there the first half of a
 /// piece's bytes stands for the keys, and the second for the values.
 enum class row_order : std::uint8_t { apart, before_values, after_keys };
@@ -121,7 +128,7 @@ template <class Layer>
 template <class Format>
 class prefetcher {
  public:
-  /// `buffer` has room for the turns and the `retry_lag`.
+  /// `buffer` has room for the `retry_lag`, twice the turns, and one for each token of a tile.
   prefetcher(const plane_view<Format>& plane, row_order order, int run_tokens, int turns, fetch_turn* buffer) noexcept
       : plane_(plane),
         row_size_(std::int64_t{plane.units()} * packing<Format>::unit_size),
@@ -131,15 +138,15 @@ class prefetcher {
         has_cells_(run_tokens == 0),
         piece_tokens_(has_cells_ ? strip_tokens : run_tokens),
         pieces_(tile_tokens / piece_tokens_),
-        turns_(buffer + retry_lag),
-        list_{starts_, turns_, turns_ + turns, 0} {
+        product_turns_(turns),
+        turns_(buffer + retry_lag) {
     std::fill_n(buffer, retry_lag, fetch_turn{});
   }
   prefetcher(const prefetcher&) = delete;
   prefetcher& operator=(const prefetcher&) = delete;
   ~prefetcher() = default;
 
-  [[nodiscard]] fetch_turn* buffer_end() const noexcept { return turns_ + (list_.end - turns_); }
+  [[nodiscard]] fetch_turn* buffer_end() const noexcept { return turns_ + 2 * std::int64_t{product_turns_} + tile_tokens; }
 
   /// From now on, rows of this many adjacent heads are fetched whole, and the tile in as many shares.
   void join_heads(int heads) noexcept {
@@ -174,11 +181,12 @@ class prefetcher {
   }
 
   [[KVCACHE_NOINLINE]] void list_turns() noexcept {
-    const auto turns = static_cast<int>(list_.end - turns_);
+    const int turns = product_turns_;
     const std::int64_t run_bytes = heads_ * row_size_ * code_bytes;
     const std::int64_t gap = order_ == row_order::apart ? token_size_ * code_bytes - run_bytes : 0;
     const std::int64_t turn_bytes = ceil_div(tile_tokens * row_size_ * code_bytes, turns);
-    list_.lines = static_cast<int>(ceil_div(turn_bytes, line_bytes));
+    list_ = {starts_, turns_, turns_ + turns, static_cast<int>(ceil_div(turn_bytes, line_bytes))};
+    if (has_cells_ && piece_tokens_ == 1) return list_turns_by_cell(run_bytes, turn_bytes);
     std::int64_t offset = 0;
     std::int64_t run_end = run_bytes;
     for (int turn = 0; turn < turns; offset += turn_bytes) {
@@ -188,21 +196,32 @@ class prefetcher {
     }
   }
 
+  /// Each share takes some of the tile's tokens, and their joined rows whole. Those may start anywhere in a line, so
+  /// this can list more turns than the product has.
+  void list_turns_by_cell(std::int64_t run_bytes, std::int64_t turn_bytes) noexcept {
+    const std::int64_t span = run_bytes + (token_size_ * code_bytes % line_bytes == 0 ? 0 : line_bytes - 1);
+    fetch_turn* turn = turns_;
+    for (std::int64_t offset = 0; offset < span; offset += turn_bytes) {
+      for (int token = 0; token < ceil_div(tile_tokens, heads_) && turn < buffer_end(); ++token)
+        *turn++ = {static_cast<std::uint32_t>(token), static_cast<std::uint32_t>(offset)};
+    }
+    list_.end = turn;
+    for (; turn < turns_ + product_turns_; ++turn) *turn = {};
+  }
+
   /// Cells are fetched as whole strips if they can be, and else one by one.
   [[KVCACHE_NOINLINE]] const fetch_list& aim_at_cells(int head, int share, const key_tile& tile) noexcept {
     const int piece_tokens = tile.piece_count > tile_strips ? 1 : strip_tokens;
-    if (std::exchange(piece_tokens_, piece_tokens) != piece_tokens) {
-      pieces_ = tile_tokens / piece_tokens;
-      list_turns();
-    }
+    if (std::exchange(piece_tokens_, piece_tokens) != piece_tokens) list_turns();
     if (piece_tokens != 1) return aim_at_blocks(head, share, tile);
-    const auto turns = static_cast<int>(list_.end - turns_);
-    for (const tile_piece& piece : tile.pieces()) {
-      for (int column = piece.column; column < piece.column + piece.tokens; ++column) {
-        starts_[column] = address_of(piece.block, head + share, (column - piece.column) * token_size_);
-        if (column >= turns) fetch(starts_[column], list_.lines);
+    if (share == 0) {
+      for (const tile_piece& piece : tile.pieces()) {
+        for (int token = 0; token < piece.tokens; ++token)
+          starts_[piece.column + token] = address_of(piece.block, head, token * token_size_);
       }
     }
+    const int tokens = ceil_div(tile_tokens, heads_);
+    list_.starts = starts_ + lesser(share * tokens, tile_tokens - tokens);
     return list_;
   }
 
@@ -219,6 +238,7 @@ class prefetcher {
   int piece_tokens_;  // here a piece is all that a tile has of one block
   int pieces_;        // of a full tile
   int heads_ = 0;
+  int product_turns_;
   fetch_turn* turns_;
   fetch_list list_;
   std::uintptr_t starts_[tile_tokens]{};

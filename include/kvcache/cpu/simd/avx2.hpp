@@ -176,6 +176,10 @@ inline __m256i interleave(__m256i a, __m256i b, bool is_high) noexcept {
   return is_high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
 }
 
+inline __m256i load_pair(const void* low, const void* high) noexcept {
+  return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(low)), load_16(high), 1);
+}
+
 /// Transposes two squares side by side, by perfect shuffles.
 template <int Side>
 [[KVCACHE_ALWAYS_INLINE]] inline void shuffle_squares(__m256i* square) noexcept {
@@ -213,29 +217,24 @@ template <class Code>
   for (int unit = 0; unit < units; unit += side, rows += side, lower += side) {
     __m256i square[side];
 #pragma GCC unroll 8
-    for (int i = 0; i < side; ++i)
-      square[i] =
-          _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(rows + i * stride)), load_16(lower + i * stride), 1);
+    for (int i = 0; i < side; ++i) square[i] = load_pair(rows + i * stride, lower + i * stride);
     shuffle_squares<side>(square);
 #pragma GCC unroll 8
     for (int i = 0; i < side; ++i, to += strip_tokens) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), square[i]);
   }
 }
 
-// For group_operands.inl. Both flip the bits of `Flip` in every byte.
+// For rows that lie anywhere. Both flip the bits of `Flip` in every byte.
 
 template <std::uint8_t Flip>
 inline __m256i flipped(__m256i bytes) noexcept {
   return Flip == 0 ? bytes : _mm256_xor_si256(bytes, _mm256_set1_epi8(static_cast<char>(Flip)));
 }
-inline __m256i load_pair(const std::byte* low, const std::byte* high) noexcept {
-  return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(low)), load_16(high), 1);
-}
 
 /// Takes 16 bytes at `offset` from each of `square_bytes` ÷ `Size` rows, as elements of that size, and stores them as
-/// [element][row], with `stride` bytes from one element to the next.
-template <int Size, std::uint8_t Flip>
-[[KVCACHE_ALWAYS_INLINE]] inline void transpose_rows(const std::byte* const* rows, std::int64_t offset, std::byte* to,
+/// [element][row], with `stride` from one element to the next.
+template <int Size, std::uint8_t Flip, class Code>
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_rows(const Code* const* rows, std::int64_t offset, Code* to,
                                                      std::int64_t stride) noexcept {
   constexpr int side = 16 / Size;
   __m256i square[std::size_t{side}];

@@ -166,8 +166,8 @@ template <class Code>
   for (int i = 0; i < side; ++i) vst1q_u8(reinterpret_cast<std::uint8_t*>(to + i * stride), square[i]);
 }
 
-template <int Size, std::uint8_t Flip>
-[[KVCACHE_ALWAYS_INLINE]] inline void transpose_rows(const std::byte* const* rows, std::int64_t offset, std::byte* to,
+template <int Size, std::uint8_t Flip, class Code>
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_rows(const Code* const* rows, std::int64_t offset, Code* to,
                                                      std::int64_t stride) noexcept {
   constexpr int side = 16 / Size;
   uint8x16_t square[std::size_t{side}];
