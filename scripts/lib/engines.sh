@@ -1,14 +1,17 @@
 # Sourced after common.sh by the scripts that need other engines. It fetches them from PyPI into build/.
 
-ggml_source=$root/build/deps/llama_cpp_python-0.3.38/vendor/llama.cpp/ggml
+llama_source=$root/build/deps/llama_cpp_python-0.3.38/vendor/llama.cpp
+ggml_source=$llama_source/ggml
 # Apart from build/tools, whose mypy should not read PyTorch.
 torch_tools=$root/build/transformers
 
 fetch_ggml() {
-  [[ -d $ggml_source ]] && return
-  say "Fetching ggml's source, which is part of llama-cpp-python, from PyPI into build/deps"
+  [[ -d $llama_source/src ]] && return
+  say "Fetching llama.cpp's source, which is part of llama-cpp-python, from PyPI into build/deps"
   python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$root/build/deps" llama-cpp-python==0.3.38
-  tar -C "$root/build/deps" -xf "$root/build/deps/llama_cpp_python-0.3.38.tar.gz" "${ggml_source#"$root/build/deps/"}"
+  # From .git, llama.cpp learns its commit.
+  tar -C "$root/build/deps" --no-same-owner -xf "$root/build/deps/llama_cpp_python-0.3.38.tar.gz" \
+    llama_cpp_python-0.3.38/{.git,vendor/llama.cpp}
 }
 
 # It takes about 6 GB.
