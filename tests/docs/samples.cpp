@@ -1,7 +1,9 @@
 // The code samples of docs/, which a test compares with this file.
 
+#include <algorithm>
 #include <cmath>
 #include <kvcache/conformance.hpp>
+#include <kvcache/interop/ggml.hpp>
 #include <kvcache/kvcache.hpp>
 
 #include "support/checks.hpp"
@@ -137,6 +139,33 @@ TEST_CASE("the sample view attends over an engine's tensors, on an engine's thre
   kvcache::attend(cpu, layer, {.rows = rows}, queries, output);
 
   CHECK(output == std::vector<float>(512, 2));
+
+  std::fill_n(values.begin() + std::ptrdiff_t{7} * 2048, 8 * 128, kvcache::half(NAN));
+  std::vector<float> mask(40, 0);  // one token, and the row's 40 keys
+  std::fill_n(mask.begin(), 8, -INFINITY);
+  kvcache::attend(cpu, layer, {.rows = rows}, queries, output, {.mask = {.values = mask, .keys = 40}});
+
+  CHECK(output == std::vector<float>(512, 2));
+}
+
+TEST_CASE("the sample table of cells finds each position") {
+  std::vector<std::byte> keys(std::size_t{100} * 136);
+  std::vector<kvcache::half> values(std::size_t{100} * 128);
+  for (std::size_t index = 0; index < values.size(); ++index) values[index] = kvcache::half(std::floor(static_cast<float>(index) / 128));
+
+  // Keys are [100 cells][2 heads][64 channels] in q8_0, whose 32 channels take 34 bytes. Values are f16.
+  const std::vector<std::int32_t> cells{17, 18, 19, 4, 60, -1};  // −1 is padding
+  const kvcache::layer_view<kvcache::kv<kvcache::q8_0, kvcache::f16>, kvcache::cell_table_view> layer{
+      .first = {.codes = keys.data(), .width = 64, .strides = {.block = 136, .head = 68, .token = 136}},
+      .second = {.codes = values.data(), .width = 64, .strides = {.block = 128, .head = 64, .token = 128}},
+      .table = {.cells = cells, .row_size = 6},
+      .blocks = 100,
+      .block_size = 1,
+      .query_heads = 8,
+      .kv_heads = 2};
+
+  CHECK(layer.value(layer.find(0, 4), 1, 63) == 60);
+  CHECK_FALSE(layer.find(0, 5).is_held());
 }
 
 TEST_CASE("the sample stream fits a small pool") {

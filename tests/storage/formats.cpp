@@ -2,9 +2,9 @@
 #include <bit>
 #include <cmath>
 #include <kvcache/conformance/format.hpp>
+#include <kvcache/interop/ggml.hpp>
 #include <kvcache/kvcache.hpp>
 
-#include "formats/ggml_formats.hpp"
 #include "formats/rotated.hpp"
 #include "support/checks.hpp"
 #include "support/reference.hpp"
@@ -58,22 +58,36 @@ TEST_CASE("the quantized formats conform") {
   CHECK_NOTHROW(conformance::check_format<int4>(1.0F / 8));
   CHECK_NOTHROW(conformance::check_format<fp8_e4m3>(1.0F / 27));
   CHECK_NOTHROW(conformance::check_format<fp8_e5m2>(1.0F / 13));
-  CHECK_NOTHROW(conformance::check_format<formats::q8_0>(0.005F));
-  CHECK_NOTHROW(conformance::check_format<formats::q4_0>(0.126F));
-  CHECK_NOTHROW(conformance::check_format<formats::rotated<formats::q8_0>>(0.02F));
-  CHECK_THROWS_WITH(conformance::check_format<formats::rotated<formats::q4_0>>(0.02F),
+  CHECK_NOTHROW(conformance::check_format<q8_0>(0.005F));
+  CHECK_NOTHROW(conformance::check_format<q4_0>(0.126F));
+  CHECK_NOTHROW(conformance::check_format<formats::rotated<q8_0>>(0.02F));
+  CHECK_THROWS_WITH(conformance::check_format<formats::rotated<q4_0>>(0.02F),
                     ContainsSubstring("is read back as"));
 }
 
-TEST_CASE("the example formats have ggml's bytes") {
-  STATIC_CHECK((sizeof(formats::q8_0::code) == 34 && sizeof(formats::q4_0::code) == 18));
+TEST_CASE("q8_0 and q4_0 have ggml's bytes") {
+  STATIC_CHECK((sizeof(q8_0::code) == 34 && sizeof(q4_0::code) == 18));
   float values[32]{16, -16, 3, -2.9F};
   values[16] = -5;
-  const auto four = formats::q4_0::encode(values);
+  const auto four = q4_0::encode(values);
   CHECK(static_cast<float>(four.scale) == -2);
   CHECK(std::vector<int>(four.pairs, four.pairs + 5) == std::vector{0xB0, 0x8F, 0x87, 0x89, 0x88});
-  const auto eight = formats::q8_0::encode(values);
+  const auto eight = q8_0::encode(values);
   CHECK(std::vector<int>(eight.steps, eight.steps + 5) == std::vector{127, -127, 24, -23, 0});
+}
+
+TEMPLATE_TEST_CASE("ggml's formats saturate a finite value, and keep a NaN", "", q8_0, q4_0) {
+  const auto stored = [](float value, int channel) {
+    float values[32]{value, 1};
+    TestType::decode(TestType::encode(values), values);
+    return values[channel];
+  };
+  const float largest = std::is_same_v<TestType, q8_0> ? 127 * 65504.0F : 8 * 65504.0F;
+  CHECK(stored(-3e38F, 0) == -largest);
+  CHECK(stored(3e38F, 0) == largest);
+  CHECK(stored(3e38F, 2) == 0);
+  CHECK(std::isnan(stored(INFINITY, 1)));
+  CHECK(std::isnan(stored(NAN, 2)));
 }
 
 TEST_CASE("the example rotation is Hadamard's") {
