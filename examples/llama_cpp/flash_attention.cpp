@@ -127,7 +127,8 @@ bool flash_attention::serves(const ggml_tensor& op) noexcept {
   const operands in(op);
   return in.queries->type == GGML_TYPE_F32 && op.type == GGML_TYPE_F32 && in.scale != 0 && in.length() > 0 &&
          in.keys->ne[2] == in.values->ne[2] && in.keys->ne[3] == (in.cells != nullptr ? 1 : in.streams()) &&
-         (in.mask == nullptr || (in.mask->type == GGML_TYPE_F16 && (in.mask->ne[2] == 1 || in.mask->ne[2] == in.heads()))) &&
+         (in.mask == nullptr ||
+          (in.mask->type == GGML_TYPE_F16 && (in.mask->ne[2] == 1 || in.mask->ne[2] == in.heads()))) &&
          with_formats(in, [](auto, auto) { return true; });
 }
 
@@ -136,7 +137,8 @@ void flash_attention::compute(kvcache::cpu_context& cpu, const ggml_tensor& op) 
   const int streams = in.are_streams_adjacent() ? in.streams() : 1;  // in each call of `attend`
   list_slopes(in.max_bias, static_cast<unsigned>(in.heads()), slopes_);
   if (in.cells == nullptr) list_cells(in, streams, cells_);
-  const int cell_count = static_cast<int>(in.keys->ne[1]) + (in.cells == nullptr ? (streams - 1) * in.stream_cells() : 0);
+  const int cell_count =
+      static_cast<int>(in.keys->ne[1]) + (in.cells == nullptr ? (streams - 1) * in.stream_cells() : 0);
 
   for (int first = 0; first < in.streams(); first += streams) {
     rows_.clear();

@@ -48,9 +48,8 @@ class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::ten
     if (wants_reference(*params) || params->wsize < sizeof(void*)) return false;
     graph_state* const state = share_state(*params);
     if (state != nullptr) {
-      state->team.run(params->nth, [&] {
-        state->has_computed = attempt([&] { state->attention.compute(state->cpu, *op); });
-      });
+      state->team.run(params->nth,
+                      [&] { state->has_computed = attempt([&] { state->attention.compute(state->cpu, *op); }); });
       if (state->has_computed) return true;
     }
     barrier_(params->threadpool);  // ggml is about to overwrite the address of the state

@@ -151,7 +151,8 @@ TEST_CASE("the sample view attends over an engine's tensors, on an engine's thre
 TEST_CASE("the sample table of cells finds each position") {
   std::vector<std::byte> keys(std::size_t{100} * 136);
   std::vector<kvcache::half> values(std::size_t{100} * 128);
-  for (std::size_t index = 0; index < values.size(); ++index) values[index] = kvcache::half(std::floor(static_cast<float>(index) / 128));
+  for (std::size_t index = 0; index < values.size(); ++index)
+    values[index] = kvcache::half(std::floor(static_cast<float>(index) / 128));
 
   // Keys are [100 cells][2 heads][64 channels] in q8_0, whose 32 channels take 34 bytes. Values are f16.
   const std::vector<std::int32_t> cells{17, 18, 19, 4, 60, -1};  // −1 is padding

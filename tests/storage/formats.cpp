@@ -61,8 +61,7 @@ TEST_CASE("the quantized formats conform") {
   CHECK_NOTHROW(conformance::check_format<q8_0>(0.005F));
   CHECK_NOTHROW(conformance::check_format<q4_0>(0.126F));
   CHECK_NOTHROW(conformance::check_format<formats::rotated<q8_0>>(0.02F));
-  CHECK_THROWS_WITH(conformance::check_format<formats::rotated<q4_0>>(0.02F),
-                    ContainsSubstring("is read back as"));
+  CHECK_THROWS_WITH(conformance::check_format<formats::rotated<q4_0>>(0.02F), ContainsSubstring("is read back as"));
 }
 
 TEST_CASE("q8_0 and q4_0 have ggml's bytes") {

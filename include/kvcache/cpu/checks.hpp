@@ -46,8 +46,8 @@ template <class Layer>
 void check_seen(const Layer& layer, const batch_row& row, position_range range) {
   if constexpr (lists_cells<decltype(layer.table)>) {
     require_between("table_row", row.table_row, 0, layer.table.rows() - 1);
-    require(row.length <= layer.table.row_size, "a row's length (", row.length, ") must be at most the table's row_size (",
-            layer.table.row_size, ")");
+    require(row.length <= layer.table.row_size, "a row's length (", row.length,
+            ") must be at most the table's row_size (", layer.table.row_size, ")");
     const std::int32_t* const cells = layer.table.cells_of(row.table_row);
     const std::int32_t cell = largest_of(cells + range.begin, greater(range.end - range.begin, 0));
     require(cell < layer.blocks, "table row ", row.table_row, " has cell ", cell, ", but the layer has ", layer.blocks);
@@ -60,7 +60,8 @@ void check_seen(const Layer& layer, const batch_row& row, position_range range) 
 template <class Layer>
 std::int64_t check_rows(const Layer& layer, const batch_view& batch, const attend_options& options) {
   const std::int64_t masses = block_mass_of(batch, layer.group).size;
-  require(masses == 0 || !lists_cells<decltype(layer.table)>, "block_mass takes a table of blocks, and not one of cells");
+  require(masses == 0 || !lists_cells<decltype(layer.table)>,
+          "block_mass takes a table of blocks, and not one of cells");
   std::int64_t tokens = 0;
   for (const batch_row& row : batch.rows) {
     require_between("a row's tokens", row.tokens, 0, longest_sequence);
@@ -85,11 +86,11 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, const atten
     check_seen(layer, row, {oldest.sinks.begin, newest.sinks.end});
     check_seen(layer, row, {oldest.recent.begin, newest.recent.end});
     if constexpr (staged_storage<typename Layer::storage>) {
-      require(first >= 0 && layer.staged_block(row.table_row, first) != no_block, "table row ",
-              row.table_row, " no longer stages the keys at position ", first);
+      require(first >= 0 && layer.staged_block(row.table_row, first) != no_block, "table row ", row.table_row,
+              " no longer stages the keys at position ", first);
     }
-    require(!options.sink_queries.empty() || newest.sinks.empty() || row.retention.sink_position(last) == last, "table row ",
-            row.table_row,
+    require(!options.sink_queries.empty() || newest.sinks.empty() || row.retention.sink_position(last) == last,
+            "table row ", row.table_row,
             " has outgrown its sinks and window, so attend needs sink_queries: the queries rotated to the batch's "
             "sink_positions");
   }

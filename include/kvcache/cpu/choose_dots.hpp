@@ -33,7 +33,8 @@ template <bool IsOfKeys, class Format>
                                         [[maybe_unused]] const plane_view<Format>& plane,
                                         [[maybe_unused]] const attend_arguments& arguments) noexcept {
   if constexpr (dot_format<Format>) {
-    const bool fits = scaled_group_format<Format> ? plane.width % scaled_group_channels == 0 : suits_dot_products(IsOfKeys, plane.width, fields<Format>);
+    const bool fits = scaled_group_format<Format> ? plane.width % scaled_group_channels == 0
+                                                  : suits_dot_products(IsOfKeys, plane.width, fields<Format>);
     const bool has_bf16_queries =
         arguments.queries.type == element_type::bf16 && arguments.sink_queries.type == element_type::bf16;
     if (fits && (integer_code<dot_code<Format>> || has_bf16_queries))

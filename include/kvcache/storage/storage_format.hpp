@@ -60,7 +60,8 @@ struct scale_then_codes {
 /// A grouped format that says how its bytes are laid out, so that kernels can multiply them without `decode`.
 template <class Format>
 concept scaled_group_format =
-    grouped_format<Format> && std::same_as<typename Format::group_layout, scale_then_codes<Format::group_layout::bits>> &&
+    grouped_format<Format> &&
+    std::same_as<typename Format::group_layout, scale_then_codes<Format::group_layout::bits>> &&
     sizeof(typename Format::code) == Format::group_layout::scale_bytes + Format::group_layout::code_bytes;
 
 template <class Format>

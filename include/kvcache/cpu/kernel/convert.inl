@@ -46,7 +46,8 @@ template <class Format>
 }
 
 template <class Format>
-void separate_keys(const plane_view<Format>& plane, int head, const key_tile& tile, typename Format::code* to) noexcept {
+void separate_keys(const plane_view<Format>& plane, int head, const key_tile& tile,
+                   typename Format::code* to) noexcept {
   for (const tile_piece& piece : tile.pieces()) {
     auto* const first = to + piece.column / strip_tokens * strip_tokens * plane.units() + piece.column % strip_tokens;
     for (int token = 0; token < piece.tokens; ++token) {

@@ -45,7 +45,7 @@ struct dot_product {
   /// For integer codes: each panel's steps and then its centres, or the values' scales.
   const float* scales[tile_panels];
   const float* column_scales;  ///< For a group of keys' channels, which has no steps or centres: each token's scale.
-  float factor_unit;  ///< For bf16 codes: what the factors were multiplied by since they were bf16.
+  float factor_unit;           ///< For bf16 codes: what the factors were multiplied by since they were bf16.
 
   int queries;
   std::int64_t query_stride;  ///< Of the factors of keys, or the sums of values. The other's is a tile.
@@ -66,7 +66,8 @@ struct plane_dots {
 };
 
 template <class Format>
-concept dot_format = one_of<Format, int8, int8::key_format, int4, int4::key_format, bf16> || scaled_group_format<Format>;
+concept dot_format =
+    one_of<Format, int8, int8::key_format, int4, int4::key_format, bf16> || scaled_group_format<Format>;
 
 template <class Format>
 struct dot_code_of {

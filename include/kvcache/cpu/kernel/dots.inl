@@ -220,7 +220,8 @@ class dot_tile {
         const vec sum = ops::value_of(sums[i * Rows + r]);
         if constexpr (IsGroup && IsOfKeys) {
           const vec scales = load(column_scales + vector * lanes);
-          store(at, multiply_add(multiply_add(sum, factors.units[r], factors.biases[r]), scales, adds ? load(at) : splat(0)));
+          store(at, multiply_add(multiply_add(sum, factors.units[r], factors.biases[r]), scales,
+                                 adds ? load(at) : splat(0)));
         } else {
           const vec before =
               !IsOfKeys || adds ? multiply_add(load(at), correction, factors.biases[r]) : factors.biases[r];

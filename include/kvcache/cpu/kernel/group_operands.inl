@@ -13,7 +13,8 @@ class group_rows {
   static constexpr std::uint8_t flip = layout::bits == 4 ? 0x88 : 0;
   static constexpr int depth = dot_depth<dot_code<Format>>;
 
-  group_rows(const plane_view<Format>& plane, int head, const key_tile& tile) noexcept : present_(tile.present), group_stride_(plane.strides.channel * packing<Format>::unit_size) {
+  group_rows(const plane_view<Format>& plane, int head, const key_tile& tile) noexcept
+      : present_(tile.present), group_stride_(plane.strides.channel * packing<Format>::unit_size) {
     find_rows(plane, head, tile, rows_);
   }
 

@@ -92,9 +92,11 @@ template <class T>
 }
 
 /// Elements of an engine's tensor, which may be past its end.
-[[KVCACHE_ALWAYS_INLINE]] inline void fetch_elements(const shaped_tensor<const void>& tensor, std::int64_t first, int count) noexcept {
+[[KVCACHE_ALWAYS_INLINE]] inline void fetch_elements(const shaped_tensor<const void>& tensor, std::int64_t first,
+                                                     int count) noexcept {
   const int size = tensor.type == element_type::f32 ? 4 : 2;
-  fetch(reinterpret_cast<std::uintptr_t>(tensor.data) + static_cast<std::uintptr_t>(first * size), count * size / line_bytes + 1);
+  fetch(reinterpret_cast<std::uintptr_t>(tensor.data) + static_cast<std::uintptr_t>(first * size),
+        count * size / line_bytes + 1);
 }
 
 /// vLLM follows each token's key with its value. Every other row is slow to fetch, so there the first half of a
@@ -146,7 +148,9 @@ class prefetcher {
   prefetcher& operator=(const prefetcher&) = delete;
   ~prefetcher() = default;
 
-  [[nodiscard]] fetch_turn* buffer_end() const noexcept { return turns_ + 2 * std::int64_t{product_turns_} + tile_tokens; }
+  [[nodiscard]] fetch_turn* buffer_end() const noexcept {
+    return turns_ + 2 * std::int64_t{product_turns_} + tile_tokens;
+  }
 
   /// From now on, rows of this many adjacent heads are fetched whole, and the tile in as many shares.
   void join_heads(int heads) noexcept {
@@ -161,7 +165,8 @@ class prefetcher {
  private:
   static constexpr std::int64_t code_bytes = sizeof(typename packing<Format>::stored);
 
-  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_list& aim_at_blocks(int head, int share, const key_tile& tile) noexcept {
+  [[nodiscard, KVCACHE_ALWAYS_INLINE]] const fetch_list& aim_at_blocks(int head, int share,
+                                                                       const key_tile& tile) noexcept {
     std::int64_t shift = order_ == row_order::after_keys ? (piece_tokens_ - 1) * row_size_ : 0;
     if (share != 0) shift += share * piece_tokens_ / heads_ * token_size_ + share * piece_tokens_ % heads_ * row_size_;
     const int step = greater(1, piece_tokens_ / strip_tokens);

@@ -39,8 +39,9 @@ struct attention_shape {
   template <class Table>
   [[nodiscard, KVCACHE_NOINLINE]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
                                                          key_part part) const noexcept {
-    const position_range keys = visible_part(part, last_seen(row, static_cast<std::int32_t>(query / group_size), is_causal), window,
-                                             row.retention, staged_block);
+    const position_range keys =
+        visible_part(part, last_seen(row, static_cast<std::int32_t>(query / group_size), is_causal), window,
+                     row.retention, staged_block);
     return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
   }
 

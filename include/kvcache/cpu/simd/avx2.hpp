@@ -251,8 +251,10 @@ template <int Rows, std::uint8_t Flip>
                                                std::byte* to) noexcept {
   __m256i zipped[2];
   if constexpr (Rows == 2) {
-    const __m256i a = _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[0] + offset)), 0xD8);
-    const __m256i b = _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[1] + offset)), 0xD8);
+    const __m256i a =
+        _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[0] + offset)), 0xD8);
+    const __m256i b =
+        _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[1] + offset)), 0xD8);
     zipped[0] = _mm256_unpacklo_epi8(a, b);
     zipped[1] = _mm256_unpackhi_epi8(a, b);
   } else {

@@ -147,8 +147,7 @@ template <int Side>
   for (int round = 1; round < Side; round *= 2) {
     uint8x16_t mixed[std::size_t{Side}];
 #pragma GCC unroll 16
-    for (int i = 0; i < Side; ++i)
-      mixed[i] = interleave<16 / Side>(square[i / 2], square[(i + Side) / 2], i % 2 != 0);
+    for (int i = 0; i < Side; ++i) mixed[i] = interleave<16 / Side>(square[i / 2], square[(i + Side) / 2], i % 2 != 0);
 #pragma GCC unroll 16
     for (int i = 0; i < Side; ++i) square[i] = mixed[i];
   }
