@@ -106,7 +106,9 @@ def report(options: argparse.Namespace, case: str, depth: int, rates: Rates) -> 
     print(f"\n{case + ' at depth ' + str(depth):<32}{'tokens/s':>10}{'÷ default':>11}{'÷ best':>8}")
     for setting, found in rates.items():
         rate = statistics.median(found)
-        print(f"  {setting.name:<30}{rate:>10.1f}{ratio(setting, DEFAULT):>11.2f}{ratio(setting, best):>8.2f}", flush=True)
+        print(
+            f"  {setting.name:<30}{rate:>10.1f}{ratio(setting, DEFAULT):>11.2f}{ratio(setting, best):>8.2f}", flush=True
+        )
         if options.record:
             line = {"model": options.model.stem, "case": case, "depth": depth, "setting": setting.name, "rate": rate}
             with options.record.open("a") as record:
@@ -121,7 +123,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--rounds", type=int, default=9, help="of 32 decoded tokens")
     parser.add_argument("--prompt-rounds", type=int, default=3, help="of a prompt of 512 tokens")
-    parser.add_argument("--stock", nargs="+", choices=[setting.name for setting in STOCK], help="only these of its settings")
+    parser.add_argument(
+        "--stock", nargs="+", choices=[setting.name for setting in STOCK], help="only these of its settings"
+    )
     parser.add_argument("--record", type=Path, help="a file to append the figures to, as JSON lines")
     options = parser.parse_args()
 

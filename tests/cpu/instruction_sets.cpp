@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <iostream>
+#include <kvcache/interop/ggml.hpp>
 #include <kvcache/kvcache.hpp>
 #include <numeric>
 
@@ -19,6 +20,8 @@ struct trial {
   int group;  // query heads for each of two KV heads
   int width;
   int block_size;
+
+  [[nodiscard]] bool hides(int token) const { return group % 4 == 3 && token < 64 && token % 7 == 3; }
 
   void expect(bool holds, const char* what) const {
     if (holds) return;
@@ -89,12 +92,15 @@ struct exact_attention {
     for (int head = 0; head < 2 * chosen.group; ++head) {
       test::reference_softmax softmax;
       for (int token = 0; token < tokens; ++token) {
+        if (chosen.hides(token)) continue;
         const std::size_t first = size_of(2 * token + head / chosen.group) * width;
         softmax.add({&queries[size_of(head) * width], width}, {&keys[first], width}, {&values[first], width});
       }
       const double log_sum_exp = softmax.finish(output);
-      for (int token = 0; token < tokens; ++token)
-        mass[size_of(token / block_size)] += softmax.share(size_of(token), log_sum_exp) / (2 * chosen.group);
+      for (int token = 0, seen = 0; token < tokens; ++token) {
+        if (chosen.hides(token)) continue;
+        mass[size_of(token / block_size)] += softmax.share(size_of(seen++), log_sum_exp) / (2 * chosen.group);
+      }
     }
   }
 };
@@ -106,6 +112,11 @@ template <>
 constexpr double format_error<kv<int4>> = 0.13;
 template <>
 constexpr double format_error<kv<fp8_e4m3, fp8_e5m2>> = 0.06;
+
+template <>
+constexpr double format_error<kv<q8_0, q4_0>> = 0.1;
+template <>
+constexpr double format_error<kv<q4_0, q8_0>> = 0.1;
 
 template <class Storage>
 void check_attention(const trial& chosen) {
@@ -128,11 +139,15 @@ void check_attention(const trial& chosen) {
       test::as_stored(test::noise(width * size_of(layer.query_heads), 3), test::number::bf16);
   const std::vector<bfloat16> narrow_queries(queries.begin(), queries.end());
   std::vector<float> output(queries.size());
-  attend(subject.cpu, layer, {.rows = {&row, 1}, .block_mass = mass}, narrow_queries, output);
+  std::vector<float> mask(tokens);
+  for (int token = 0; token < tokens; ++token) mask[size_of(token)] = chosen.hides(token) ? -3e38F : 0;
+  attend(subject.cpu, layer, {.rows = {&row, 1}, .block_mass = mass}, narrow_queries, output,
+         {.mask = chosen.hides(3) ? attention_mask{mask, tokens} : attention_mask{}});
 
   const exact_attention expected(chosen, queries, keys, values, layer.block_size);
   double tolerance = 1e-5;
-  if (detail::staged_storage<Storage> && chosen.set != instruction_set::portable) {
+  if ((detail::staged_storage<Storage> || grouped_format<typename Storage::first_format>) &&
+      chosen.set != instruction_set::portable) {
     const exact_attention unquantized(chosen, queries, written, std::span(written).subspan(1), layer.block_size);
     const std::vector<float> quantized(expected.output.begin(), expected.output.end());
     tolerance = test::error_of(quantized, unquantized.output) / 4;
@@ -163,7 +178,7 @@ int main() {
   using enum instruction_set;
   for (const instruction_set set : {portable, avx2, avx512, neon}) {
     if (!is_supported(set)) continue;
-    check<kv<f16>, kv<bf16>, kv<int8>, kv<int4>, kv<fp8_e4m3, fp8_e5m2>>(set);
+    check<kv<f16>, kv<bf16>, kv<int8>, kv<int4>, kv<fp8_e4m3, fp8_e5m2>, kv<q8_0, q4_0>, kv<q4_0, q8_0>>(set);
     std::cout << name_of(set) << (detail::cpu::has_integer_extension(set) ? "+dot" : "")
               << (detail::cpu::has_bf16_extension(set) ? "+bf16" : "") << '\n';
   }

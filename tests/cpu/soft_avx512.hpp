@@ -89,9 +89,9 @@ inline words maskz_cvtepu16_epi32(mask k, __m256i a) {
 }
 
 /// Only "not less or equal" is used.
-inline mask cmp_ps_mask(floats a, floats b, int /*predicate*/) {
+inline mask cmp_ps_mask(floats a, floats b, int predicate) {
   unsigned bits = 0;
-  for (unsigned i = 0; i < 16; ++i) bits |= (a[i] <= b[i] ? 0U : 1U) << i;
+  for (unsigned i = 0; i < 16; ++i) bits |= ((predicate == _CMP_NEQ_UQ ? a[i] == b[i] : a[i] <= b[i]) ? 0U : 1U) << i;
   return static_cast<mask>(bits);
 }
 inline floats mask_mov_ps(floats b, mask k, floats a) {
