@@ -18,7 +18,9 @@ double prompt_tokens(const trace& requests) {
 
 /// Belady's rule: the block that is wanted again last goes first. A prefix is wanted no later than what follows it, so
 /// with the deepest first among equals, that is always a leaf.
-double best_hit_rate(const trace& requests, std::size_t capacity) {
+double best_hit_rate(const trace& requests, std::size_t room) {
+  const int tokens_per_id = requests.front().tokens_per_id;
+  const std::size_t capacity = room / static_cast<std::size_t>(tokens_per_id);
   std::vector<std::vector<std::size_t>> next_uses(requests.size());
   std::unordered_map<std::int32_t, std::size_t> used_at;
   for (std::size_t index = requests.size(); index-- > 0;) {
@@ -36,14 +38,14 @@ double best_hit_rate(const trace& requests, std::size_t capacity) {
     while (cached.size() + kept > capacity) cached.erase(std::prev(cached.end()));
     for (std::size_t depth = 0; depth < kept; ++depth) cached.emplace(next_uses[index][depth], depth, ids[depth]);
   }
-  return hits * id_tokens / prompt_tokens(requests);
+  return hits * tokens_per_id / prompt_tokens(requests);
 }
 
 }  // namespace
 
 double hit_rate(const trace& requests, const pool_choice& pool) {
   const std::size_t room = pool.blocks * static_cast<std::size_t>(pool.block_size);
-  if (pool.eviction == "optimum") return best_hit_rate(requests, room / id_tokens);
+  if (pool.eviction == "optimum") return best_hit_rate(requests, room);
   named_manager manager = make_manager(pool, 1);
   for (const request& next : requests) {
     const std::vector<kvcache::token_id> tokens = next.tokens();

@@ -12,7 +12,7 @@ namespace replay {
 struct pool_choice {
   std::string eviction;  ///< A reclaim order, or `optimum`.
   std::size_t blocks;
-  int block_size = id_tokens;
+  int block_size;
 };
 
 /// Reused prompt tokens ÷ all prompt tokens. Of a request that is larger than the pool, only the start is run.

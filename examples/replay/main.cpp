@@ -3,6 +3,8 @@
 #include <exception>
 #include <iostream>
 #include <kvcache/core/version.hpp>
+#include <map>
+#include <numeric>
 #include <set>
 
 #include "replay/output.hpp"
@@ -13,11 +15,12 @@ namespace {
 
 struct options {
   std::string file;
+  trace_units units;
   std::string workload;
   std::uint32_t seed = 1;
   std::vector<std::size_t> capacities{1000, 2000, 4000, 8000, 16000};
   std::vector<std::string> evictions{"fifo", "lru", "lfu", "adaptive", "optimum"};
-  int block_size = id_tokens;
+  int block_size = 512;
   bool matches_lru = false;
   bool is_timed = false;
   cost_model costs{.gpus = 16};
@@ -30,9 +33,19 @@ void add_options(CLI::App& app, options& chosen) {
   app.option_defaults()->always_capture_default();
   app.set_version_flag("--version", std::string(kvcache::version));
   auto* file = app.add_option("TRACE", chosen.file, "Requests in Mooncake's format, one JSON object a line");
-  app.add_option("--workload", chosen.workload, "Generate a trace instead")
-      ->check(CLI::IsMember(workload_names))
-      ->excludes(file);
+  auto* workload = app.add_option("--workload", chosen.workload, "Generate a trace instead")
+                       ->check(CLI::IsMember(workload_names))
+                       ->excludes(file);
+  app.add_option("--tokens-per-id", chosen.units.tokens_per_id, "The tokens that each of the trace's hash_ids covers")
+      ->check(CLI::Range(1, 1 << 24))
+      ->excludes(workload);
+  static const std::map<std::string, double> milliseconds{{"s", 1e3}, {"ms", 1}, {"us", 1e-3}, {"ns", 1e-6}};
+  app.add_option_function<std::string>(
+         "--timestamp-unit", [&](const std::string& unit) { chosen.units.timestamp_ms = milliseconds.at(unit); },
+         "What the trace's timestamps count")
+      ->check(CLI::IsMember(milliseconds))
+      ->default_str("ms")
+      ->excludes(workload);
   app.add_option("--seed", chosen.seed, "For --workload");
   app.add_option("--capacity-blocks", chosen.capacities, "Sizes of the pool")
       ->delimiter(',')
@@ -40,7 +53,7 @@ void add_options(CLI::App& app, options& chosen) {
   app.add_option("--eviction", chosen.evictions, "Reclaim orders; the optimum knows the future")
       ->delimiter(',')
       ->transform(CLI::IsMember(std::vector(chosen.evictions), CLI::ignore_case));
-  app.add_option("--block-size", chosen.block_size, "Tokens in a block")
+  app.add_option("--block-size", chosen.block_size, "Tokens in a block; by default, one id's")
       ->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256, 512}));
   auto* timed = app.add_flag("--timed", chosen.is_timed, "Simulate arrivals, batching and preemption");
   app.add_flag("--match-lru", chosen.matches_lru, "Find the pool with which lru has the same hits")->excludes(timed);
@@ -58,6 +71,7 @@ void complete(const CLI::App& app, options& chosen) {
     if (app.count(flag) == 0) value = implied;
   };
   if (chosen.file.empty() && chosen.workload.empty()) throw CLI::RequiredError("TRACE or --workload");
+  unless_given("--block-size", chosen.block_size, std::gcd(chosen.block_size, chosen.units.tokens_per_id));
   if (chosen.workload == "h200") {
     // What 141 GB leave after 70 of weights and 5 of activations.
     constexpr double pool_bytes = 66e9;
@@ -108,7 +122,8 @@ void add_runs(results& lines, const trace& requests, const pool_choice& pool, co
 }
 
 void run(const options& chosen) {
-  const trace requests = chosen.workload.empty() ? read_trace(chosen.file) : generate(chosen.workload, chosen.seed);
+  const trace requests =
+      chosen.workload.empty() ? read_trace(chosen.file, chosen.units) : generate(chosen.workload, chosen.seed);
   results lines;
   for (const std::size_t blocks : chosen.capacities) {
     for (const std::string& eviction : chosen.evictions)

@@ -45,21 +45,27 @@ int count_in(const json& line, const std::string& name) {
 
 class line_reader {
  public:
+  explicit line_reader(const trace_units& units) : units_(units) {}
+
   request read(const std::string& text) {
     const json line = parse(text);
     if (!line.is_object()) throw std::runtime_error("it is not one JSON object");
     const json& time = field(line, "timestamp");
-    if (!time.is_number() || std::abs(time.get<double>()) > 1e15)
-      throw std::runtime_error("timestamp (" + shown(time) + ") must be a number of milliseconds");
-    request made{time.get<double>(), count_in(line, "input_length"), count_in(line, "output_length"), {}};
+    if (!time.is_number() || std::abs(time.get<double>() * units_.timestamp_ms) > 1e15)
+      throw std::runtime_error("timestamp (" + shown(time) + ") must be a number, and at most 1e15 milliseconds");
+    request made{.arrival_ms = time.get<double>() * units_.timestamp_ms,
+                 .input_length = count_in(line, "input_length"),
+                 .output_length = count_in(line, "output_length"),
+                 .ids = {},
+                 .tokens_per_id = units_.tokens_per_id};
 
     const json& ids = field(line, "hash_ids");
     if (!ids.is_array()) throw std::runtime_error("hash_ids (" + shown(ids) + ") must be a list");
-    const auto full = static_cast<std::size_t>(made.input_length / id_tokens);
-    if (ids.size() != full && ids.size() != full + (made.input_length % id_tokens != 0 ? 1 : 0)) {
+    const auto full = static_cast<std::size_t>(made.input_length / made.tokens_per_id);
+    if (ids.size() != full && ids.size() != full + (made.input_length % made.tokens_per_id != 0 ? 1 : 0)) {
       throw std::runtime_error("hash_ids has " + std::to_string(ids.size()) + " ids, but must have one for each " +
-                               std::to_string(id_tokens) + " of the " + std::to_string(made.input_length) +
-                               " input tokens");
+                               std::to_string(made.tokens_per_id) + " of the " + std::to_string(made.input_length) +
+                               " input tokens; --tokens-per-id sets another number");
     }
     for (const json& id : ids) {
       const std::string name = name_of(id);
@@ -81,6 +87,7 @@ class line_reader {
     throw std::runtime_error("an id (" + shown(id) + ") must be a string, or a whole number of up to 64 bits");
   }
 
+  trace_units units_;
   std::map<std::pair<std::int32_t, std::string>, std::int32_t> prefixes_;
 };
 
@@ -88,7 +95,7 @@ class line_reader {
 
 std::vector<kvcache::token_id> request::tokens() const {
   std::vector<kvcache::token_id> all(static_cast<std::size_t>(input_length + output_length), -1);
-  for (auto next = all.begin(); const std::int32_t id : ids) next = std::fill_n(next, id_tokens, id);
+  for (auto next = all.begin(); const std::int32_t id : ids) next = std::fill_n(next, tokens_per_id, id);
   return all;
 }
 
@@ -100,9 +107,9 @@ trace by_arrival(const trace& requests) {
   return ordered;
 }
 
-trace read_trace(const std::string& path) {
+trace read_trace(const std::string& path, const trace_units& units) {
   std::istringstream lines(files::read_whole_text(path, largest_file_mib));
-  line_reader reader;
+  line_reader reader(units);
   trace requests;
   std::string line;
   for (std::size_t number = 1; std::getline(lines, line); ++number) {

@@ -10,6 +10,7 @@ namespace replay {
 namespace {
 
 constexpr double minute = 60'000;
+constexpr int id_tokens = trace_units{}.tokens_per_id;
 
 class generator {
   using prefix = std::vector<std::int32_t>;

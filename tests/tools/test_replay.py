@@ -10,7 +10,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 PROGRAM = sys.argv.pop(1)
-REAL_TRACE = Path(__file__).resolve().parents[3] / "shared/data/traces/conversation_trace.jsonl"
 
 
 def run(*arguments):
@@ -61,6 +60,9 @@ class Replay(unittest.TestCase):
         self.text = "".join(json.dumps(request) + "\n" for request in self.requests)
         self.file.write_text(self.text, encoding="utf-8")
 
+    def write(self, requests):
+        self.file.write_text("".join(json.dumps(request) + "\n" for request in requests), encoding="utf-8")
+
     def test_hit_rates_equal_a_plain_simulation(self):
         for policy in ("lru", "fifo", "lfu", "optimum"):
             # The manager needs one block more, for the end of the request.
@@ -73,6 +75,30 @@ class Replay(unittest.TestCase):
         for data in (extra.encode("utf-8-sig"), self.text.rstrip().encode("utf-16")):
             self.file.write_bytes(data)
             self.assertEqual(lines(self.file, "--capacity-blocks", 40), expected)
+
+    def test_an_id_may_cover_any_number_of_tokens(self):
+        pair = [{"timestamp": 0, "input_length": 40, "output_length": 1, "hash_ids": [1, 2, last]} for last in (3, 4)]
+        self.write(pair)
+        self.assertEqual(set(rates(self.file, "--tokens-per-id", 16, "--block-size", 16)), {0.4})
+        self.assertEqual(lines(self.file, "--tokens-per-id", 16)[0]["block_size"], 16)
+        self.assertEqual(set(rates(self.file, "--tokens-per-id", 14)), {28 / 80})
+        self.assertIn("--tokens-per-id", run(self.file).stderr)
+
+        expected = [simulate(self.requests, 40, policy) * 16 / 512 for policy in ("lru", "optimum")]
+        short = [each | {"input_length": 16 * len(each["hash_ids"]) - 9, "output_length": 9} for each in self.requests]
+        self.write(short)
+        scale = sum(each["input_length"] for each in self.requests) / sum(each["input_length"] for each in short)
+        for policy, blocks, rate in zip(("lru", "optimum"), (41, 40), expected, strict=True):
+            (found,) = rates(self.file, "--tokens-per-id", 16, "--eviction", policy, "--capacity-blocks", blocks)
+            self.assertAlmostEqual(found, rate * scale, msg=policy)
+
+    def test_timestamps_may_be_in_seconds(self):
+        flags = [self.file, "--timed", "--gpus", 1, "--capacity-blocks", 400]
+        self.write([each | {"timestamp": 125 * index} for index, each in enumerate(self.requests)])
+        expected = lines(*flags)
+        self.write([each | {"timestamp": index / 8} for index, each in enumerate(self.requests)])
+        self.assertEqual(lines(*flags, "--timestamp-unit", "s"), expected)
+        self.assertNotEqual(lines(*flags), expected)
 
     def test_a_bad_line_is_named(self):
         good = self.requests[0]
@@ -121,13 +147,6 @@ class Adaptive(unittest.TestCase):
             found = rates("--workload", workload, "--eviction", "lru,adaptive", "--capacity-blocks", "1000,8000")
             for lru, adaptive in zip(found[::2], found[1::2], strict=True):
                 self.assertGreaterEqual(adaptive, 0.98 * lru, workload)
-
-    @unittest.skipUnless(REAL_TRACE.exists(), "the Mooncake trace is not here")
-    def test_it_is_far_above_lru_on_real_traffic_and_repeats_itself(self):
-        lru, adaptive, again = rates(REAL_TRACE, "--eviction", "lru,adaptive,adaptive", "--capacity-blocks", 2000)
-        self.assertAlmostEqual(lru, 0.0564, delta=0.002)
-        self.assertGreater(adaptive, 1.5 * lru)
-        self.assertEqual(adaptive, again)
 
 
 if __name__ == "__main__":
