@@ -42,13 +42,13 @@ json parse(const std::string& path) {
 
 }  // namespace
 
-config_fields::config_fields(const std::string& path) : fields_(parse(path)) {
-  if (!fields_.is_object()) throw std::runtime_error("it is not a JSON object");
+config_fields::config_fields(const std::string& path) : fields_(std::make_shared<json>(parse(path))) {
+  if (!all().is_object()) throw std::runtime_error("it is not a JSON object");
   for (const std::string part : {"", "thinker_config", "text_config", "llm_config", "language_config"}) {
     if (!part.empty()) {
       if (find(part) == nullptr) continue;
-      if (!fields_[part].is_object()) refuse(part, "must be an object");
-      fields_ = json(fields_[part]);
+      if (!all()[part].is_object()) refuse(part, "must be an object");
+      fields_ = {fields_, find(part)};
       prefix_ += part + ".";
     }
     if (const json* type = find("model_type"); type != nullptr && type->is_string())
@@ -57,13 +57,35 @@ config_fields::config_fields(const std::string& path) : fields_(parse(path)) {
   family_ = family_of(model_type_);
 }
 
-const json* config_fields::find(const std::string& name) const {
-  const std::size_t slash = name.find('/');
-  const auto outer = fields_.find(name.substr(0, slash));
-  if (outer == fields_.end() || outer->is_null()) return nullptr;
-  if (slash == std::string::npos) return &*outer;
-  const auto inner = outer->find(name.substr(slash + 1));
-  return inner == outer->end() || inner->is_null() ? nullptr : &*inner;
+config_fields config_fields::overridden_by(const std::string& path) const {
+  if (const json* fields = find(path); fields == nullptr || !fields->is_object()) refuse(path, "must be an object");
+  config_fields layer = *this;
+  layer.overrides_ = path + "/";
+  return layer;
+}
+
+family config_fields::defaults() const {
+  family usual = family_ != nullptr ? *family_ : family{"", pattern::all_full};
+  if (prefix_.empty()) usual.layers = usual.query_heads = usual.hidden_size = 0;
+  if (is_null("num_key_value_heads")) usual.kv_heads = 0;
+  if (is_null("head_dim")) usual.head_size = 0;
+  return usual;
+}
+
+std::string config_fields::path_of(const std::string& name) const {
+  return at(overrides_ + name) != nullptr ? overrides_ + name : name;
+}
+
+const json* config_fields::at(const std::string& path) const {
+  const json::json_pointer pointer("/" + path);
+  return all().contains(pointer) ? &all()[pointer] : nullptr;
+}
+
+const json* config_fields::find(const std::string& name) const { return is_null(name) ? nullptr : at(path_of(name)); }
+
+bool config_fields::is_null(const std::string& name) const {
+  const json* value = at(path_of(name));
+  return value != nullptr && value->is_null();
 }
 
 std::optional<int> config_fields::number(names field, int least) const {
@@ -105,7 +127,7 @@ std::optional<std::vector<std::string>> config_fields::list(const std::string& n
 }
 
 void config_fields::refuse(const std::string& name, const std::string& cause) const {
-  std::string shown = prefix_ + name;
+  std::string shown = prefix_ + path_of(name);
   std::replace(shown.begin(), shown.end(), '/', '.');
   throw std::runtime_error(shown + " " + cause);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -18,18 +19,21 @@ class config_fields {
 
   explicit config_fields(const std::string& path);
 
+  /// The config as one layer sees it: the fields of the object at `path` take the place of the model's.
+  [[nodiscard]] config_fields overridden_by(const std::string& path) const;
+  [[nodiscard]] bool is_overridden(const std::string& name) const { return path_of(name) != name; }
+
   [[nodiscard]] const std::string& model_type() const { return model_type_; }
   /// Null if the type is not known.
   [[nodiscard]] const family* known() const { return family_; }
   [[nodiscard]] bool is(std::string_view type) const { return family_ != nullptr && family_->model_type == type; }
-  [[nodiscard]] bool is_nested() const { return !prefix_.empty(); }
-  [[nodiscard]] const nlohmann::json& all() const { return fields_; }
+  /// The defaults that the config leaves to its class.
+  [[nodiscard]] family defaults() const;
+  [[nodiscard]] const nlohmann::json& all() const { return *fields_; }
 
-  /// A name may be a path, as in "attn_config/kv_n_heads". Null if the field is absent or null.
+  /// A name may be a path, as in "block_configs/3/attention". Null if the field is absent or null.
   [[nodiscard]] const nlohmann::json* find(const std::string& name) const;
-  [[nodiscard]] bool is_null(const std::string& name) const {
-    return fields_.contains(name) && fields_[name].is_null();
-  }
+  [[nodiscard]] bool is_null(const std::string& name) const;
 
   [[nodiscard]] std::optional<int> number(names field, int least = 1) const;
   /// `fallback` serves unless it is 0.
@@ -41,8 +45,13 @@ class config_fields {
   [[noreturn]] void refuse(const std::string& name, const std::string& cause) const;
 
  private:
-  nlohmann::json fields_;
-  std::string prefix_;  // such as "text_config."
+  [[nodiscard]] std::string path_of(const std::string& name) const;
+  /// Null only if the field is absent.
+  [[nodiscard]] const nlohmann::json* at(const std::string& path) const;
+
+  std::shared_ptr<const nlohmann::json> fields_;
+  std::string overrides_;  // such as "per_layer_config/3/"
+  std::string prefix_;     // such as "text_config."
   std::string model_type_;
   const family* family_ = nullptr;
 };

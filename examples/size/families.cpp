@@ -103,6 +103,7 @@ const family* family_of(std::string_view model_type) {
       {"kimi_linear", listed, 0, 0, 0, 0, 27, 32, 2304, true},
       {"lfm2", listed, 0, 0, 8, 0, 32, 32, 2560},
       {"lfm2_moe", listed, 0, 0, 8, 0, 32, 32, 2048},
+      {"mimo_v2_flash", listed, 0, 129, 4, 192, 48, 64, 4096},
       {"minimax", listed, 0, 0, 8, 0, 32, 32, 4096},
       {"nemotron_h", listed, 0, 0, 8, 128, 4, 32, 4096},
       {"recurrent_gemma", listed, 0, 2048, 0, 0, 26, 10, 2560},
@@ -110,8 +111,10 @@ const family* family_of(std::string_view model_type) {
       // These bring their own code.
       {"baichuan", all_full},
       {"chatglm", all_full},
+      {"deci", all_full},
       {"internlm", all_full},
       {"internlm2", all_full},
+      {"nemotron-nas", all_full},
       {"qwen", all_full},
       {"falcon_mamba", recurrent},
       {"mamba", recurrent},
@@ -121,16 +124,17 @@ const family* family_of(std::string_view model_type) {
       // Their layers loop, compress or have shapes that the usual fields do not tell.
       {"deepseek_v4", unsupported},
       {"hrm", unsupported},
-      {"mimo_v2_flash", unsupported},
       {"openelm", unsupported},
       {"zamba", unsupported},
       {"zaya", unsupported},
   };
   // Other names, and the text model that a multimodal one has by default.
   static constexpr std::pair<std::string_view, std::string_view> aliases[] = {
-      {"RefinedWeb", "falcon"}, {"RefinedWebModel", "falcon"}, {"gemma4_unified", "gemma4"},
-      {"gpt-sw3", "gpt2"},      {"kimi_k2", "deepseek_v3"},    {"llava", "llama"},
-      {"llava_next", "llama"},  {"minimax_m1", "minimax"},     {"minimax_text_01", "minimax"},
+      {"RefinedWeb", "falcon"},       {"RefinedWebModel", "falcon"},
+      {"gemma4_unified", "gemma4"},   {"gpt-sw3", "gpt2"},
+      {"kimi_k2", "deepseek_v3"},     {"llava", "llama"},
+      {"llava_next", "llama"},        {"minimax_m1", "minimax"},
+      {"minimax_text_01", "minimax"}, {"nemotron_nas", "nemotron-nas"},
       {"paligemma", "gemma"}};
 
   for (const std::string_view suffix : {"_text_model", "_text"}) {

@@ -20,8 +20,11 @@ kinds each_layer(int layers, const std::function<kind(int)>& kind_of) {
 int window_of(const config_fields& config) {
   const bool needs_switch = config.model_type().starts_with("qwen") || config.is("smollm3");
   if (!config.flag("use_sliding_window", !needs_switch) || config.is_null("sliding_window")) return 0;
+  // This field does not count the query's own token.
+  if (const auto earlier = config.is("mimo_v2_flash") ? config.number({"sliding_window_size"}) : std::nullopt)
+    return *earlier + 1;
   const int usual = config.known() != nullptr ? config.known()->window : 0;
-  return config.number({"sliding_window", "attention_window_size", "window_size"}, 0).value_or(usual);
+  return config.number({"sliding_window", "attention_window_size", "window_size", "window_length"}, 0).value_or(usual);
 }
 
 /// With `repeats`, a short list is a pattern.
@@ -32,6 +35,9 @@ std::optional<kinds> named_kinds(const config_fields& config, const std::string&
                                                     {"attention", full},
                                                     {"global", full},
                                                     {"indexed_attention", full},
+                                                    {"deepseek_sparse_attention", full},
+                                                    {"qwen_sparse_attention", full},
+                                                    {"minimax_m3_sparse", full},
                                                     {"*", full},
                                                     {"G", full},
                                                     {"1", full},
@@ -43,6 +49,7 @@ std::optional<kinds> named_kinds(const config_fields& config, const std::string&
                                                     {"mamba", none},
                                                     {"recurrent", none},
                                                     {"conv", none},
+                                                    {"dummy", none},
                                                     {"mlp", none},
                                                     {"moe", none},
                                                     {"M", none},
@@ -57,6 +64,8 @@ std::optional<kinds> named_kinds(const config_fields& config, const std::string&
   return each_layer(layers, [&](int layer) {
     const std::string& name = (*names)[static_cast<std::size_t>(layer) % names->size()];
     if (name == "hybrid" && config.known() != nullptr) return full;
+    if (name == "hybrid_sliding" && config.known() != nullptr) return window;
+    if (field == "hybrid_layer_pattern" && (name == "0" || name == "1")) return name == "1" ? window : full;
     if (name == "attention" && config.is("recurrent_gemma")) return window;
     if (!meanings.contains(name))
       config.refuse(field, "has the entry " + name.substr(0, 40) + ", whose keys and values are not known");
@@ -78,6 +87,7 @@ std::optional<kinds> listed_kinds(const config_fields& config, int layers) {
        {"layer_types", "layers_block_type", "hybrid_override_pattern", "attention_layers", "attn_type_list"}) {
     if (auto found = named_kinds(config, field, layers)) return found;
   }
+  if (config.is("mimo_v2_flash")) return named_kinds(config, "hybrid_layer_pattern", layers);
   for (const char* field : {"attn_layer_indices", "full_attn_idxs"}) {
     if (auto found = numbered_kinds(config, field, layers); found && !config.is("falcon_h1")) return found;
   }
@@ -98,6 +108,8 @@ kinds unlisted_kinds(const config_fields& config, int layers) {
   }
   if (config.is("recurrent_gemma")) return each_layer(layers, [](int layer) { return layer % 3 == 2 ? window : none; });
   if (config.is("minimax")) return each_layer(layers, [](int layer) { return layer % 2 == 0 ? full : none; });
+  if (config.is("mimo_v2_flash"))
+    return each_layer(layers, [](int layer) { return layer == 0 || layer % 6 == 5 ? full : window; });
   if (config.is("lfm2")) return each_layer(layers, [](int /*layer*/) { return full; });
   if (config.is("gpt_neo")) config.refuse("attention_layers", "is missing");
   config.refuse(config.is("bamba") ? "attn_layer_indices" : "layer_types",
@@ -156,21 +168,41 @@ kinds implied_kinds(const config_fields& config, int layers) {
   }
 }
 
+/// What a layer says of itself, in a config that describes layers one by one.
+kind own_kind(const config_fields& layer, kind usual, bool is_listed) {
+  using enum kind;
+  for (const std::string& part : layer.list("skip").value_or(std::vector<std::string>())) {
+    if (part == "attention" || part == "self_attn") return none;
+    if (part != "mlp") layer.refuse("skip", "has the entry " + part.substr(0, 40) + ", which is not known");
+  }
+  if (layer.is("nemotron-nas")) {
+    if (layer.flag("no_op", false) || layer.flag("replace_with_linear", false) || layer.find("mamba") != nullptr)
+      return none;
+    for (const char* field : {"num_sink_tokens", "llama4"}) {
+      if (layer.find(field) != nullptr) layer.refuse(field, "changes which keys are kept, and is not supported");
+    }
+  }
+  const bool has_own_window = layer.is_overridden("sliding_window") || layer.is_overridden("window_length");
+  if (is_listed || usual == none || !has_own_window) return usual;
+  return window_of(layer) != 0 ? window : full;
+}
+
 }  // namespace
 
-std::vector<int> layer_windows(const config_fields& config, int layers) {
-  std::optional<kinds> all = listed_kinds(config, layers);
-  if (!all) all = implied_kinds(config, layers);
-  if (config.is("gemma4")) all->back() = kind::full;
+std::vector<int> layer_windows(const config_fields& config, const std::vector<config_fields>& layers) {
+  const std::optional<kinds> listed = listed_kinds(config, static_cast<int>(layers.size()));
+  kinds all = listed ? *listed : implied_kinds(config, static_cast<int>(layers.size()));
+  if (config.is("gemma4")) all.back() = kind::full;
 
   std::vector<int> windows;
-  for (const kind each : *all) {
+  for (const config_fields& layer : layers) {
+    const kind each = own_kind(layer, all[windows.size()], listed.has_value());
     int window = each == kind::none ? no_keys : 0;
     if (each == kind::chunk)
-      window = config.required({"attention_chunk_size"}, config.is("llama4") ? config.known()->window : 0);
-    if (each == kind::window) window = window_of(config);
+      window = layer.required({"attention_chunk_size"}, config.is("llama4") ? config.known()->window : 0);
+    if (each == kind::window) window = window_of(layer);
     if (each == kind::window && window == 0)
-      config.refuse("sliding_window", "is missing or switched off, but some layers are listed as sliding");
+      layer.refuse("sliding_window", "is missing or switched off, but some layers are listed as sliding");
     windows.push_back(window);
   }
   return windows;

@@ -62,6 +62,7 @@ void describe(std::ostream& out, const kvcache::model_shape& shape, bool is_late
     out << "a latent of " << shape.value_size << " + " << shape.head_size - shape.value_size << " values";
   } else {
     out << shape.kv_heads << (shape.kv_heads == 1 ? " KV head of " : " KV heads of ") << shape.head_size;
+    if (shape.value_size != 0 && shape.value_size != shape.head_size) out << " (values of " << shape.value_size << ")";
   }
   std::map<int, int> windows;
   for (const int window : shape.windows) ++windows[window];

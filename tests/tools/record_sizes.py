@@ -7,20 +7,21 @@ import json
 import sys
 from typing import Any
 
-import transformers
+import transformers.configuration_utils
 
 TOKENS = 20_000
 FAMILIES = """afmoe apertus arcee bamba bitnet bloom codegen cohere cohere2 cwm dbrx deepseek_v2 deepseek_v3
 deepseek_v32 dots1 ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon falcon_h1 flex_olmo gemma gemma2 gemma3_text
 gemma3n_text gemma4_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj
 granite granitemoe granitemoehybrid granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe internlm3 jamba jetmoe
-kimi_linear lfm2 lfm2_moe llama llama4_text minicpm3 minimax minimax_m2 ministral ministral3 mistral mixtral
-mllama_text_model moshi
+kimi_linear lfm2 lfm2_moe llama llama4_text mimo_v2_flash minicpm3 minimax minimax_m2 ministral ministral3 mistral
+mixtral mllama_text_model moshi
 mpt nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt persimmon phi phi3 phi4_multimodal phimoe qwen2
 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text
 qwen3_vl_text recurrent_gemma seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma xglm zamba2"""
 SWITCHED_ON = {"use_sliding_window": True, "sliding_window": 700, "max_window_layers": 9}
 LATENT = {"kv_lora_rank": 256, "qk_rope_head_dim": 32}
+OLD_LAYER_TYPES = transformers.configuration_utils._LEGACY_LAYER_TYPE_REMAP
 # What real configs state beside the layers, heads and hidden size. Each is one case.
 STATED: dict[str, list[dict[str, Any]]] = {
     "bamba": [{"attn_layer_indices": [3, 9]}],
@@ -38,8 +39,19 @@ STATED: dict[str, list[dict[str, Any]]] = {
     ],
     "lfm2": [{}, {"full_attn_idxs": [2, 5]}],
     "lfm2_moe": [{"layer_types": ["conv", "full_attention"] * 13}],
+    "llama": [
+        {},
+        {"per_layer_config": {"3": {"num_key_value_heads": 8}, "11": {"head_dim": 64, "skip": ["mlp"]}}},
+        *({"layer_types": [old_name, "full_attention"] * 13} for old_name in OLD_LAYER_TYPES),
+    ],
     "llama4_text": [{}, {"attention_chunk_size": None}, {"no_rope_layers": [1, 0] * 13}],
-    "mistral": [{}, {"sliding_window": None}, {"head_dim": 128}],
+    "mimo_v2_flash": [{}, {"num_key_value_heads": 8, "v_head_dim": 64, "sliding_window_size": 128}],
+    "mistral": [
+        {},
+        {"sliding_window": None},
+        {"head_dim": 128},
+        {"per_layer_config": {"0": {"sliding_window": None}, "1": {"sliding_window": 100}}},
+    ],
     "mllama_text_model": [{"cross_attention_layers": [3, 8]}],
     "nemotron": [{"num_key_value_heads": 8}],
     "nemotron_h": [{"hybrid_override_pattern": "M-M*" * 6 + "ME"}],
@@ -58,9 +70,9 @@ NESTED = {"gemma3": {"hidden_size": 2560, "num_hidden_layers": 34}, "llava": {"m
 
 
 def kinds_of(config: Any) -> list[str]:
-    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     listed = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
-    return list(listed or [usual] * config.num_hidden_layers)
+    usual = (getattr(layer, "sliding_window", None) for layer in config.per_layer_config)
+    return list(listed or ("sliding_attention" if window else "full_attention" for window in usual))
 
 
 def size_of(config: Any) -> int:
@@ -69,9 +81,11 @@ def size_of(config: Any) -> int:
     for index, kind in enumerate(kinds[: len(kinds) - getattr(config, "num_kv_shared_layers", 0)]):
         if kind in ("linear_attention", "conv", "mlp", "moe") or index in getattr(config, "cross_attention_layers", []):
             continue
-        layer = config.per_layer_config[index] if config.model_type == "gemma4_text" else config
+        layer = config.per_layer_config[index]
         heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
         values = 2 * heads * (getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads)
+        if config.model_type == "mimo_v2_flash":  # as its attention module has it
+            values = heads * (2 if kind == "sliding_attention" else 1) * (layer.head_dim + layer.v_head_dim)
         if hasattr(config, "kv_lora_rank"):
             values = config.kv_lora_rank + config.qk_rope_head_dim
         field = {
@@ -79,7 +93,7 @@ def size_of(config: Any) -> int:
             "chunked_attention": "attention_chunk_size",
             "local": "window_size",
         }
-        total += 2 * values * (min(TOKENS, getattr(config, field[kind])) if kind in field else TOKENS)
+        total += 2 * values * (min(TOKENS, getattr(layer, field[kind])) if kind in field else TOKENS)
     return total
 
 

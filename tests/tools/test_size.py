@@ -9,7 +9,6 @@ from pathlib import Path
 
 PROGRAM = sys.argv.pop(1)
 RECORDED = Path(sys.argv.pop(1)) if len(sys.argv) > 1 else Path(__file__).with_name("sizes.jsonl")
-REAL = Path(__file__).resolve().parents[3] / "shared/data/configs"
 LLAMA = {
     "model_type": "llama",
     "num_hidden_layers": 80,
@@ -48,16 +47,27 @@ class Size(unittest.TestCase):
             with self.subTest(config["model_type"]):
                 self.assertEqual(self.size(config, 20_000)["total_bytes"], expected)
 
-    @unittest.skipUnless(REAL.exists(), "the published configs are not here")
-    def test_published_configs(self):
-        expected = {
-            "deepseek-v3.1": 2_302_672_896,
-            "gemma-3-27b": 3_120_562_176,
-            "gpt-oss-20b": 808_452_096,
-            "qwen3-next-80b": 805_306_368,
-        }
-        for name, total in expected.items():
-            self.assertEqual(self.size((REAL / f"{name}.json").read_bytes(), "32K")["total_bytes"], total)
+    def test_layers_that_are_described_one_by_one(self):
+        def total(**stated):
+            return self.size(LLAMA | {"num_hidden_layers": 4} | stated, 1000)["total_bytes"]
+
+        head = 2 * 128 * 2  # the bytes of a token in one KV head
+        blocks = [{"n_heads_in_group": 8}, {"no_op": True}, {"replace_with_linear": True, "n_heads_in_group": None}]
+        blocks = [{"attention": each} for each in [*blocks, {"n_heads_in_group": 32, "window_length": 100}]]
+        self.assertEqual(total(model_type="nemotron-nas", block_configs=blocks), (8 * 1000 + 2 * 100) * head)
+        self.assertEqual(total(model_type="deci", num_key_value_heads_per_layer=[4, 2, 1, 4]), 11 * 1000 * head)
+        self.assertEqual(total(per_layer_config={"01": {"skip": ["attention"]}}), 3 * 8 * 1000 * head)
+        self.assertEqual(total(kv_sharing_modes=["own", "reuse", "reuse", "own"]), 2 * 8 * 1000 * head)
+        mimo = {"model_type": "mimo_v2_flash", "head_dim": 192, "v_head_dim": 128, "sliding_window": 100}
+        mimo |= {"hybrid_layer_pattern": [1, 0, 0, 0], "swa_num_key_value_heads": 2, "swa_v_head_dim": 64}
+        self.assertEqual(total(**mimo), 2 * (3 * 8 * 320 * 1000 + 2 * 256 * 100))
+
+        searched = LLAMA | {"model_type": "nemotron-nas", "num_hidden_layers": 1}
+        self.assert_refused("block_configs must have an entry for each", searched | {"block_configs": blocks})
+        odd = {"block_configs": [{"attention": {"n_heads_in_group": 7}}]}
+        self.assert_refused("block_configs.0.attention.n_heads_in_group (7) must divide", searched | odd)
+        self.assert_refused('has the key "80"', LLAMA | {"per_layer_config": {"80": {}}})
+        self.assert_refused("per_layer_config.2.head_dim (0)", LLAMA | {"per_layer_config": {"2": {"head_dim": 0}}})
 
     def test_families_with_their_own_code(self):
         core = {"hidden_size": 4096, "num_attention_heads": 32, "num_layers": 10}

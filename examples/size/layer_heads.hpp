@@ -1,0 +1,12 @@
+#pragma once
+
+#include <kvcache/core/model_shape.hpp>
+
+#include "size/config_fields.hpp"
+
+namespace size {
+
+/// The heads of one layer, as a shape without layers. `config` is as that layer sees it.
+[[nodiscard]] kvcache::model_shape layer_heads(const config_fields& config, int layer, bool is_latent, bool has_window);
+
+}  // namespace size
