@@ -7,7 +7,7 @@ set(missing_packages "")
 # For a library that has no CMake package: `name` becomes its target.
 macro(kvcache_find_plain name header library)
   find_path(${name}_INCLUDE_DIR ${header})
-  find_library(${name}_LIBRARY ${library})
+  find_library(${name}_LIBRARY NAMES ${library})
   if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
     add_library(${name} UNKNOWN IMPORTED)
     set_target_properties(${name} PROPERTIES
@@ -29,6 +29,10 @@ if(KVCACHE_BUILD_EXAMPLES OR KVCACHE_BUILD_TESTS)
   kvcache_find(Eigen3 3.4 eigen=3.4.0)
   kvcache_find(nlohmann_json 3.11 nlohmann_json=3.11.3)
   kvcache_find_plain(pcre2 pcre2.h pcre2-8 pcre2=10.44)
+  # The library that comes with the curl program serves, if only its headers have to be fetched.
+  kvcache_find_plain(libcurl curl/curl.h "curl;libcurl.so.4" libcurl=8)
+  # Chat templates run in this Python, which needs jinja2 only then.
+  find_program(KVCACHE_JINJA_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/build/tools/bin NO_CACHE)
 endif()
 
 kvcache_add_tier_targets(remote)

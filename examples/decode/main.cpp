@@ -14,10 +14,10 @@ namespace {
 
 std::vector<request> make_requests(const options& chosen, const llm::model_files& files,
                                    const llm::tokenizer& tokenizer, std::size_t longest_context) {
-  const auto chat = chosen.raw ? std::nullopt : std::optional(llm::chat_template(files));
+  const auto prompts = chosen.raw ? chosen.prompts : llm::apply_chat_template(files, chosen.system, chosen.prompts);
   std::vector<request> requests;
-  for (const std::string& prompt : chosen.prompts) {
-    const auto tokens = tokenizer.encode(chat ? chat->apply(chosen.system, prompt) : prompt, chosen.raw);
+  for (const std::string& prompt : prompts) {
+    const auto tokens = tokenizer.encode(prompt, chosen.raw);
     const std::string name = "prompt " + std::to_string(requests.size() + 1);
     if (tokens.empty()) throw std::runtime_error(name + " is empty");
     if (!chosen.eviction.streams() && tokens.size() > longest_context) {
@@ -57,8 +57,7 @@ void run(const options& chosen) {
   if (on_cuda) require_cuda();
   const llm::model_files files(chosen.model);
   const llm::llama_config config = llm::read_config(files);
-  const auto tokenizer =
-      files.read_json("tokenizer.json", [](const nlohmann::json& file) { return llm::tokenizer(file); });
+  const auto tokenizer = llm::tokenizer::read(files);
   std::vector<request> requests = make_requests(chosen, files, tokenizer, config.longest_context);
 
   kvcache::cpu_context cpu(chosen.threads);

@@ -2,7 +2,20 @@
 
 #include <CLI/CLI.hpp>
 
+#include "files/text_file.hpp"
+
 namespace decode {
+namespace {
+
+constexpr std::size_t max_prompt_mib = 16;
+
+std::string read_prompt(const std::string& path) {
+  std::string prompt = files::read_whole_text(path, max_prompt_mib);
+  if (prompt.empty()) throw std::runtime_error("--prompt-file " + path + " is empty");
+  return prompt;
+}
+
+}  // namespace
 
 options parse_options(int argc, char** argv) {
   options chosen;
@@ -15,8 +28,15 @@ options parse_options(int argc, char** argv) {
   app.add_option_function<std::string>(
          "--prompt", [&](const std::string& prompt) { chosen.prompts.push_back(prompt); },
          "A request; repeat it for several at once")
-      ->required()
       ->trigger_on_parse();
+  app.add_option_function<std::string>(
+         "--prompt-file", [&](const std::string& path) { chosen.prompts.push_back(read_prompt(path)); },
+         "A request from a file, or from standard input with -")
+      ->type_name("FILE")
+      ->trigger_on_parse();
+  app.callback([&] {
+    if (chosen.prompts.empty()) throw CLI::RequiredError("--prompt or --prompt-file");
+  });
   auto* system = app.add_option_function<std::string>(
       "--system", [&](const std::string& text) { chosen.system = text; }, "The system prompt of every request");
   app.add_flag("--raw", chosen.raw, "Use no chat template")->excludes(system);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <queue>
 #include <tuple>
+#include <utility>
 
 #include "llm/model_files.hpp"
 
@@ -19,9 +20,17 @@ std::uint64_t pair_key(token_id left, token_id right) {
 
 }  // namespace
 
-byte_pairs::byte_pairs(const nlohmann::json& model) : whole_words_first_(field<bool>(model, "ignore_merges", false)) {
+byte_pairs::byte_pairs(const nlohmann::json& model)
+    : unknown_(field<std::string>(model, "unk_token", "")),
+      whole_words_first_(field<bool>(model, "ignore_merges", false)),
+      has_byte_fallback_(field<bool>(model, "byte_fallback", false)),
+      fuses_unknown_(field<bool>(model, "fuse_unk", false)) {
   if (const auto type = field<std::string>(model, "type", "BPE"); type != "BPE") {
     throw std::runtime_error("the tokenizer type " + type + " is not supported, only BPE");
+  }
+  if (field<double>(model, "dropout", 0) != 0) throw std::runtime_error("dropout is not supported");
+  for (const std::string affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!field<std::string>(model, affix, "").empty()) throw std::runtime_error(affix + " is not supported");
   }
   model.at("vocab").get_to(vocabulary_);
   int rank = 0;
@@ -45,23 +54,30 @@ std::string byte_pairs::fallback_for(unsigned char byte) {
 token_id byte_pairs::id_of(const std::string& token) const {
   const auto found = vocabulary_.find(token);
   if (found == vocabulary_.end())
-    throw std::runtime_error("a merge uses '" + token + "', which is not in the vocabulary");
+    throw std::runtime_error("the tokenizer uses '" + token + "', which is not in its vocabulary");
   return found->second;
 }
 
-/// As in Hugging Face's tokenizers, a letter with neither a token nor a fallback is left out.
+/// As in Hugging Face's tokenizers: a letter that has no token falls back to its bytes, then to `unk_token`, and
+/// otherwise is left out. An unknown letter takes its place only when the next known or unknown one comes.
 std::vector<token_id> byte_pairs::letters_of(const std::string& word) const {
-  std::vector<token_id> letters;
-  const auto add = [&](const std::string& token) {
-    const auto found = vocabulary_.find(token);
-    if (found != vocabulary_.end()) letters.push_back(found->second);
-    return found != vocabulary_.end();
+  const auto has_token = [&](char byte) {
+    return vocabulary_.contains(fallback_for(static_cast<unsigned char>(byte)));
   };
+  std::vector<token_id> letters;
+  bool is_unknown = false;
   for (std::size_t at = 0; at < word.size(); at += character_size(word[at])) {
     const std::string letter = word.substr(at, character_size(word[at]));
-    if (add(letter)) continue;
-    for (const char byte : letter) add(fallback_for(static_cast<unsigned char>(byte)));
+    if (const auto found = vocabulary_.find(letter); found != vocabulary_.end()) {
+      if (std::exchange(is_unknown, false)) letters.push_back(id_of(unknown_));
+      letters.push_back(found->second);
+    } else if (has_byte_fallback_ && std::all_of(letter.begin(), letter.end(), has_token)) {
+      for (const char byte : letter) letters.push_back(id_of(fallback_for(static_cast<unsigned char>(byte))));
+    } else if (!unknown_.empty()) {
+      if (std::exchange(is_unknown, true) && !fuses_unknown_) letters.push_back(id_of(unknown_));
+    }
   }
+  if (is_unknown) letters.push_back(id_of(unknown_));
   return letters;
 }
 

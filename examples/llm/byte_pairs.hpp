@@ -37,7 +37,10 @@ class byte_pairs {
 
   std::unordered_map<std::string, token_id> vocabulary_;
   std::unordered_map<std::uint64_t, merge> merges_;
+  std::string unknown_;  // or empty
   bool whole_words_first_;
+  bool has_byte_fallback_;
+  bool fuses_unknown_;
 };
 
 }  // namespace llm

@@ -1,51 +1,21 @@
 #include "llm/hub.hpp"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cctype>
-#include <cstdio>
-#include <cstdlib>
 #include <fstream>
-#include <iomanip>
 #include <iostream>
-#include <map>
-#include <sstream>
 #include <stdexcept>
 #include <utility>
 
+#include "llm/http.hpp"
+#include "llm/hub_settings.hpp"
 #include "llm/pattern.hpp"
 
 namespace llm {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string environment(const char* name, const std::string& fallback = "") {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : fallback;
-}
-
-std::string lower_case(std::string text) {
-  std::transform(text.begin(), text.end(), text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
-}
-
-std::string first_word_of(const fs::path& file) {
-  std::string word;
-  std::ifstream(file) >> word;
-  return word;
-}
-
-fs::path hub_home() {
-  return environment("HF_HOME", environment("XDG_CACHE_HOME", environment("HOME", ".") + "/.cache") + "/huggingface");
-}
-
-bool is_offline() {
-  const std::string value = lower_case(environment("HF_HUB_OFFLINE"));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
-}
 
 /// A file of this process's own, removed unless it has been renamed.
 class scratch_file {
@@ -64,100 +34,94 @@ class scratch_file {
   fs::path path_;
 };
 
-/// Options go through curl's standard input, so no shell reads them and no process list shows a token.
-void curl(const std::string& url, const fs::path& output, const char* options) {
-  std::ostringstream config;
-  config << options << "location\ngloboff\nconnect-timeout = 30\nurl = " << std::quoted(url)
-         << "\noutput = " << std::quoted(output.string()) << '\n';
-  if (const std::string token = environment("HF_TOKEN", first_word_of(hub_home() / "token")); !token.empty()) {
-    config << "header = " << std::quoted("Authorization: Bearer " + token) << '\n';
-  }
-  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant
-  FILE* input = ::popen("command -v curl >/dev/null && exec curl --config -; cat >/dev/null; exit 127", "w");
-  if (input == nullptr) throw std::runtime_error("could not start curl");
-  std::fputs(config.str().c_str(), input);
-  const int status = ::pclose(input);
-  if (status == 0) return;
-  throw std::runtime_error("could not download " + url + (WEXITSTATUS(status) == 127 ? ": curl is not installed" : ""));
-}
-
-struct remote_file {
-  int status = 0;
-  std::string commit;
-  std::string etag;
-};
-
-remote_file describe(const std::string& url) {
-  const scratch_file reply(fs::temp_directory_path() / "kvcache-headers");
-  curl(url, reply.path(), "head\nsilent\nshow-error\n");
-  remote_file file;
-  std::map<std::string, std::string> headers;  // of every redirect, the last winning
-  std::ifstream lines(reply.path());
-  for (std::string line; std::getline(lines, line);) {
-    std::string name;
-    std::string value;
-    std::istringstream(line) >> name >> value;
-    if (name.starts_with("HTTP/")) file.status = std::stoi(value);
-    if (value.starts_with("W/")) value.erase(0, 2);
-    std::erase_if(value, [](unsigned char letter) { return std::isalnum(letter) == 0; });  // these become file names
-    headers[lower_case(name)] = value;
-  }
-  file.commit = headers["x-repo-commit:"];
-  file.etag = headers.contains("x-linked-etag:") ? headers["x-linked-etag:"] : headers["etag:"];
-  return file;
+/// A header's value as a file name.
+std::string name_in(const http_reply& reply, const std::string& header) {
+  const auto found = reply.headers.find(header);
+  std::string value = found != reply.headers.end() ? found->second : "";
+  if (value.starts_with("W/")) value.erase(0, 2);
+  std::erase_if(value, [](unsigned char letter) { return std::isalnum(letter) == 0; });
+  return value;
 }
 
 }  // namespace
 
-hub_model::hub_model(std::string name) : name_(std::move(name)) {
-  std::string folder = "models--" + name_;
-  if (const auto slash = folder.find('/'); slash != std::string::npos) folder.replace(slash, 1, "--");
-  folder_ = fs::path(environment("HF_HUB_CACHE", hub_home() / "hub")) / folder;
-}
+hub_model::hub_model(std::string name)
+    : name_(std::move(name)), folder_(hub_settings::cache_folder() / ("models--" + replace_all(name_, "/", "--"))) {}
 
 bool hub_model::is_name(const std::string& text) {
-  return pattern(R"(\A(\w[\w.-]*/)?\w[\w.-]*\z)").find(text).has_value();
+  return pattern(R"(\A(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*\z)").find(text).has_value();
 }
 
-std::string hub_model::cached_commit() const { return first_word_of(folder_ / "refs" / "main"); }
+std::string hub_model::cached_commit() const {
+  std::string commit;
+  std::ifstream(folder_ / "refs" / "main") >> commit;
+  return commit;
+}
 
-std::optional<fs::path> hub_model::fetch(const std::string& file) const {
-  std::string commit = cached_commit();
-  const auto in = [&](const char* part) { return folder_ / part / commit / file; };
-  if (!commit.empty() && fs::exists(in("snapshots"))) return in("snapshots");
-  if (is_offline() && commit.empty())
-    throw std::runtime_error(name_ + " is not in the Hugging Face cache, and HF_HUB_OFFLINE is set");
-  if (is_offline() || (!commit.empty() && fs::exists(in(".no_exist")))) return std::nullopt;
+/// Once one file is cached, the others come from the same commit.
+std::string hub_model::url_of(const std::string& file) const {
+  const std::string commit = cached_commit();
+  return hub_settings::endpoint() + "/" +
+         url_escaped(fs::path(name_) / "resolve" / (commit.empty() ? "main" : commit) / file);
+}
 
-  // Once one file is cached, the others come from the same commit.
-  const std::string url = environment("HF_ENDPOINT", "https://huggingface.co") + "/" + name_ + "/resolve/" +
-                          (commit.empty() ? "main" : commit) + "/" + file;
-  const remote_file remote = describe(url);
-  if (remote.status == 404 && !commit.empty()) {
-    fs::create_directories(in(".no_exist").parent_path());
-    std::ofstream(in(".no_exist")).close();
-    return std::nullopt;
+std::optional<hub_model::version> hub_model::describe(const std::string& file) const {
+  const std::string url = url_of(file);
+  const http_reply reply = http_head({url, hub_settings::token(), hub_settings::etag_timeout_seconds()});
+  if (reply.status == 404 && !cached_commit().empty()) return std::nullopt;
+  version found{name_in(reply, "x-repo-commit"),
+                name_in(reply, reply.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag")};
+  if (reply.status != 200 || found.commit.empty() || found.etag.empty()) {
+    throw http_error("'" + name_ + "' is no folder, and the hub does not serve it (HTTP " +
+                     std::to_string(reply.status) + " for " + url + "); a gated model needs HF_TOKEN");
   }
-  if (remote.status != 200 || remote.commit.empty() || remote.etag.empty()) {
-    throw std::runtime_error("'" + name_ + "' is no folder, and the hub does not serve it (HTTP " +
-                             std::to_string(remote.status) + " for " + url + "); a gated model needs HF_TOKEN");
-  }
+  return found;
+}
 
-  commit = remote.commit;
-  const fs::path blob = folder_ / "blobs" / remote.etag;
-  for (const fs::path& folder : {blob.parent_path(), in("snapshots").parent_path(), folder_ / "refs"})
+fs::path hub_model::download(const std::string& file, const version& wanted) const {
+  const fs::path blob = folder_ / "blobs" / wanted.etag;
+  fs::path snapshot = folder_ / "snapshots" / wanted.commit / file;
+  for (const fs::path& folder : {blob.parent_path(), snapshot.parent_path(), folder_ / "refs"})
     fs::create_directories(folder);
   if (!fs::exists(blob)) {
     std::cerr << "Downloading " << name_ << '/' << file << '\n';
-    const scratch_file download(blob);
-    curl(url, download.path(), "fail\nprogress-bar\nretry = 3\n");
-    fs::rename(download.path(), blob);
+    const scratch_file part(blob);
+    http_download({url_of(file), hub_settings::token(), hub_settings::download_timeout_seconds()}, part.path());
+    fs::rename(part.path(), blob);
   }
-  const scratch_file link(in("snapshots"));
-  fs::create_symlink(blob.lexically_relative(in("snapshots").parent_path()), link.path());
-  fs::rename(link.path(), in("snapshots"));
-  if (cached_commit() != commit) std::ofstream(folder_ / "refs" / "main") << commit;
-  return in("snapshots");
+  const scratch_file link(snapshot);
+  fs::create_symlink(blob.lexically_relative(snapshot.parent_path()), link.path());
+  fs::rename(link.path(), snapshot);
+  if (cached_commit() != wanted.commit) std::ofstream(folder_ / "refs" / "main") << wanted.commit;
+  return snapshot;
+}
+
+std::optional<fs::path> hub_model::fetch(const std::string& file, bool is_required) const {
+  const std::string commit = cached_commit();
+  const fs::path cached = folder_ / "snapshots" / commit / file;
+  const fs::path absent = folder_ / ".no_exist" / commit / file;
+  if (commit.empty()) {
+    if (hub_settings::is_offline())
+      throw std::runtime_error(name_ + " is not in the Hugging Face cache, and HF_HUB_OFFLINE is set");
+  } else if (fs::exists(cached)) {
+    return cached;
+  } else if (fs::exists(absent) || hub_settings::is_offline()) {
+    return std::nullopt;
+  }
+
+  std::optional<version> found;
+  try {
+    found = describe(file);
+  } catch (const http_error& error) {
+    if (is_required || commit.empty()) throw;
+    std::cerr << "warning: going on without " << file << ", which is not cached: " << error.what() << '\n';
+    return std::nullopt;
+  }
+  if (found) return download(file, *found);
+  std::error_code read_only;
+  fs::create_directories(absent.parent_path(), read_only);
+  std::ofstream(absent).close();
+  return std::nullopt;
 }
 
 }  // namespace llm

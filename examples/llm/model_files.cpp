@@ -1,7 +1,9 @@
 #include "llm/model_files.hpp"
 
-#include <fstream>
+#include <algorithm>
 #include <utility>
+
+#include "files/text_file.hpp"
 
 namespace llm {
 
@@ -15,22 +17,26 @@ model_files::model_files(std::string name_or_folder) : name_(std::move(name_or_f
   hub_.emplace(name_);
 }
 
+bool model_files::is_plain_name(const std::string& file) {
+  const auto is_special = [](unsigned char letter) {
+    return letter < ' ' || letter == 0x7F || letter == '/' || letter == '\\';
+  };
+  return !file.empty() && file != "." && file != ".." && std::none_of(file.begin(), file.end(), is_special);
+}
+
 std::optional<fs::path> model_files::find(const std::string& file) const {
-  if (fs::path(file).has_parent_path()) throw std::runtime_error("the model names a file outside its folder: " + file);
-  if (hub_) return hub_->fetch(file);
+  if (hub_) return hub_->fetch(file, false);
   const fs::path local = fs::path(name_) / file;
   return fs::is_regular_file(local) ? std::optional(local) : std::nullopt;
 }
 
 fs::path model_files::path(const std::string& file) const {
-  if (auto found = find(file)) return *found;
+  if (auto found = hub_ ? hub_->fetch(file, true) : find(file)) return *found;
   throw std::runtime_error("the model '" + name_ + "' has no " + file);
 }
 
 nlohmann::json model_files::parse(const fs::path& file) {
-  std::ifstream stream(file);
-  if (!stream) throw std::runtime_error("cannot be read");
-  nlohmann::json json = nlohmann::json::parse(stream);
+  nlohmann::json json = nlohmann::json::parse(files::read_whole_text(file.string(), 256));
   if (!json.is_object()) throw std::runtime_error("must hold a JSON object");
   return json;
 }

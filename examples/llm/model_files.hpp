@@ -15,6 +15,11 @@ class model_files {
  public:
   explicit model_files(std::string name_or_folder);
 
+  /// Whether `file` names a file in one folder. Check any name that a model's own files give.
+  [[nodiscard]] static bool is_plain_name(const std::string& file);
+  /// Without the JSON library's prefix.
+  [[nodiscard]] static std::string plain_message(const std::exception& error);
+
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::optional<std::filesystem::path> find(const std::string& file) const;
   /// Throws if there is no such file.
@@ -27,13 +32,13 @@ class model_files {
     try {
       return reader(parse(found));
     } catch (const std::exception& error) {
-      throw std::runtime_error(found.string() + ": " + plain_message(error));
+      const std::string cause = plain_message(error);
+      throw std::runtime_error(cause.find(found.string()) != std::string::npos ? cause : found.string() + ": " + cause);
     }
   }
 
  private:
   static nlohmann::json parse(const std::filesystem::path& file);
-  static std::string plain_message(const std::exception& error);
 
   std::string name_;
   std::optional<hub_model> hub_;

@@ -19,12 +19,14 @@ class pattern {
     bool is_match;
   };
 
+  static constexpr const char* matches_nothing = R"(\A(*FAIL))";
+
   explicit pattern(const std::string& expression);
 
   /// The expression that matches exactly `text`.
   [[nodiscard]] static std::string escape(std::string_view text);
 
-  /// Cuts `text` into its matches and the gaps between them. No piece is empty.
+  /// Cuts `text` into its matches and the gaps between them. No piece is empty, but an empty match cuts too.
   [[nodiscard]] std::vector<piece> split(std::string_view text) const;
   [[nodiscard]] std::optional<std::string_view> find(std::string_view text) const;
 
@@ -33,6 +35,6 @@ class pattern {
 };
 
 /// Replaces every `from`, which is not empty.
-[[nodiscard]] std::string replace_all(std::string text, std::string_view from, std::string_view to);
+[[nodiscard]] std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace llm

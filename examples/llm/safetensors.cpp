@@ -27,7 +27,11 @@ std::shared_ptr<void> map_file(const std::filesystem::path& path, std::size_t si
 
 std::set<std::string> shard_names(const json& index) {
   std::set<std::string> names;
-  for (const json& name : index.at("weight_map")) names.insert(name.get<std::string>());
+  for (const json& name : index.at("weight_map")) {
+    if (!name.is_string() || !model_files::is_plain_name(name.get<std::string>()))
+      throw std::runtime_error("weight_map has " + name.dump().substr(0, 200) + ", which is not a plain file name");
+    names.insert(name.get<std::string>());
+  }
   return names;
 }
 

@@ -1,32 +1,11 @@
 #include "llm/tokenizer.hpp"
 
 #include <algorithm>
-#include <array>
-
-#include "llm/model_files.hpp"
 
 namespace llm {
 namespace {
 
 using nlohmann::json;
-
-constexpr std::string_view space_mark = "▁";
-
-/// Byte-level vocabularies spell each byte as a printable character: itself if it is one in Latin-1,
-/// and otherwise the next one from U+0100.
-const std::array<std::string, 256>& byte_letters() {
-  static const auto letters = [] {
-    std::array<std::string, 256> all;
-    for (unsigned byte = 0, spare = 0x100; byte < all.size(); ++byte) {
-      const bool is_printable = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-      const unsigned point = is_printable ? byte : spare++;
-      if (point >= 0x80) all[byte] += static_cast<char>(0xC0U | (point >> 6U));
-      all[byte] += static_cast<char>(point < 0x80 ? point : 0x80U | (point & 0x3FU));
-    }
-    return all;
-  }();
-  return letters;
-}
 
 /// The bytes that each token of a vocabulary stands for.
 std::unordered_map<token_id, std::string> spell_out(const byte_pairs& pairs, bool is_byte_level) {
@@ -49,107 +28,130 @@ std::unordered_map<token_id, std::string> spell_out(const byte_pairs& pairs, boo
 
 }  // namespace
 
-tokenizer::tokenizer(const json& file) : pairs_(file.at("model")) {
-  for (const char* stage : {"normalizer", "pre_tokenizer", "post_processor"}) {
-    if (file.contains(stage)) read_step(file[stage]);
-  }
-  bytes_ = spell_out(pairs_, is_byte_level_);
-  read_added_tokens(file.value("added_tokens", json::array()));
+tokenizer tokenizer::read(const model_files& files) {
+  const tokenizer_config config(files);
+  return files.read_json("tokenizer.json", [&](const json& file) { return tokenizer(file, config); });
 }
 
-void tokenizer::read_step(const json& step) {
-  if (step.is_null()) return;
-  const auto type = field<std::string>(step, "type");
-  // As a post-processor it only adjusts offsets.
-  if (type == "ByteLevel" && is_byte_level_) return;
-  // Implied by a vocabulary that is not byte-level.
-  if (type == "Replace" && step.at("pattern").value("String", "") == " " && step.at("content") == space_mark) return;
-
-  if (type == "Sequence") {
-    for (const json& part : step) {
-      if (!part.is_array()) continue;
-      for (const json& inner : part) read_step(inner);
-    }
-  } else if (type == "Digits") {
-    splitters_.emplace_back(field<bool>(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
-  } else if (type == "Split" && step.at("behavior") == "Isolated" && step.at("pattern").contains("Regex")) {
-    splitters_.emplace_back(step["pattern"]["Regex"].get<std::string>());
-  } else if (type == "ByteLevel" && !field<bool>(step, "add_prefix_space", false)) {
-    is_byte_level_ = true;
-    if (field<bool>(step, "use_regex", true))
-      splitters_.emplace_back(R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)");
-  } else if (type == "Prepend" && step.at("prepend") == space_mark) {
-    prefix_ = space_prefix::even_before_a_space;
-  } else if (type == "Metaspace" && step.at("replacement") == space_mark && !field<bool>(step, "split", true)) {
-    const auto scheme = field<std::string>(step, "prepend_scheme", "always");
-    if (scheme != "never") prefix_ = scheme == "first" ? space_prefix::at_start : space_prefix::after_added_tokens_too;
-  } else if (type == "TemplateProcessing") {
-    for (const json& part : step.at("single")) {
-      if (!part.contains("SpecialToken")) break;
-      const json& ids = step.at("special_tokens").at(part["SpecialToken"].at("id").get<std::string>()).at("ids");
-      start_.insert(start_.end(), ids.begin(), ids.end());
-    }
-  } else {
-    throw std::runtime_error("the tokenizer step " + step.dump() + " is not supported");
+tokenizer::tokenizer(const json& file, const tokenizer_config& config) : pairs_(file.at("model")) {
+  bool is_byte_level = false;
+  for (const json& step : steps_of(file, "normalizer")) normalizers_.push_back(read_normalizer(step));
+  for (const json& step : steps_of(file, "pre_tokenizer")) {
+    pre_tokenizers_.push_back(read_pre_tokenizer(step));
+    is_byte_level = is_byte_level || step["type"] == "ByteLevel";
   }
+  for (const json& step : steps_of(file, "post_processor")) read_post_processor(step);
+  bytes_ = spell_out(pairs_, is_byte_level);
+  add_tokens(file, config);
 }
 
-void tokenizer::read_added_tokens(const json& tokens) {
-  std::vector<std::string> contents;
-  for (const json& token : tokens) {
-    const auto& content = contents.emplace_back(field<std::string>(token, "content"));
-    const auto id = added_[content] = field<token_id>(token, "id");
-    bytes_[id] = field<bool>(token, "special", false) ? "" : content;
-    for (const char* option : {"lstrip", "rstrip", "single_word"}) {
-      if (field<bool>(token, option, false))
-        throw std::runtime_error("the added token " + token.dump() + " is not supported");
+void tokenizer::read_post_processor(const json& step) {
+  if (step["type"] == "ByteLevel") return;  // which only adjusts offsets
+  if (step["type"] != "TemplateProcessing" || !start_.empty() || !end_.empty()) refuse_step(step);
+  int texts = 0;
+  for (const json& part : step.at("single")) {
+    if (part.contains("Sequence")) {
+      ++texts;
+      continue;
     }
+    const json& ids = step.at("special_tokens").at(field<std::string>(part.at("SpecialToken"), "id")).at("ids");
+    for (const json& id : ids) (texts == 0 ? start_ : end_).push_back(id.get<token_id>());
   }
-  std::sort(contents.begin(), contents.end(), [](const auto& a, const auto& b) { return a.size() > b.size(); });
-  std::string any = "(*FAIL)";
-  for (const std::string& content : contents) any += '|' + pattern::escape(content);
-  added_pattern_ = pattern(any);
+  if (texts != 1) refuse_step(step);
 }
 
-std::vector<token_id> tokenizer::encode(std::string_view text, bool with_start) const {
-  std::vector<token_id> tokens = with_start ? start_ : std::vector<token_id>();
-  for (const auto& [piece, is_added] : added_pattern_.split(text)) {
-    if (is_added) {
-      tokens.push_back(added_.at(std::string(piece)));
+/// As in Hugging Face's tokenizers, a token that is not in the vocabulary takes the next id, whatever id it states.
+void tokenizer::add_tokens(const json& file, const tokenizer_config& config) {
+  std::unordered_map<std::string, std::pair<token_id, added_token>> all;
+  auto next_id = static_cast<token_id>(pairs_.vocabulary().size());
+  const auto add = [&](const added_token& token) {
+    if (token.content.empty()) return;
+    const auto [entry, is_new] = all.try_emplace(token.content);
+    const auto known = pairs_.vocabulary().find(token.content);
+    if (is_new) entry->second.first = known != pairs_.vocabulary().end() ? known->second : next_id++;
+    entry->second.second = token;
+  };
+  for (const json& token : field<json>(file, "added_tokens", json::array())) add(added_token::from(token));
+  for (const added_token& token : config.added_tokens) add(token);
+  for (const added_token& token : config.special_tokens) {
+    if (!all.contains(token.content)) add(token);
+  }
+
+  for (const auto& [content, entry] : all) {
+    const auto& [id, token] = entry;
+    bytes_[id] = token.is_special ? "" : content;
+    if (token.is_normalized) {
+      after_normalizing_.tokens[normalize(content)] = entry;
     } else {
-      encode_plain(piece, piece.data() == text.data(), tokens);
+      before_normalizing_.tokens[content] = entry;
     }
   }
+  before_normalizing_.compile();
+  after_normalizing_.compile();
+}
+
+void tokenizer::token_set::compile() {
+  std::vector<std::string> contents;
+  contents.reserve(tokens.size());
+  for (const auto& [content, entry] : tokens) contents.push_back(content);
+  std::sort(contents.begin(), contents.end(), [](const auto& a, const auto& b) { return a.size() > b.size(); });
+  std::string expression;
+  for (const std::string& content : contents) expression += (expression.empty() ? "" : "|") + pattern::escape(content);
+  if (!expression.empty()) any = pattern(expression);
+}
+
+std::vector<tokenizer::token_set::piece> tokenizer::token_set::split(std::string_view text) const {
+  static const pattern space_at_start(R"(\A\s+)");
+  static const pattern space_at_end(R"((?<!\s)\s++\z)");
+  const std::vector<pattern::piece> found = any.split(text);
+  const auto entry_at = [&](std::size_t index) -> const auto& { return tokens.at(std::string(found[index].text)); };
+
+  std::vector<piece> pieces;
+  for (std::size_t index = 0; index < found.size(); ++index) {
+    if (found[index].is_match) {
+      pieces.push_back({.text = "", .id = entry_at(index).first});
+      continue;
+    }
+    std::string_view between = found[index].text;
+    if (index > 0 && entry_at(index - 1).second.strips_right)
+      between.remove_prefix(space_at_start.find(between).value_or("").size());
+    if (index + 1 < found.size() && entry_at(index + 1).second.strips_left)
+      between.remove_suffix(space_at_end.find(between).value_or("").size());
+    if (!between.empty()) pieces.push_back({.text = between});
+  }
+  return pieces;
+}
+
+std::string tokenizer::normalize(std::string text) const {
+  for (const normalizer& step : normalizers_) text = step(text);
+  return text;
+}
+
+std::vector<token_id> tokenizer::encode(std::string_view text, bool adds_special_tokens) const {
+  std::vector<token_id> tokens = adds_special_tokens ? start_ : std::vector<token_id>();
+  for (const token_set::piece& outer : before_normalizing_.split(text)) {
+    if (outer.text.empty()) tokens.push_back(outer.id);
+    const std::string normalized = normalize(std::string(outer.text));
+    for (const token_set::piece& inner : after_normalizing_.split(normalized)) {
+      if (inner.text.empty()) {
+        tokens.push_back(inner.id);
+      } else {
+        encode_words(inner.text, outer.text.data() == text.data() && inner.text.data() == normalized.data(), tokens);
+      }
+    }
+  }
+  if (adds_special_tokens) tokens.insert(tokens.end(), end_.begin(), end_.end());
   return tokens;
 }
 
-void tokenizer::encode_plain(std::string_view text, bool is_first, std::vector<token_id>& tokens) const {
-  const bool wants_prefix =
-      prefix_ == space_prefix::after_added_tokens_too || (prefix_ == space_prefix::at_start && is_first);
-  const bool has_prefix = text.starts_with(' ') || text.starts_with(space_mark);
-  std::string prefixed(text);
-  if (prefix_ == space_prefix::even_before_a_space || (wants_prefix && !has_prefix)) prefixed.insert(0, 1, ' ');
-
-  std::vector<std::string_view> words{prefixed};
-  for (const pattern& splitter : splitters_) {
-    std::vector<std::string_view> smaller;
-    for (const std::string_view word : words) {
-      for (const pattern::piece& piece : splitter.split(word)) smaller.push_back(piece.text);
-    }
+void tokenizer::encode_words(std::string_view text, bool is_first, std::vector<token_id>& tokens) const {
+  std::vector<std::string> words{std::string(text)};
+  for (const pre_tokenizer& step : pre_tokenizers_) {
+    std::vector<std::string> smaller;
+    for (std::size_t index = 0; index < words.size(); ++index) step(words[index], is_first && index == 0, smaller);
     words = std::move(smaller);
   }
-
-  for (const std::string_view word : words) {
-    std::string spelled;
-    for (const char byte : word) {
-      if (is_byte_level_) {
-        spelled += byte_letters()[static_cast<unsigned char>(byte)];
-      } else {
-        spelled += byte == ' ' ? space_mark : std::string_view(&byte, 1);
-      }
-    }
-    pairs_.encode(spelled, tokens);
-  }
+  for (const std::string& word : words) pairs_.encode(word, tokens);
 }
 
 std::string_view tokenizer::decode(token_id token) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -8,35 +7,52 @@
 
 #include "llm/byte_pairs.hpp"
 #include "llm/pattern.hpp"
+#include "llm/text_steps.hpp"
+#include "llm/tokenizer_config.hpp"
 
 namespace llm {
 
-/// Reads a tokenizer.json of either kind that Llama-family models have: byte-level (SmolLM2, Llama 3),
-/// or in SentencePiece's manner (Llama 2, Mistral). It refuses any step that it does not know.
+/// A tokenizer.json of either kind that Llama-family models have: byte-level (SmolLM2, Llama 3), or in
+/// SentencePiece's manner (Llama 2, Mistral). It refuses any step or option that it does not honour.
 class tokenizer {
  public:
-  explicit tokenizer(const nlohmann::json& file);
+  [[nodiscard]] static tokenizer read(const model_files& files);
 
-  /// `with_start` puts the model's start token first, if it has one. A chat template writes its own.
-  [[nodiscard]] std::vector<token_id> encode(std::string_view text, bool with_start) const;
+  /// `adds_special_tokens` puts the model's start and end tokens around the text, if it has any. A chat template
+  /// writes its own.
+  [[nodiscard]] std::vector<token_id> encode(std::string_view text, bool adds_special_tokens) const;
   /// A token's bytes, which may be part of a character. Special tokens have none.
   [[nodiscard]] std::string_view decode(token_id token) const;
 
  private:
-  /// Where the mark that stands for a space is put in front of text.
-  enum class space_prefix : std::uint8_t { never, at_start, after_added_tokens_too, even_before_a_space };
+  /// Added tokens, by the text that is searched for.
+  struct token_set {
+    struct piece {
+      std::string_view text;  ///< Empty for an added token.
+      token_id id = 0;
+    };
 
-  void read_step(const nlohmann::json& step);
-  void read_added_tokens(const nlohmann::json& tokens);
-  void encode_plain(std::string_view text, bool is_first, std::vector<token_id>& tokens) const;
+    void compile();
+    [[nodiscard]] std::vector<piece> split(std::string_view text) const;
 
+    std::unordered_map<std::string, std::pair<token_id, added_token>> tokens;
+    pattern any{pattern::matches_nothing};
+  };
+
+  tokenizer(const nlohmann::json& file, const tokenizer_config& config);
+
+  void read_post_processor(const nlohmann::json& step);
+  void add_tokens(const nlohmann::json& file, const tokenizer_config& config);
+  [[nodiscard]] std::string normalize(std::string text) const;
+  void encode_words(std::string_view text, bool is_first, std::vector<token_id>& tokens) const;
+
+  token_set before_normalizing_;
+  std::vector<normalizer> normalizers_;
+  token_set after_normalizing_;
+  std::vector<pre_tokenizer> pre_tokenizers_;
   byte_pairs pairs_;
-  std::vector<pattern> splitters_;
-  bool is_byte_level_ = false;
-  space_prefix prefix_ = space_prefix::never;
   std::vector<token_id> start_;
-  std::unordered_map<std::string, token_id> added_;
-  pattern added_pattern_{"(*FAIL)"};
+  std::vector<token_id> end_;
   std::unordered_map<token_id, std::string> bytes_;
 };
 

@@ -81,8 +81,7 @@ void run(const options& chosen) {
   const llm::model_files files(chosen.model);
   const llm::llama_config config = llm::read_config(files);
   check_length(chosen, config.longest_context);
-  const auto tokenizer =
-      files.read_json("tokenizer.json", [](const nlohmann::json& file) { return llm::tokenizer(file); });
+  const auto tokenizer = llm::tokenizer::read(files);
   const std::vector<kvcache::token_id> text = read_tokens(chosen, tokenizer);
   kvcache::cpu_context cpu(chosen.threads);
   llm::llama model(files, config, cpu, llm::rounding::fastest);

@@ -50,12 +50,19 @@ find_build_tools() {
   if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
 }
 
+# Only chat templates need it, so a build goes on without.
+find_jinja() {
+  python3 -I -c 'import jinja2; assert [*map(int, jinja2.__version__.split(".")[:3])] >= [3, 1, 6]' 2>/dev/null ||
+    (pip_install jinja2==3.1.6) || say "warning: without jinja2, kvcache-decode needs --raw"
+}
+
 # Has the CUDA programs built wherever there is nvcc, even without a GPU.
 want_nvcc() { if has nvcc; then export KVCACHE_CUDA=${KVCACHE_CUDA:-ON}; fi; }
 
 # Arguments go to CMake. CUDA programs are built where there is a GPU, or as KVCACHE_CUDA (ON or OFF) says.
 configure() {
   find_build_tools
+  find_jinja
   local cuda=OFF
   has nvcc && nvidia-smi -L >/dev/null 2>&1 && cuda=ON
   set -- -DKVCACHE_BUILD_CUDA="${KVCACHE_CUDA:-$cuda}" "$@"
@@ -67,6 +74,7 @@ configure() {
   if [[ -s $missing ]]; then
     # shellcheck disable=SC2046 # one word a package
     conda_install $(<"$missing")
+    rm -f "$root"/build/deps/lib/libcurl.* # the system's own knows its certificates, and has its dependencies
     cmake -S "$root" --preset "$preset" "$@" >"$log" 2>&1 && return
   fi
   cat "$log" >&2

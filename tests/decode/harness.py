@@ -9,10 +9,17 @@ EXPECTED = json.loads(Path(__file__).with_name("expected.json").read_text(encodi
 EXACT = ["--storage", "f32", "--max-tokens", "64", "--ignore-eos"]
 
 
-def run(*arguments, **environment):
+def run(*arguments, stdin="", cwd=None, **environment):
     command = [os.environ["KVCACHE_DECODE"], *arguments]
     return subprocess.run(
-        command, capture_output=True, encoding="utf-8", errors="replace", env=os.environ | environment, check=False
+        command,
+        input=stdin,
+        cwd=cwd,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=os.environ | environment,
+        check=False,
     )
 
 

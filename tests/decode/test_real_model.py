@@ -1,5 +1,6 @@
 """The default model, against the ids that record_expected.py took from Transformers."""
 
+import re
 import sys
 import unittest
 
@@ -43,7 +44,7 @@ class RealModel(unittest.TestCase):
 
 if __name__ == "__main__":
     probe = run("--prompt", "a", "--max-tokens", "1", HF_HUB_OFFLINE="1")
-    if "not in the Hugging Face cache" in probe.stderr or "has no " in probe.stderr:
+    if re.search(r"not in the Hugging Face cache|has no \S+\.(json|safetensors)", probe.stderr):
         print("skipped: the default model is not cached; scripts/demo fetches it")
         sys.exit(SKIPPED)
     unittest.main()

@@ -1,0 +1,87 @@
+"""Render chats for chat_template.cpp, with the settings that Transformers gives Jinja.
+
+Reads {"template", "tokens", "chats"} from standard input, and prints {"prompts"} or {"error"}.
+"""
+
+import json
+import resource
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+MAX_SECONDS = 10
+MAX_MEMORY = 4 << 30
+MAX_ADDED_CHARACTERS = 1 << 20
+
+
+def to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter would escape HTML, and sort the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def render(source: str, tokens: dict[str, str | None], chats: list[list[dict[str, str]]]) -> list[str]:
+    import jinja2.ext
+    import jinja2.sandbox
+
+    if tuple(map(int, jinja2.__version__.split(".")[:3])) < (3, 1, 6):
+        raise ImportError("a template can escape the sandbox of an older one")
+
+    class Generation(jinja2.ext.Extension):
+        """{% generation %} marks the answers for training, and changes no text."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = to_json
+    sandbox.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
+
+    # Where the files are silent on these, Transformers takes them from a tokenizer class, which is not known here.
+    known: dict[str, Any] = {
+        name: jinja2.StrictUndefined(f"tokenizer_config.json does not state its {name}")
+        for name in ("bos_token", "eos_token", "unk_token")
+        if name not in tokens
+    }
+    known |= {name: token for name, token in tokens.items() if token is not None}
+    known |= {"tools": None, "documents": None, "add_generation_prompt": True}
+    template = sandbox.from_string(source)
+    prompts = [template.render(known, messages=chat) for chat in chats]
+    for chat, prompt in zip(chats, prompts, strict=True):
+        if len(prompt) > 4 * sum(len(message["content"]) for message in chat) + MAX_ADDED_CHARACTERS:
+            refuse(f"it makes a prompt of {len(prompt):,} characters")
+    return prompts
+
+
+def limit(kind: int, wanted: int) -> None:
+    current, _ = resource.getrlimit(kind)
+    if current == resource.RLIM_INFINITY or current > wanted:
+        resource.setrlimit(kind, (wanted, wanted))
+
+
+def main() -> None:
+    request = json.load(sys.stdin.buffer)
+    limit(resource.RLIMIT_CPU, MAX_SECONDS)
+    limit(resource.RLIMIT_AS, MAX_MEMORY)
+    try:
+        prompts = render(request["template"], request["tokens"], request["chats"])
+        reply = json.dumps({"prompts": prompts}, ensure_ascii=False).encode()
+    except ImportError as error:
+        reply = json.dumps({"error": f"{sys.executable} needs jinja2 3.1.6 or later ({error})"}).encode()
+    except Exception as error:  # a template can raise anything
+        reply = json.dumps({"error": str(error) or type(error).__name__}).encode()
+    sys.stdout.buffer.write(reply)
+
+
+if __name__ == "__main__":
+    main()
