@@ -51,6 +51,10 @@ class Structure(unittest.TestCase):
         self.assertIn("KVCACHE_HOST_DEVICE", macros)
         self.assertEqual([name for name in macros if not name.startswith("KVCACHE_")], [])
 
+    def test_no_compiler_trace_is_left_at_the_root(self):
+        # With no object file to name it after, clang's -ftime-trace writes `.json` into the working folder.
+        self.assertEqual([file for file in ROOT.glob("*.json") if b'"traceEvents"' in file.read_bytes()], [])
+
     def test_the_version_is_stated_once(self):
         header = LIBRARY / "core/version.hpp"
         (version,) = re.findall(r'version = "(.+)"', header.read_text(encoding="utf-8"))
