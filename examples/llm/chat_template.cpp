@@ -73,14 +73,9 @@ json render(const std::string& request) {
 
 std::vector<std::string> apply_chat_template(const model_files& files, const std::optional<std::string>& system,
                                              const std::vector<std::string>& prompts) {
-  json request{{"tokens", json::object()}, {"chats", json::array()}};
+  json request{{"tokens", json::object()}, {"system", system ? json(*system) : json()}, {"prompts", prompts}};
   for (const auto& [name, token] : tokenizer_config(files).named_tokens)
     request["tokens"][name] = token ? json(*token) : json();
-  for (const std::string& prompt : prompts) {
-    json& messages = request["chats"].emplace_back(json::array());
-    if (system) messages.push_back({{"role", "system"}, {"content", *system}});
-    messages.push_back({{"role", "user"}, {"content", prompt}});
-  }
   try {
     request["template"] = find_template(files);
     const json reply = render(request.dump());

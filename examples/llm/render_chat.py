@@ -1,6 +1,6 @@
 """Render chats for chat_template.cpp, with the settings that Transformers gives Jinja.
 
-Reads {"template", "tokens", "chats"} from standard input, and prints {"prompts"} or {"error"}.
+Reads {"template", "tokens", "system", "prompts"} from standard input, and prints {"prompts"} or {"error"}.
 """
 
 import json
@@ -25,7 +25,7 @@ def refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def render(source: str, tokens: dict[str, str | None], chats: list[list[dict[str, str]]]) -> list[str]:
+def render(source: str, tokens: dict[str, str | None], system: str | None, prompts: list[str]) -> list[str]:
     import jinja2.ext
     import jinja2.sandbox
 
@@ -56,11 +56,12 @@ def render(source: str, tokens: dict[str, str | None], chats: list[list[dict[str
     known |= {name: token for name, token in tokens.items() if token is not None}
     known |= {"tools": None, "documents": None, "add_generation_prompt": True}
     template = sandbox.from_string(source)
-    prompts = [template.render(known, messages=chat) for chat in chats]
-    for chat, prompt in zip(chats, prompts, strict=True):
-        if len(prompt) > 4 * sum(len(message["content"]) for message in chat) + MAX_ADDED_CHARACTERS:
-            refuse(f"it makes a prompt of {len(prompt):,} characters")
-    return prompts
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    rendered = [template.render(known, messages=[*opening, {"role": "user", "content": each}]) for each in prompts]
+    for given, made in zip(prompts, rendered, strict=True):
+        if len(made) > 4 * (len(system or "") + len(given)) + MAX_ADDED_CHARACTERS:
+            refuse(f"it makes a prompt of {len(made):,} characters")
+    return rendered
 
 
 def limit(kind: int, wanted: int) -> None:
@@ -74,7 +75,7 @@ def main() -> None:
     limit(resource.RLIMIT_CPU, MAX_SECONDS)
     limit(resource.RLIMIT_AS, MAX_MEMORY)
     try:
-        prompts = render(request["template"], request["tokens"], request["chats"])
+        prompts = render(request["template"], request["tokens"], request["system"], request["prompts"])
         reply = json.dumps({"prompts": prompts}, ensure_ascii=False).encode()
     except ImportError as error:
         reply = json.dumps({"error": f"{sys.executable} needs jinja2 3.1.6 or later ({error})"}).encode()
