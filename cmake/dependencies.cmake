@@ -31,8 +31,7 @@ if(KVCACHE_BUILD_EXAMPLES OR KVCACHE_BUILD_TESTS)
   kvcache_find_plain(pcre2 pcre2.h pcre2-8 pcre2=10.44)
   # The library that comes with the curl program serves, if only its headers have to be fetched.
   kvcache_find_plain(libcurl curl/curl.h "curl;libcurl.so.4" libcurl=8)
-  # Chat templates run in this Python, which needs jinja2 only then.
-  find_program(KVCACHE_JINJA_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/build/tools/bin NO_CACHE)
+  find_program(KVCACHE_JINJA_PYTHON python3 DOC "The Python, with jinja2, in which kvcache-decode runs chat templates")
 endif()
 
 kvcache_add_tier_targets(remote)

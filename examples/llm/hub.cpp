@@ -98,7 +98,7 @@ fs::path hub_model::download(const std::string& file, const version& wanted) con
 
 std::optional<fs::path> hub_model::fetch(const std::string& file, bool is_required) const {
   const std::string commit = cached_commit();
-  const fs::path cached = folder_ / "snapshots" / commit / file;
+  fs::path cached = folder_ / "snapshots" / commit / file;
   const fs::path absent = folder_ / ".no_exist" / commit / file;
   if (commit.empty()) {
     if (hub_settings::is_offline())

@@ -32,7 +32,7 @@ def render(source: str, tokens: dict[str, str | None], system: str | None, promp
     if tuple(map(int, jinja2.__version__.split(".")[:3])) < (3, 1, 6):
         raise ImportError("a template can escape the sandbox of an older one")
 
-    class Generation(jinja2.ext.Extension):
+    class Generation(jinja2.ext.Extension):  # type: ignore[misc, unused-ignore]
         """{% generation %} marks the answers for training, and changes no text."""
 
         tags = {"generation"}

@@ -50,10 +50,13 @@ find_build_tools() {
   if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
 }
 
-# Only chat templates need it, so a build goes on without.
-find_jinja() {
-  python3 -I -c 'import jinja2; assert [*map(int, jinja2.__version__.split(".")[:3])] >= [3, 1, 6]' 2>/dev/null ||
-    (pip_install jinja2==3.1.6) || say "warning: without jinja2, kvcache-decode needs --raw"
+# Prints a Python that has jinja2. Only chat templates need one, so a build goes on without.
+jinja_python() {
+  python3 -I -c 'import jinja2, sys
+assert [*map(int, jinja2.__version__.split(".")[:3])] >= [3, 1, 6]
+print(sys.executable)' 2>/dev/null && return
+  (pip_install jinja2==3.1.6 >&2) || say "warning: without jinja2, kvcache-decode needs --raw"
+  echo "$tools/bin/python"
 }
 
 # Has the CUDA programs built wherever there is nvcc, even without a GPU.
@@ -62,10 +65,9 @@ want_nvcc() { if has nvcc; then export KVCACHE_CUDA=${KVCACHE_CUDA:-ON}; fi; }
 # Arguments go to CMake. CUDA programs are built where there is a GPU, or as KVCACHE_CUDA (ON or OFF) says.
 configure() {
   find_build_tools
-  find_jinja
   local cuda=OFF
   has nvcc && nvidia-smi -L >/dev/null 2>&1 && cuda=ON
-  set -- -DKVCACHE_BUILD_CUDA="${KVCACHE_CUDA:-$cuda}" "$@"
+  set -- -DKVCACHE_BUILD_CUDA="${KVCACHE_CUDA:-$cuda}" -DKVCACHE_JINJA_PYTHON="$(jinja_python)" "$@"
 
   local log=$build/configure.log missing=$build/missing-packages.txt
   mkdir -p "$build"
