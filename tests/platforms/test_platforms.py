@@ -194,7 +194,9 @@ class Microsoft(Case):
     def test_clang_cl_runs_the_vector_kernels(self):
         self.call("clang++", *FLAGS, "-c", HERE.parent / "support/reference.cpp")
         compiler = self.disguise("#define __XSAVEINTRIN_H")  # whose types are right only for Windows
-        self.call(*compiler, "-fms-extensions", PROGRAMS[0], "reference.o", "-o", "kernels")
+        self.call(
+            *compiler, "-fms-extensions", "-fdelayed-template-parsing", PROGRAMS[0], "reference.o", "-o", "kernels"
+        )
         self.assertEqual("avx2" in self.call("./kernels").split(), has_avx2())
 
 
