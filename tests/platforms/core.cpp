@@ -18,9 +18,6 @@ using namespace kvcache;
 using test::counting;
 using test::expect;
 
-constexpr model_shape llama() { return {.layers = 80, .query_heads = 64, .kv_heads = 8, .head_size = 128}; }
-static_assert(size_of_context<kv<f16>>(llama(), 128'000).bytes == 41'943'040'000);
-
 /// Hidden from the optimizer, which under -ffast-math may assume that there is none.
 template <class Float, class Bits>
 Float not_a_number() {
@@ -82,6 +79,11 @@ void check_policies() {
   conformance::check_backend<cpu_backend>();
 }
 
+void check_sizing() {
+  const model_shape model{.layers = 80, .query_heads = 64, .kv_heads = 8, .head_size = 128};
+  expect(size_of_context<kv<f16>>(model, 128'000).bytes == 41'943'040'000, "a size can exceed 32 bits");
+}
+
 void check_reuse() {
   engine subject(lru(), {0, 40});
   const sequence_id first = subject.admit(300);
@@ -132,6 +134,7 @@ int main(int count, char** arguments) {
     return 0;
   }
   check_policies();
+  check_sizing();
   check_reuse();
   check_budget();
 }

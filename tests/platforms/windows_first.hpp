@@ -3,13 +3,12 @@
 // An engine's file on Windows: windows.h comes first, with all of its macros.
 
 #ifdef _WIN32
-#include <version>  // where libstdc++ defines NOMINMAX and removes the two macros, once
-#undef NOMINMAX
-#ifdef __GLIBCXX__  // Unlike Microsoft's library, it cannot be read under them.
-#include <bits/stdc++.h>
-#endif
 #include <windows.h>
-#if !defined(min) || !defined(max)
-#error "windows.h did not define min and max"
 #endif
+
+// MinGW's windows.h leaves these two out, as libstdc++ cannot be read under them.
+#if defined(__MINGW32__) && __has_include(<bits/stdc++.h>)
+#include <bits/stdc++.h>
+#define min(a, b) windows_min
+#define max(a, b) windows_max
 #endif

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/compiler.hpp"
-#include "kvcache/core/constexpr_vector.hpp"
 #include "kvcache/core/model_shape.hpp"
 
 namespace kvcache {
@@ -48,8 +48,8 @@ class layer_groups {
   /// Each group gets `staging_parts` more, after all the others, for its staged keys. If
   /// `layers_apart` is not 0, a group has at most that many layers, and may hold other tokens than the rest.
   /// A saved sequence records those groups, so another rule for them would need a new version of the stored format.
-  [[KVCACHE_COLD]] constexpr explicit layer_groups(const model_shape& model, int staging_parts = 0,
-                                                   int layers_apart = 0) {
+  [[KVCACHE_COLD]] KVCACHE_CONSTEXPR explicit layer_groups(const model_shape& model, int staging_parts = 0,
+                                                           int layers_apart = 0) {
     detail::validate_layers(model);
     for (int layer = 0; layer < model.layers; ++layer) ++family_for(detail::window_of(model, layer)).layers;
     layers_per_group_ = families_.front().layers;
@@ -74,18 +74,16 @@ class layer_groups {
   [[nodiscard]] constexpr int size() const noexcept { return size_; }
   [[nodiscard]] constexpr int layers_per_group() const noexcept { return layers_per_group_; }
   /// One for each layer.
-  [[nodiscard]] constexpr std::span<const layer_place> places() const noexcept {
-    return {places_.begin(), places_.size()};
-  }
+  [[nodiscard]] KVCACHE_CONSTEXPR std::span<const layer_place> places() const noexcept { return places_; }
 
   /// Widest window first, so full attention leads.
-  friend constexpr std::span<const detail::layer_family> families_of(const layer_groups& groups) noexcept {
-    return {groups.families_.begin(), groups.families_.size()};
+  friend KVCACHE_CONSTEXPR std::span<const detail::layer_family> families_of(const layer_groups& groups) noexcept {
+    return groups.families_;
   }
 
  private:
-  constexpr detail::layer_family& family_for(int window) {
-    auto* family = std::find_if(families_.begin(), families_.end(), [&](const detail::layer_family& other) {
+  KVCACHE_CONSTEXPR detail::layer_family& family_for(int window) {
+    auto family = std::find_if(families_.begin(), families_.end(), [&](const detail::layer_family& other) {
       return window == 0 || (other.window != 0 && other.window <= window);
     });
     if (family == families_.end() || family->window != window) family = families_.insert(family, {.window = window});
@@ -94,7 +92,7 @@ class layer_groups {
 
   /// Wider windows weigh more as a context grows, so padding stays under 5% at every length if it
   /// does for each leading run of families.
-  [[nodiscard]] constexpr bool padding_is_small() const noexcept {
+  [[nodiscard]] KVCACHE_CONSTEXPR bool padding_is_small() const noexcept {
     int layers = 0;
     int padded = 0;
     for (const detail::layer_family& family : families_) {
@@ -105,14 +103,14 @@ class layer_groups {
     return true;
   }
 
-  constexpr void separate_groups() {
+  KVCACHE_CONSTEXPR void separate_groups() {
     for (const detail::layer_family& family : std::exchange(families_, {})) {
       for (int group = 0; group < family.groups; ++group)
         families_.push_back({.window = family.window, .first_group = family.first_group + group, .groups = 1});
     }
   }
 
-  constexpr void place_layers(const model_shape& model, const detail::layer_family& family) {
+  KVCACHE_CONSTEXPR void place_layers(const model_shape& model, const detail::layer_family& family) {
     int placed = 0;
     for (int layer = 0; layer < model.layers; ++layer) {
       if (detail::window_of(model, layer) != family.window) continue;
@@ -123,8 +121,8 @@ class layer_groups {
     }
   }
 
-  detail::constexpr_vector<detail::layer_family> families_;
-  detail::constexpr_vector<layer_place> places_;
+  std::vector<detail::layer_family> families_;
+  std::vector<layer_place> places_;
   int layers_per_group_ = 0;
   int size_ = 0;
 };

@@ -44,7 +44,7 @@ class digest_of {
     bytes_.append(reinterpret_cast<const char*>(field.data()), field.size());
     return *this;
   }
-  digest_of& add(std::string_view text) { return add(std::as_bytes(std::span(text))); }
+  digest_of& add(std::string_view text) { return add(std::as_bytes(std::span(text.data(), text.size()))); }
 
   [[nodiscard]] block_digest finish() const {
     block_digest digest{};

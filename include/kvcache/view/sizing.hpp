@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/compiler.hpp"
 #include "kvcache/core/layer_groups.hpp"
 #include "kvcache/view/pool_layout.hpp"
 
@@ -33,10 +34,10 @@ namespace detail {
 
 }  // namespace detail
 
-/// Both work at compile time too.
+/// Both work at compile time too, where std::vector does.
 template <storage_policy Storage>
-[[nodiscard]] constexpr context_size size_of_context(const model_shape& model, std::uint64_t tokens,
-                                                     sizing_options options = {}) {
+[[nodiscard]] KVCACHE_CONSTEXPR context_size size_of_context(const model_shape& model, std::uint64_t tokens,
+                                                             sizing_options options = {}) {
   using detail::ceil_div;
   const auto count = [](auto number) { return static_cast<std::uint64_t>(number); };
   detail::require_between("tokens", tokens, 1, detail::longest_sequence);
@@ -62,8 +63,9 @@ template <storage_policy Storage>
 
 /// How many sequences of that length a pool holds at once, if they share no prefix.
 template <storage_policy Storage>
-[[nodiscard]] constexpr std::uint64_t sequences_that_fit(const model_shape& model, std::uint64_t tokens,
-                                                         std::uint64_t pool_bytes, sizing_options options = {}) {
+[[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t sequences_that_fit(const model_shape& model, std::uint64_t tokens,
+                                                                 std::uint64_t pool_bytes,
+                                                                 sizing_options options = {}) {
   return pool_bytes / size_of_context<Storage>(model, tokens, options).pool_bytes;
 }
 
