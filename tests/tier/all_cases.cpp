@@ -4,6 +4,7 @@
 #include "tier/chain.hpp"
 #include "tier/contention.hpp"
 #include "tier/disk.hpp"
+#include "tier/prometheus.hpp"
 #include "tier/remote.hpp"
 #include "tier/saved.hpp"
 #include "tier/windows.hpp"
