@@ -9,6 +9,7 @@ add_executable(bench_manager manager.cpp)
 target_link_libraries(bench_manager PRIVATE kvcache::kvcache benchmark::benchmark)
 
 add_executable(bench_tiers tiers.cpp)
+target_include_directories(bench_tiers PRIVATE ../tests)
 target_link_libraries(bench_tiers PRIVATE kvcache::remote benchmark::benchmark)
 
 # What peers/compare.py loads.

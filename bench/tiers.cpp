@@ -1,23 +1,24 @@
-// Times the load of a prefix into the pool, beside the raw medium. docs/tiers.md gives the method. Its files go in
-// the current folder, and it starts its own server.
+// Times the load of a prefix into the pool beside the raw medium, and then the tiers under load. docs/tiers.md gives
+// the method. Its files go in the current folder, and it starts its own server.
 
-#include <arpa/inet.h>
 #include <benchmark/benchmark.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
 #include <fstream>
-#include <future>
 #include <kvcache/kvcache.hpp>
 #include <kvcache/tier/remote_store.hpp>
 #include <kvcache/tiers.hpp>
+#include <numeric>
 #include <random>
 
 #include "machine_limits.hpp"
+#include "tier/loopback.hpp"
 
 namespace {
 
 using namespace kvcache;
+using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 constexpr int tokens = 4096;
@@ -122,20 +123,10 @@ class local_server {
     if (id_ != 0 && ::kill(id_, SIGKILL) == 0) ::waitpid(id_, nullptr, 0);
   }
 
-  int port = free_port();
+  int port = test::listener().port;
   std::unique_ptr<redisContext, detail::freed_by<redisFree>> client;
 
  private:
-  static int free_port() {
-    const detail::open_file socket(::socket(AF_INET, SOCK_STREAM, 0));
-    sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
-    socklen_t size = sizeof address;
-    auto* const general = reinterpret_cast<sockaddr*>(&address);
-    if (::bind(socket.descriptor(), general, size) != 0 || ::getsockname(socket.descriptor(), general, &size) != 0)
-      throw std::runtime_error("no port is free");
-    return ntohs(address.sin_port);
-  }
-
   pid_t id_ = 0;
 };
 
@@ -161,32 +152,115 @@ void remote(benchmark::State& state, block_layout layout) {
       [] {});
 }
 
-double bytes_read_so_far() {
-  std::string name;
-  double bytes = 0;
-  std::ifstream("/proc/self/io") >> name >> bytes;
-  return bytes;
+/// A pool of 4,096 blocks of 8 KiB.
+struct busy_subject {
+  cache<kv<f16>> held{{.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 128},
+                       .pool_bytes = std::size_t{4096} * 8192,
+                       .block_size = 16}};
+  tiers chain{held, {.identity = {"bench"}}};
+
+  static std::vector<token_id> prompt_of(int number, std::size_t blocks) {
+    std::vector<token_id> prompt(blocks * 16);
+    std::iota(prompt.begin(), prompt.end(), number);
+    return prompt;
+  }
+
+  /// False if it is refused.
+  bool serve(const std::vector<token_id>& prompt, const request_options& options = {}) {
+    const std::optional<admission> admitted = held.admit(prompt, options);
+    if (!admitted) return false;
+    held.prepare();
+    held.commit(admitted->id, std::span(prompt).subspan(admitted->cached_tokens));
+    held.release(admitted->id);
+    chain.store(prompt, options);
+    return true;
+  }
+
+  void empty_pool() { held.release(held.admit(prompt_of(-100'000, 4096)).value().id); }
+
+  std::size_t load(const std::vector<token_id>& prompt) {
+    const prefix_load started = chain.fetch(prompt);
+    while (!started.is_done()) {
+      std::this_thread::sleep_for(100us);
+      chain.poll();
+    }
+    return started.loaded_tokens() / 16;
+  }
+};
+
+/// 300 prompts of 32 blocks, one every 10 ms, for a host store and a server whose answers are late.
+void distant_writes(benchmark::State& state) {
+  const local_server server;
+  const std::atomic<int> port = server.port;
+  const test::mock_server relay = test::relay_to(port, std::chrono::milliseconds(state.range(0)));
+  for ([[maybe_unused]] const auto round : state) {
+    busy_subject busy;
+    busy.chain.add(host_store({.bytes = 128 << 20}));
+    busy.chain.add(remote_store({.url = relay.url()}));
+    int refused = 0;
+    for (int number = 0; number < 300; ++number, std::this_thread::sleep_for(10ms)) {
+      busy.chain.poll();
+      refused += busy.serve(busy_subject::prompt_of(number, 32)) ? 0 : 1;
+    }
+    busy.chain.wait();
+    state.counters["refused"] = refused;
+    for (const tier_statistics& each : busy.chain.statistics())
+      state.counters[each.name + "_stored"] = static_cast<double>(each.stored_blocks);
+  }
 }
 
-/// Opens a folder of 100,000 files, and stores a first block, which makes it count them.
-void open_large(benchmark::State& state) {
+/// 2,048 blocks from a server whose answers take 20 ms.
+void distant_load(benchmark::State& state) {
+  const local_server server;
+  const std::atomic<int> port = server.port;
+  const test::mock_server relay = test::relay_to(port, 20ms);
+  busy_subject busy;
+  busy.chain.add(remote_store({.url = relay.url()}));
+  const std::vector<token_id> prompt = busy_subject::prompt_of(0, 2048);
+  busy.serve(prompt);
+  busy.chain.wait();
+  for ([[maybe_unused]] const auto round : state) {
+    busy.empty_pool();
+    state.SetIterationTime(bench::seconds_of([&] {
+      if (busy.load(prompt) != 2048) state.SkipWithError("the load failed");
+    }));
+  }
+}
+
+/// A new store on a full folder of 600,000 blocks, a tenth of which expire over the next 20 s. For that long it stores
+/// a prompt and loads it back, in turn. The same on an empty folder is the measure.
+void large_folder(benchmark::State& state) {
+  const auto files = static_cast<int>(state.range(0));
   fs::remove_all(folder);
   fs::create_directories(folder / "blocks");
-  for (int number = 0; number < 100'000; ++number)
-    std::ofstream(folder / "blocks" / (std::string(58, 'a') + std::to_string(100'000 + number) + ".kv"))
-        << std::string(1000, 'x');
+  const auto path_of = [](int number) {
+    return folder / "blocks" /
+           (std::string(57, 'a') + std::to_string(1'000'000 + number) + (number % 10 == 0 ? ".kvt" : ".kv"));
+  };
+  for (int number = 0; number < files; ++number) std::ofstream{path_of(number)};
+  for (int number = 0; number < files; number += 10)
+    fs::last_write_time(path_of(number), fs::file_time_type::clock::now() + 1ms * (number % 20'000));
   for ([[maybe_unused]] const auto round : state) {
-    const double before = bytes_read_so_far();
-    std::optional<disk_store> store;
-    state.SetIterationTime(bench::seconds_of(
-        [&] { store.emplace(disk_store_config{.folder = folder, .bytes = std::uint64_t{1} << 40U}); }));
-    std::promise<void> stored;
-    state.counters["first_put_ms"] = 1e3 * bench::seconds_of([&] {
-                                       store.value().put({{{}, std::make_shared<std::vector<std::byte>>(1000)}},
-                                                         [&](const std::string& /*error*/) { stored.set_value(); });
-                                       stored.get_future().wait();
-                                     });
-    state.counters["bytes_read"] = bytes_read_so_far() - before;
+    std::optional<busy_subject> busy(std::in_place);
+    state.counters["open_ms"] =
+        1e3 * bench::seconds_of(
+                  [&] { busy->chain.add(disk_store({.folder = folder, .bytes = std::uint64_t{600'000} * 4096})); });
+    std::vector<double> loads;
+    double missed = 0;
+    for (const auto end = std::chrono::steady_clock::now() + 20s; std::chrono::steady_clock::now() < end;) {
+      const std::vector<token_id> prompt = busy_subject::prompt_of(static_cast<int>(loads.size()), 32);
+      busy->serve(prompt, {.time_to_live = 1h});
+      busy->chain.wait();
+      busy->empty_pool();
+      loads.push_back(1e3 * bench::seconds_of([&] { missed += 32 - static_cast<double>(busy->load(prompt)); }));
+      std::this_thread::sleep_for(10ms);
+    }
+    std::sort(loads.begin(), loads.end());
+    state.counters["loads"] = static_cast<double>(loads.size());
+    state.counters["median_load_ms"] = loads[loads.size() / 2];
+    state.counters["slowest_load_ms"] = loads.back();
+    state.counters["missed_blocks"] = missed;
+    state.counters["errors"] = static_cast<double>(busy->chain.statistics()[0].errors);
   }
   fs::remove_all(folder);
 }
@@ -204,10 +278,12 @@ int main(int argc, char** argv) {
           ->UseManualTime()
           ->Unit(benchmark::kMillisecond);
   }
-  benchmark::RegisterBenchmark("disk/open-100000", open_large)
-      ->Iterations(1)
+  benchmark::RegisterBenchmark("distant/writes", distant_writes)->Arg(20)->Arg(200)->Iterations(1);
+  benchmark::RegisterBenchmark("distant/load", distant_load)
+      ->Iterations(rounds)
       ->UseManualTime()
       ->Unit(benchmark::kMillisecond);
+  benchmark::RegisterBenchmark("folder", large_folder)->Arg(0)->Arg(600'000)->Iterations(1);
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();
 }

@@ -45,9 +45,10 @@ class Structure(unittest.TestCase):
 
     def test_every_macro_has_the_librarys_prefix(self):
         texts = [file.read_text(encoding="utf-8") for file in LIBRARY.rglob("*.*")]
-        macros = {
-            name for text in texts for name in re.findall(r"^\s*#\s*(?:define|undef)\s+(\w+)", text, re.MULTILINE)
-        }
+        macros = set()
+        for text in texts:
+            restored = re.findall(r'^#pragma pop_macro\("(\w+)"\)', text, re.MULTILINE)
+            macros |= set(re.findall(r"^\s*#\s*(?:define|undef)\s+(\w+)", text, re.MULTILINE)) - set(restored)
         self.assertIn("KVCACHE_HOST_DEVICE", macros)
         self.assertEqual([name for name in macros if not name.startswith("KVCACHE_")], [])
 

@@ -7,4 +7,5 @@
 #include "tier/prometheus.hpp"
 #include "tier/remote.hpp"
 #include "tier/saved.hpp"
+#include "tier/tls.hpp"
 #include "tier/windows.hpp"

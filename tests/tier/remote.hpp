@@ -1,92 +1,10 @@
 #pragma once
 
-#include <arpa/inet.h>
-#include <sys/socket.h>
+#include <future>
 
-#include <array>
-#include <kvcache/tier/remote_store.hpp>
-
-#include "tier/support.hpp"
+#include "tier/servers.hpp"
 
 namespace test::remote_cases {
-
-using namespace kvcache;
-using words = std::vector<std::string>;
-
-/// Listens on a free port of the loopback interface, and never answers.
-struct listener {
-  detail::open_file socket{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
-  int port = 0;
-
-  listener() {
-    sockaddr_in address{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
-    socklen_t size = sizeof address;
-    REQUIRE(::bind(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), size) == 0);
-    ::listen(socket.descriptor(), 8);
-    ::getsockname(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), &size);
-    port = ntohs(address.sin_port);
-  }
-};
-
-inline std::string free_port() { return std::to_string(listener().port); }
-
-struct server {
-  scratch_folder folder;
-  std::string port = free_port();
-  child_process process;
-
-  explicit server(const words& more = {}) : process(command(more)) {
-    REQUIRE(comes_true([&] { return !ask({"PING"}).empty(); }));
-  }
-
-  [[nodiscard]] words command(const words& more) const {
-    words all{"valkey-server", "--bind",    "127.0.0.1", "--port", port, "--save", "",
-              "--dir",         folder.path, "--logfile", "log"};
-    all.insert(all.end(), more.begin(), more.end());
-    return all;
-  }
-
-  [[nodiscard]] std::string url(const std::string& login = "") const {
-    return "valkey://" + login + "127.0.0.1:" + port;
-  }
-  [[nodiscard]] remote_store store() const { return remote_store({.url = url(), .timeout = 30s}); }
-
-  // NOLINTNEXTLINE(modernize-use-nodiscard)
-  std::string ask(const words& asked) const {
-    try {
-      const detail::remote_url address(url());
-      const auto reply = detail::remote_connection(address, address.host, address.port, 30s, nullptr)
-                             .ask({asked.begin(), asked.end()});
-      return reply->type == REDIS_REPLY_INTEGER ? std::to_string(reply->integer) : std::string(detail::text_of(*reply));
-    } catch (const store_error&) {
-      return "";
-    }
-  }
-};
-
-struct cluster {
-  static words node() {
-    return {"--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-require-full-coverage", "no"};
-  }
-  std::array<words, 3> options{node(), node(), node()};
-  std::array<server, 3> nodes{server(options[0]), server(options[1]), server(options[2])};
-
-  cluster() {
-    for (std::size_t index = 0; index < 3; ++index) {
-      nodes[index].ask({"CLUSTER", "SET-CONFIG-EPOCH", std::to_string(index + 1)});
-      nodes[index].ask(
-          {"CLUSTER", "ADDSLOTSRANGE", std::to_string(index * 16384 / 3), std::to_string((index + 1) * 16384 / 3 - 1)});
-    }
-    for (std::size_t index = 0; index < 3; ++index)
-      nodes[(index + 1) % 3].ask({"CLUSTER", "MEET", "127.0.0.1", nodes[index].port, options[index][3]});
-    for (const server& each : nodes) {
-      REQUIRE(comes_true([&] {
-        const std::string state = each.ask({"CLUSTER", "INFO"});
-        return state.starts_with("cluster_state:ok") && state.find("cluster_slots_ok:16384") != std::string::npos;
-      }));
-    }
-  }
-};
 
 TEST_CASE("a server is a store, which drops a damaged value and renews a time to live") {
   const server one;
@@ -122,25 +40,6 @@ TEST_CASE("a password is sent, and is in no message") {
   CHECK_THROWS_WITH(remote_store({.url = "127.0.0.1:6379"}), ContainsSubstring("must start with valkey://"));
 }
 
-TEST_CASE("TLS checks the server's authority and name, and can prove the client's") {
-  const scratch_folder keys;
-  const std::string key = keys.path / "key.pem";
-  const std::string certificate = keys.path / "certificate.pem";
-  REQUIRE(child_process({"openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", "-addext",
-                         "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate})
-              .wait() == 0);
-  const std::string port = free_port();
-  const server one(
-      {"--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-ca-cert-file", certificate});
-  check_store(remote_store({"valkeys://127.0.0.1:" + port, 30s, certificate, certificate, key}));
-
-  for (const auto& [host, authority] : {std::pair("localhost", certificate), std::pair("127.0.0.1", std::string())}) {
-    tiered doubter(remote_store({"rediss://" + std::string(host) + ":" + port, 30s, authority, certificate, key}));
-    CHECK(doubter.fetch(run_of(70, 200)) == 0);
-    CHECK_THAT(doubter.totals().last_error, ContainsSubstring("certificate verify failed"));
-  }
-}
-
 TEST_CASE("a server that accepts and never answers costs a miss and an error") {
   const listener silent;
   const std::string scheme = GENERATE("valkey", "valkeys");
@@ -150,6 +49,133 @@ TEST_CASE("a server that accepts and never answers costs a miss and an error") {
   CHECK(subject.totals().errors >= 2);
   CHECK_THAT(subject.totals().last_error, ContainsSubstring("no answer in time"));
   CHECK(subject.cache.statistics().used_blocks == 0);
+}
+
+TEST_CASE("a connection that the server has closed is opened again at once") {
+  const server one;
+  tiered subject(one.store());
+  for (int first = 0; first < 300; first += 100) {
+    subject.keep(run_of(40, first));
+    REQUIRE(one.ask({"CLIENT", "KILL", "TYPE", "normal"}) != "0");
+    subject.flush();
+    CHECK(subject.fetch(run_of(40, first)) == 32);
+    REQUIRE(one.ask({"CLIENT", "KILL", "TYPE", "normal"}) != "0");
+  }
+  CHECK(subject.totals().last_error.empty());
+}
+
+TEST_CASE("after a failover, writes follow the server's name to the new primary") {
+  const server before;
+  const server after;
+  std::atomic<int> primary = std::stoi(before.port);
+  const mock_server name = relay_to(primary);
+  tiered subject(remote_store({.url = name.url(), .timeout = 30s}));
+  subject.keep(run_of(40), {.time_to_live = 1h});
+  const listener nobody;
+  REQUIRE(before.ask({"REPLICAOF", "127.0.0.1", std::to_string(nobody.port)}) == "OK");
+
+  subject.keep(run_of(40));
+  CHECK(subject.totals().last_error.empty());
+  subject.keep(run_of(40, 100));
+  CHECK_THAT(subject.totals().last_error, ContainsSubstring("READONLY"));
+  subject.flush();
+  CHECK(subject.fetch(run_of(40)) == 32);
+
+  primary = std::stoi(after.port);
+  subject.keep(run_of(40, 200));
+  CHECK(after.ask({"DBSIZE"}) == "2");
+  CHECK(subject.totals().errors == 1);
+}
+
+TEST_CASE("no child process inherits the socket") {
+  const server one;
+  tiered subject(one.store());
+  subject.keep(run_of(20));
+  std::vector<int> flags;
+  for (int descriptor = 0; descriptor < 1024; ++descriptor) {
+    sockaddr_in peer{};
+    socklen_t size = sizeof peer;
+    if (::getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+        std::to_string(ntohs(peer.sin_port)) == one.port)
+      flags.push_back(::fcntl(descriptor, F_GETFD));
+  }
+  CHECK(flags == std::vector{FD_CLOEXEC});
+}
+
+TEST_CASE("a value that has grown is not read, and is dropped") {
+  const server one;
+  tiered subject(one.store());
+  subject.keep(run_of(100));
+  one.ask({"SETRANGE", one.ask({"RANDOMKEY"}), "20000000", "x"});
+  subject.flush();
+  CHECK(subject.fetch(run_of(100)) < 96);
+  CHECK(subject.totals().loaded_blocks == 5);
+  CHECK_THAT(subject.totals().last_error, ContainsSubstring("a reply is larger than"));
+  CHECK(one.ask({"DBSIZE"}) == "5");
+}
+
+/// Answers the request for a slot map as a single server does, and returns what is asked next.
+inline std::string greet(const tcp_socket& client) {
+  std::string asked = client.receive();
+  if (asked.find("CLUSTER") == std::string::npos) return asked;
+  client.send("-ERR no cluster\r\n");
+  return client.receive();
+}
+
+/// Returns the call's error.
+inline std::string get_from(const listener& server, std::size_t keys, std::size_t bytes,
+                            std::chrono::milliseconds timeout) {
+  std::promise<std::string> error;
+  remote_store store({.url = server.url(), .timeout = timeout});
+  store.get(
+      std::vector<store_key>(keys, {.most_bytes = bytes}), [](auto...) { return true; },
+      [&](const std::string& given) { error.set_value(given); });
+  return error.get_future().get();
+}
+
+TEST_CASE("the pipeline is bounded by bytes") {
+  const auto [bytes, in_flight] = GENERATE(table<std::size_t, std::ptrdiff_t>({{8192, 2048}, {1 << 21, 8}}));
+  std::promise<std::ptrdiff_t> commands;
+  const mock_server silent([&](const tcp_socket& client) {
+    std::ptrdiff_t count = 0;
+    for (std::string asked = greet(client); !asked.empty(); asked = client.receive())
+      count += std::count(asked.begin(), asked.end(), '*');
+    commands.set_value(count);
+  });
+  CHECK_THAT(get_from(silent, 5000, bytes, 1s), ContainsSubstring("no answer in time"));
+  CHECK(commands.get_future().get() == in_flight);
+}
+
+TEST_CASE("a reply has a limit in time and in size") {
+  const auto [start, filler, cause] = GENERATE(table<std::string, std::string, std::string>({
+      {"$8000\r\n", "x", "no answer in time"},
+      {"$4000000000\r\n", "x", "a reply is larger than"},
+      {"*4000000000\r\n", ":1\r\n", "a reply is larger than"},
+      {"", "*1\r\n", "a reply is larger than"},
+      {"+", std::string(50'000, 'x'), "a reply is larger than"},
+  }));
+  const mock_server endless([start = start, filler = filler](const tcp_socket& client) {
+    greet(client);
+    client.send(start);
+    while (client.send(filler)) std::this_thread::sleep_for(5ms);
+  });
+  CHECK_THAT(get_from(endless, 1, 8192, cause == "no answer in time" ? 1s : 30s), ContainsSubstring(cause));
+}
+
+TEST_CASE("a store does not wait for a slow server's other replies when it is destroyed") {
+  std::atomic<int> replies = 0;
+  const mock_server slow([&](const tcp_socket& client) {
+    greet(client);
+    for (; client.send(":0\r\n"); ++replies) std::this_thread::sleep_for(20ms);
+  });
+  std::string error;
+  {
+    remote_store store({.url = slow.url(), .timeout = 30s});
+    store.contains(std::vector<store_key>(3000), [](auto) {}, [&](const std::string& given) { error = given; });
+    REQUIRE(comes_true([&] { return replies > 1; }));
+  }
+  CHECK(error == "the store was closed");
+  CHECK(replies < 3000);
 }
 
 /// Kills a node as the first value arrives.
@@ -168,14 +194,13 @@ struct saboteur : remote_store {
 };
 
 TEST_CASE("a cluster is a store, through a slot's migration and a node's death") {
-  cluster three;
-  auto& nodes = three.nodes;
+  cluster<3> nodes;
   check_store(nodes[0].store());
-  for (const server& each : nodes) each.ask({"FLUSHALL"});
+  for (const std::size_t index : {0U, 1U, 2U}) nodes[index].ask({"FLUSHALL"});
 
   tiered subject(nodes[0].store());
   subject.keep(run_of(600));
-  for (const server& each : nodes) CHECK(each.ask({"DBSIZE"}) != "0");
+  for (const std::size_t index : {0U, 1U, 2U}) CHECK(nodes[index].ask({"DBSIZE"}) != "0");
   const std::string key = nodes[0].ask({"RANDOMKEY"});
   const std::string slot = nodes[0].ask({"CLUSTER", "KEYSLOT", key});
   CHECK(slot == std::to_string(detail::slot_of(key)));
@@ -197,6 +222,14 @@ TEST_CASE("a cluster is a store, through a slot's migration and a node's death")
   CHECK(unlucky.is_right(run_of(600)));
   unlucky.keep(run_of(600, 1000));
   CHECK(unlucky.cache.statistics().used_blocks == 0);
+
+  // Another node takes the slots over, as a replica would, before the first store has noticed the death.
+  REQUIRE(nodes[0].ask({"CLUSTER", "DELSLOTSRANGE", "10922", "16383"}) == "OK");
+  REQUIRE(nodes[0].ask({"CLUSTER", "ADDSLOTSRANGE", "10922", "16383"}) == "OK");
+  subject.keep(run_of(600, 2000));
+  subject.flush();
+  CHECK(subject.fetch(run_of(600, 2000)) == 592);
+  CHECK(subject.totals().last_error.empty());
 }
 
 }  // namespace test::remote_cases

@@ -26,7 +26,7 @@ TEST_CASE("with tiers, no hit under a window is shorter than without") {
     return found;
   };
   const std::vector<std::size_t> without = hits(false);
-  CHECK(without[1] == static_cast<std::size_t>(length));
+  CHECK(std::cmp_equal(without[1], length));
   CHECK(hits(true) == without);
 }
 

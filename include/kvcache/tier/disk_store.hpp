@@ -128,7 +128,8 @@ class disk_medium {
     for (int repairs = 0; repairs < max_repairs; ++repairs) {
       try {
         if (is_missing) make_folder();
-        return write(value);
+        write(value);
+        return;
       } catch (const file_missing&) {
         is_missing = true;
       } catch (const disk_full&) {

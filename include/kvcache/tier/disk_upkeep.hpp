@@ -72,18 +72,21 @@ class disk_upkeep {
     return outcome::done;
   }
 
-  /// Waits only for a small folder, which therefore never passes its limit.
+  /// Waits only for a small folder, so that it stays within its limit, and not for so long that the store seems silent.
   void request_scan() {
     std::unique_lock lock(mutex_);
     if (!is_scanning_) thread_.push([this] { scan(); });
     is_scanning_ = true;
-    scanned_.wait(lock, [this] { return !is_scanning_ || catalog_.size() >= small_folder; });
+    scanned_.wait_for(lock, std::chrono::seconds(1),
+                      [this] { return !is_scanning_ || catalog_.size() >= small_folder; });
   }
 
  private:
   static constexpr std::size_t small_folder = 1024;  // files
 
-  [[nodiscard]] bool is_closing() const noexcept { return thread_.is_stopping() && !must_finish_scan_; }
+  [[nodiscard]] bool is_closing() const noexcept {
+    return thread_.is_stopping() && (has_scanned_ || !must_finish_scan_);
+  }
 
   [[nodiscard]] std::uint64_t excess(std::uint64_t added = 0) {
     const std::scoped_lock lock(mutex_);
@@ -168,6 +171,7 @@ class disk_upkeep {
       trim();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): memory ran out, so the next scan does it
     }
+    has_scanned_ = true;
     next_scan_ = clock::now() + std::chrono::minutes(10);
     const std::scoped_lock lock(mutex_);
     written_.clear();
@@ -191,8 +195,9 @@ class disk_upkeep {
   std::uint64_t allowance_ = 0;  // what may be written before the next scan, since other processes may write too
   clock::time_point next_scan_ = clock::now() + std::chrono::seconds(10);
   /// Processes that all exit before their first scan ends would never evict. So about one value in each sixteenth of
-  /// the limit, chosen by its digest, makes the destructor wait for a scan that is under way.
+  /// the limit, chosen by its digest, makes the destructor wait for that scan.
   std::atomic<bool> must_finish_scan_ = false;
+  bool has_scanned_ = false;
 
   std::mutex mutex_;  // guards the next four
   std::condition_variable scanned_;

@@ -10,23 +10,12 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/tier/remote_connection.hpp"
+#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/tier/remote_nodes.hpp"
 #include "kvcache/tier/threaded_store.hpp"
 
 namespace kvcache {
 namespace detail {
-
-inline constexpr std::size_t cluster_slots = 16384;
-
-/// CRC-16/XMODEM. Our keys have no hash tags.
-[[nodiscard]] inline std::size_t slot_of(std::string_view key) noexcept {
-  unsigned crc = 0;
-  for (const char byte : key) {
-    crc ^= unsigned{static_cast<unsigned char>(byte)} << 8U;
-    for (int bit = 0; bit < 8; ++bit) crc = (crc << 1U ^ ((crc & 0x8000U) != 0 ? 0x1021U : 0U)) & 0xFFFFU;
-  }
-  return crc % cluster_slots;
-}
 
 /// Pipelines commands to one server, or to the nodes of a cluster by its slot map and its redirects.
 class remote_medium {
@@ -34,14 +23,8 @@ class remote_medium {
   using config_type = remote_store_config;
   static constexpr bool is_trusted = false;
 
-  remote_medium(remote_store_config config, const closing_flag& /*closing*/)
-      : config_(std::move(config)), url_(config_.url) {
-    require_between<std::int64_t>("a remote store's timeout, in ms,", config_.timeout.count(), 1, 3'600'000);
-    require(url_.uses_tls || (config_.ca_file + config_.certificate_file).empty(),
-            "certificates need a URL for TLS: valkeys://");
-    if (url_.uses_tls) tls_ = make_tls_context(config_);
-    node_at(url_.host, url_.port);
-  }
+  remote_medium(const remote_store_config& config, const closing_flag& closing)
+      : nodes_(config, closing), closing_(closing) {}
 
   [[nodiscard]] static std::string name() { return "remote"; }
 
@@ -58,9 +41,13 @@ class remote_medium {
     std::vector<call> drops;
     calls.reserve(keys.size());
     for (std::size_t index = 0; index < keys.size(); ++index)
-      calls.push_back({.verb = "GET", .key = key_of(keys[index]), .index = index});
+      calls.push_back({.verb = "GET",
+                       .key = key_of(keys[index]),
+                       .index = index,
+                       .max_reply_bytes = lesser(keys[index].most_bytes, max_value_bytes)});
     run(std::move(calls), [&](const call& sent, const redisReply& reply) {
-      if (reply.type == REDIS_REPLY_STRING && !read(sent.index, std::as_bytes(std::span(text_of(reply)))))
+      if (sent.verb == "GET" && reply.type == REDIS_REPLY_STRING &&
+          !read(sent.index, std::as_bytes(std::span(text_of(reply)))))
         drops.push_back({"DEL", sent.key});
     });
     run(std::move(drops), [](const call& /*sent*/, const redisReply& /*reply*/) {});
@@ -79,13 +66,25 @@ class remote_medium {
   }
 
  private:
+  using node = remote_nodes::node;
+
+  static constexpr std::size_t max_value_bytes = std::size_t{1} << 29U;  // the server's own limit
+  static constexpr std::size_t max_bytes_in_flight = std::size_t{1} << 24U;
+
   struct call {
     std::string_view verb;
     std::string key;
     std::string_view value{};
     std::string milliseconds{};
     std::size_t index = 0;
-    std::size_t asked_node = SIZE_MAX;  // that an ASK redirect named
+    std::size_t max_reply_bytes = 0;  // of a value
+    node* asked_node = nullptr;       // that an ASK redirect named
+    bool is_retry = false;            // after a failure, as opposed to a redirect
+
+    /// What it counts for in the pipeline, which therefore holds from 8 to 4,096 commands.
+    [[nodiscard]] std::size_t weight() const noexcept {
+      return std::clamp(value.size() + max_reply_bytes, max_bytes_in_flight / 4096, max_bytes_in_flight / 8);
+    }
 
     [[nodiscard]] remote_connection::command words() const {
       if (verb == "PEXPIRE") return {verb, key, milliseconds, "GT"};
@@ -96,143 +95,126 @@ class remote_medium {
   };
   using reply_reader = std::function<void(const call&, const redisReply&)>;
 
-  struct node {
-    std::string host;
-    int port;
-    std::unique_ptr<remote_connection> connection{};
-    bool has_failed = false;  // in this run, so that a dead node costs one timeout
-  };
-
   [[nodiscard]] static std::string key_of(const store_key& key) { return "kvcache:" + hex_of(key.digest); }
   [[nodiscard]] static std::string milliseconds_of(const store_key& key) {
     return key.time_to_live.count() == 0 ? "" : std::to_string(key.time_to_live.count());
   }
 
-  std::size_t node_at(const std::string& host, int port) {
-    const auto found = std::find_if(nodes_.begin(), nodes_.end(),
-                                    [&](const node& known) { return known.host == host && known.port == port; });
-    if (found != nodes_.end()) return static_cast<std::size_t>(found - nodes_.begin());
-    nodes_.push_back({host, port});
-    return nodes_.size() - 1;
-  }
-
-  /// False if the node fails.
-  bool with_node(std::size_t index, const std::function<void(remote_connection&)>& use) {
-    if (nodes_[index].has_failed) return false;
-    try {
-      if (!nodes_[index].connection)
-        nodes_[index].connection = std::make_unique<remote_connection>(url_, nodes_[index].host, nodes_[index].port,
-                                                                       config_.timeout, tls_.get());
-      use(*nodes_[index].connection);
-      return true;
-    } catch (const std::exception& failure) {
-      if (error_.empty()) error_ = failure.what();
-      nodes_[index].connection.reset();
-      nodes_[index].has_failed = is_map_stale_ = true;
-      return false;
-    }
-  }
-
-  /// From any node that answers. A single server has no map, and gets every slot.
-  void read_slot_map() {
-    remote_reply map;
-    std::size_t source = 0;
-    while (source < nodes_.size() &&
-           !with_node(source, [&](remote_connection& server) { map = server.ask({"CLUSTER", "SLOTS"}); }))
-      ++source;
-    if (!map) return;
-    is_map_stale_ = false;
-    error_.clear();
-    for (const redisReply* range : std::span(map->element, map->type == REDIS_REPLY_ARRAY ? map->elements : 0)) {
-      if (range->elements < 3 || range->element[2]->elements < 2) continue;
-      const redisReply* const* primary = range->element[2]->element;
-      const std::size_t owner = node_named(text_of(*primary[0]), static_cast<int>(primary[1]->integer), source);
-      for (auto slot = static_cast<std::size_t>(range->element[0]->integer);
-           slot < cluster_slots && std::cmp_less_equal(slot, range->element[1]->integer); ++slot)
-        owners_[slot] = owner;
-    }
-  }
-
-  /// No name means the host of the node that gave it.
-  std::size_t node_named(std::string_view host, int port, std::size_t source) {
-    return node_at(host.empty() || host == "?" ? std::string(nodes_[source].host) : std::string(host), port);
-  }
-
+  /// Each round sends what the last one left in `again_`.
   void run(std::vector<call> calls, const reply_reader& read) {
     error_.clear();
-    for (node& each : nodes_) each.has_failed = false;
-    if (is_map_stale_ && !calls.empty()) read_slot_map();
-    for (int round = 0; round < 5 && !calls.empty(); ++round) {
-      std::map<std::size_t, std::vector<call>> by_node;
-      for (call& next : std::exchange(calls, {})) {
-        const std::size_t owner = next.asked_node != SIZE_MAX ? next.asked_node : owners_[slot_of(next.key)];
+    nodes_.forget_failures();
+    again_ = std::move(calls);
+    for (int round = 0; round < 5 && !again_.empty(); ++round) {
+      const bool has_failure =
+          std::any_of(again_.begin(), again_.end(), [](const call& each) { return each.is_retry; });
+      if (nodes_.is_map_stale && (round == 0 || has_failure)) nodes_.read_slot_map();
+      std::map<node*, std::vector<call>> by_node;
+      for (call& next : std::exchange(again_, {})) {
+        node* const owner = next.asked_node != nullptr ? next.asked_node : nodes_.owner_of(next.key);
         by_node[owner].push_back(std::move(next));
       }
-      for (const auto& [index, own] : by_node) {
-        const std::size_t source = index;
-        const std::span<const call> listed = own;
-        if (!with_node(source, [&](remote_connection& server) { exchange(server, source, listed, read, calls); }) &&
-            error_.empty())
-          error_ = nodes_[source].host + ":" + std::to_string(nodes_[source].port) + " is down";
-      }
+      for (const auto& [owner, own] : by_node) send(*owner, own, read);
     }
-    if (!calls.empty()) error_ = "the cluster keeps redirecting";
+    if (!again_.empty()) note_error("the cluster keeps redirecting");
     require<store_error>(error_.empty(), std::string_view(error_));
   }
 
-  /// Keeps some commands in flight, but not so many that their values pile up in memory.
-  void exchange(remote_connection& server, std::size_t source, std::span<const call> calls, const reply_reader& read,
-                std::vector<call>& redirected) {
-    std::size_t sent = 0;
-    for (std::size_t index = 0; index < calls.size(); ++index) {
-      const call& next = calls[index];
-      const std::size_t window = next.verb == "GET" || next.verb == "SET" ? 8 : 512;
-      for (; sent < calls.size() && sent < index + window; ++sent) {
-        if (calls[sent].asked_node != SIZE_MAX) server.add({"ASKING"});
-        server.add(calls[sent].words());
-        if (!calls[sent].value.empty()) server.flush();
+  void send(node& target, std::span<const call> calls, const reply_reader& read) {
+    bool stays_open = true;
+    const bool is_up = nodes_.with(target, [&](remote_connection& server) {
+      try {
+        stays_open = exchange(server, target, calls, read);
+      } catch (const reply_too_large& error) {
+        if (calls[0].verb != "GET") throw;
+        note_error(error.what());
+        again_.push_back({"DEL", calls[0].key});  // it cannot be a sound record
+        again_.insert(again_.end(), calls.begin() + 1, calls.end());
+        stays_open = false;
       }
-      server.flush();
-      if (next.asked_node != SIZE_MAX) static_cast<void>(server.receive());
-      const remote_reply reply = server.receive();
-      const std::string_view text = text_of(*reply);
-      if (reply->type != REDIS_REPLY_ERROR) {
-        read(next, *reply);
-      } else if (text.starts_with("MOVED ") || text.starts_with("ASK ")) {
-        redirected.push_back(redirect(next, std::string(text), source));
-      } else if (error_.empty()) {
-        error_ = nodes_[source].host + ":" + std::to_string(nodes_[source].port) + " answered " +
-                 std::string(text.substr(0, 200));
-      }
+    });
+    if (!stays_open) target.connection.reset();
+    // A replica may have taken the place of a node that is down.
+    for (const call& unanswered : is_up ? calls.first(0) : calls) {
+      if (!retry(unanswered)) note_error(target.failure);
     }
   }
 
+  /// Takes each call off `calls` once it is answered. False if the server has become a replica: its name may by now
+  /// lead to the new primary.
+  [[nodiscard]] bool exchange(remote_connection& server, const node& source, std::span<const call>& calls,
+                              const reply_reader& read) {
+    bool is_primary = true;
+    std::span<const call> unsent = calls;
+    for (std::size_t in_flight = 0; !calls.empty(); calls = calls.subspan(1)) {
+      // Topping up only now and then saves a system call for each small command.
+      const bool tops_up = in_flight <= max_bytes_in_flight / 8 * 7;
+      for (; tops_up && !unsent.empty() && in_flight < max_bytes_in_flight; unsent = unsent.subspan(1)) {
+        closing_.require_open();
+        if (unsent[0].asked_node != nullptr) server.add({"ASKING"});
+        server.add(unsent[0].words());
+        in_flight += unsent[0].weight();
+      }
+      closing_.require_open();
+      const call& next = calls[0];
+      if (next.asked_node != nullptr) static_cast<void>(server.receive());
+      const remote_reply reply = server.receive(next.max_reply_bytes + remote_connection::short_reply_bytes);
+      in_flight -= next.weight();
+      const std::string_view text = text_of(*reply);
+      if (reply->type != REDIS_REPLY_ERROR) {
+        read(next, *reply);
+        continue;
+      }
+      if (text.starts_with("MOVED ") || text.starts_with("ASK ")) {
+        again_.push_back(redirect(next, std::string(text), source));
+        continue;
+      }
+      if (text.starts_with("READONLY ")) {
+        is_primary = false;
+        nodes_.is_map_stale = true;
+        if (retry(next) || next.verb != "SET") continue;  // a replica still serves reads
+      }
+      note_error(server.name() + " answered " + std::string(text.substr(0, 200)));
+    }
+    return is_primary;
+  }
+
+  /// False if the call has had its second try.
+  [[nodiscard]] bool retry(call failed) {
+    if (std::exchange(failed.is_retry, true)) return false;
+    failed.asked_node = nullptr;
+    again_.push_back(std::move(failed));
+    return true;
+  }
+
   /// `answer` is "MOVED slot host:port", for good, or "ASK slot host:port", for this once.
-  call redirect(call sent, const std::string& answer, std::size_t source) {
+  call redirect(call sent, const std::string& answer, const node& source) {
     const std::size_t start = answer.rfind(' ') + 1;
     const std::size_t colon = answer.rfind(':');
     require<store_error>(colon != std::string::npos && colon >= start, "a redirect names no node: ", answer);
-    const auto port = static_cast<int>(std::strtol(&answer[colon + 1], nullptr, 10));
-    const std::size_t target = node_named(std::string_view(answer).substr(start, colon - start), port, source);
-    sent.asked_node = answer[0] == 'A' ? target : SIZE_MAX;
-    if (answer[0] == 'M') owners_[slot_of(sent.key)] = target;
-    is_map_stale_ = is_map_stale_ || answer[0] == 'M';
+    node& target = nodes_.named(std::string_view(answer).substr(start, colon - start),
+                                std::strtol(&answer[colon + 1], nullptr, 10), source);
+    const bool is_moved = answer[0] == 'M';
+    sent.asked_node = is_moved ? nullptr : &target;
+    if (is_moved) nodes_.owner_of(sent.key) = &target;
+    nodes_.is_map_stale = nodes_.is_map_stale || is_moved;
     return sent;
   }
 
-  remote_store_config config_;
-  remote_url url_;
-  tls_context tls_;
-  std::vector<node> nodes_;
-  std::vector<std::size_t> owners_ = std::vector<std::size_t>(cluster_slots);
-  bool is_map_stale_ = true;
+  void note_error(const std::string& error) {
+    if (error_.empty()) error_ = error;
+  }
+
+  remote_nodes nodes_;
+  const closing_flag& closing_;
+  std::vector<call> again_;
   std::string error_;  // the first of this run
 };
 
 }  // namespace detail
 
 /// Keeps blocks in Valkey, or in Redis 7 or later: one server or a cluster, whose own limit and eviction policy apply.
-/// It connects when it is first used, and again after a failure.
+/// It connects when it is first used, and again at once if the server has closed the connection or become a replica.
 struct remote_store : detail::threaded_store<detail::remote_medium> {
   using threaded_store::threaded_store;
 };

@@ -4,13 +4,15 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
+#include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
 
 namespace kvcache::detail {
 
-/// `valkey://[[user]:password@]host[:port][/database]`, or `redis://`; with an `s` for TLS. No message repeats a URL,
-/// since it may hold a password.
+/// `valkey://[[user]:password@]host[:port][/database][?option=value&...]`, or `redis://`; with an `s` for TLS. No
+/// message repeats a URL, since it may hold a password.
 struct remote_url {
   bool uses_tls = false;
   std::string user;
@@ -18,6 +20,10 @@ struct remote_url {
   std::string host;
   int port = 6379;
   int database = 0;
+  std::string ca_file;
+  std::string certificate_file;
+  std::string key_file;
+  std::string server_name;
 
   explicit remote_url(std::string_view url) {
     const std::string_view scheme = url.substr(0, url.find("://"));
@@ -31,6 +37,12 @@ struct remote_url {
       password = decoded(url.substr(0, at).substr(colon + 1));
       url.remove_prefix(at + 1);
     }
+    for (std::string_view query = url.substr(lesser(url.find('?'), url.size())); query.size() > 1;) {
+      const std::string_view option = query.substr(1, query.find('&', 1) - 1);
+      set(option);
+      query.remove_prefix(option.size() + 1);
+    }
+    url = url.substr(0, url.find('?'));
     if (const std::size_t slash = url.find('/'); slash != npos) {
       if (slash + 1 < url.size()) database = number(url.substr(slash + 1), "database", 0, 1 << 20);
       url = url.substr(0, slash);
@@ -45,6 +57,17 @@ struct remote_url {
 
  private:
   static constexpr std::size_t npos = std::string_view::npos;
+
+  void set(std::string_view option) {
+    for (const auto& [name, field] :
+         {std::pair("ca_file=", &ca_file), std::pair("certificate_file=", &certificate_file),
+          std::pair("key_file=", &key_file), std::pair("server_name=", &server_name)}) {
+      if (!option.starts_with(name)) continue;
+      *field = decoded(option.substr(option.find('=') + 1));
+      return;
+    }
+    fail("in a remote store's URL, the options are ca_file, certificate_file, key_file and server_name");
+  }
 
   static int number(std::string_view text, const char* name, int least, int most, int base = 10) {
     int value = -1;

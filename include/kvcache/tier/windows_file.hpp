@@ -54,8 +54,8 @@ inline constexpr std::int64_t ticks_before_1970 = 116'444'736'000'000'000;
   const auto joined = [](DWORD high, DWORD low) { return std::uint64_t{high} << 32U | low; };
   const auto time_of = [&](FILETIME time) {
     const auto ticks = static_cast<std::int64_t>(joined(time.dwHighDateTime, time.dwLowDateTime));
-    return file_time(file_ticks(std::clamp(ticks, ticks_before_1970, ticks_before_1970 + 90'000'000'000'000'000) -
-                                ticks_before_1970));
+    const std::int64_t bounded = std::clamp(ticks, ticks_before_1970, ticks_before_1970 + 90'000'000'000'000'000);
+    return file_time(std::chrono::duration_cast<file_time::duration>(file_ticks(bounded - ticks_before_1970)));
   };
   return {joined(found.nFileSizeHigh, found.nFileSizeLow), time_of(found.ftLastAccessTime),
           time_of(found.ftLastWriteTime)};
