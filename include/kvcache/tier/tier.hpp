@@ -64,7 +64,7 @@ class tier_health {
   /// A store that answers any call is not silent: the others may be queued behind that one.
   void hear() noexcept { last_heard_ = clock::now(); }
   [[nodiscard]] clock::time_point silent_from(clock::time_point asked) const noexcept {
-    return greater(asked, last_heard_.load());
+    return std::max<clock::time_point>(asked, last_heard_);
   }
 
   [[nodiscard]] bool may_read() const {

@@ -123,8 +123,9 @@ class tiers {
     const bool is_short = std::exchange(shortages_, port_->shortages()) != port_->shortages();
     for (std::size_t index = 0; index < loads_.size();) {
       detail::load& each = *loads_[index];
-      const auto longest = is_short && each.holds_blocks() ? detail::lesser(config_.timeout, config_.longest_load)
-                                                           : config_.longest_load;
+      const auto longest = is_short && each.holds_blocks()
+                               ? std::min<std::chrono::milliseconds>(config_.timeout, config_.longest_load)
+                               : config_.longest_load;
       if (each.advance({*port_, stores_, loads_, is_current()}, config_.timeout, longest) && each.close()) {
         end_load(index);
       } else {
