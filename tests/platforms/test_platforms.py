@@ -69,6 +69,10 @@ class Case(unittest.TestCase):
 @needs(MINGW, "wine", "wineserver")
 @unittest.skipUnless(WINDOWS_OPENSSL.exists(), "OpenSSL for Windows is not in build/windows")
 class Mingw(Case):
+    def test_everything_compiles_after_windows_h(self):
+        first = ["-include", "winsock2.h", "-include", HERE / "windows_first.hpp"]
+        self.call(MINGW, *FLAGS, "-isystem", self.libraries(), *first, "-fsyntax-only", self.everything())
+
     def test_the_core_the_kernels_and_the_tiers_run_under_wine(self):
         prefix = self.folder / "xxhash"
         (prefix / "include").mkdir(parents=True)
