@@ -72,6 +72,8 @@ void check_bytes(const trial& chosen) {
         std::ldexp(token % 2 == 0 ? values[i] : std::round(values[i] * 64), token < 64 ? -4 : token % 50 * 3 - 130);
     if (token == 7 || (token < 64 && i % row == 3)) values[i] = i % 3 == 0 ? -0.0F : 0.0F;
   }
+  values[20 * row + 2] = -125'000;
+  values[21 * row + 2] = 3.4e38F;
   values[140 * row + 5] = INFINITY;
   values[143 * row + 9] = NAN;
   const filled<Storage> found(chosen, chosen.set, values);

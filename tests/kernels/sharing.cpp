@@ -74,6 +74,47 @@ TEST_CASE("a NaN or an infinity never reaches another sequence") {
   run.step();
 }
 
+TEST_CASE("a huge finite number is kept or saturates in a format with scales, and never becomes NaN") {
+  const storage_kind storage = GENERATE(storage_kind{.first = number::int8}, storage_kind{.first = number::int4},
+                                        storage_kind{.first = number::e4m3, .second = number::e5m2});
+  variant way = GENERATE(from_range(variants()));
+  if (!way.uses_tensor_cores) way.inputs = number::f32;
+  const bool is_key = GENERATE(false, true);
+  const float huge = way.inputs == number::f16 ? 65'504 : GENERATE(125'000.0F, 3.38e38F);
+  CAPTURE(storage.first, way.name, is_key, huge);
+  const bool is_staged = is_key && storage.first != number::e4m3;
+  const float limit = is_staged ? 65'216 : storage.first == number::int8 ? 121'920 : 0x1p120F;
+
+  constexpr std::size_t length = 66;
+  planes written{noise(length * 64, 1), noise(length * 64, 2)};
+  (is_key ? written.first : written.second)[5] = -huge;
+  (is_key ? written.first : written.second)[64 + 5] = huge;
+  const auto cache =
+      make_cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 64}, .storage = storage}, way);
+  const auto id = cache->admit(run_of(length), {}).value().id;
+  const auto attends_finitely = [&](std::size_t count) {
+    const std::vector<float> output = cache->attend(0, {.queries = noise(count * 64, 3)}).output;
+    // An output of 16 bits may itself be too narrow.
+    return std::none_of(output.begin(), output.end(),
+                        [&](float value) { return std::isnan(value) || (is_key && std::isinf(value)); });
+  };
+  cache->prepare();
+  cache->write(0, written);
+  CHECK(attends_finitely(length));
+  const planes read = cache->gather(0, id, {0, 2});
+  const float expected = std::min(huge, limit);
+  const std::vector<float>& plane = is_key ? read.first : read.second;
+  CHECK(std::all_of(plane.begin(), plane.end(), [](float value) { return std::isfinite(value); }));
+  CHECK(std::abs(plane[5] + expected) < expected / 50);
+  CHECK(std::abs(plane[64 + 5] - expected) < expected / 50);
+
+  cache->commit(id, run_of(length));
+  REQUIRE(cache->reserve(id, 1));
+  cache->prepare();
+  cache->write(0, {noise(64, 4), noise(64, 5)});
+  CHECK(attends_finitely(1));
+}
+
 TEST_CASE("an infinite value has no effect once it has left the window") {
   const auto cache =
       make_cache({.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 64, .windows = {4}},

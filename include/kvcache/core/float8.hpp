@@ -64,6 +64,14 @@ struct short_scale {
   KVCACHE_HOST_DEVICE explicit operator float() const noexcept { return static_cast<float>(units) * unit; }
 };
 
+/// The greatest finite value of a type of scale.
+template <class Number>
+inline constexpr float max_finite = 0x1.FEp127F;  // bfloat16's
+template <>
+inline constexpr float max_finite<half> = 65504;
+template <>
+inline constexpr float max_finite<short_scale> = 61440 * short_scale::unit;
+
 /// The least `Number` that is at least `value`, which is not negative. Infinite past its range, and
 /// NaN for NaN.
 template <class Number>

@@ -23,16 +23,6 @@ struct write_job {
   volatile fault* found;
 };
 
-/// The plane that `write` puts keys in.
-template <class Layer>
-[[nodiscard]] KVCACHE_HOST_DEVICE const auto& written_key_plane(const Layer& layer) noexcept {
-  if constexpr (staged_storage<typename Layer::storage>) {
-    return layer.staging.keys;
-  } else {
-    return layer.key_plane();
-  }
-}
-
 /// Whether the token that fills `token`'s block follows it in the batch, as the tokens of a sequence do.
 template <class Layer>
 [[nodiscard]] __device__ bool is_sealed_in_order(const Layer& layer, const write_job& job,
@@ -68,7 +58,7 @@ __device__ void stage_and_seal(const Layer& layer, const write_job& job, std::in
     }
   }
 
-  write_rows(layer.staging.keys, job.key_rows, job.keys, greater(first, 0), end, head, [&](std::int64_t token) {
+  write_rows(written_key_plane(layer), job.key_rows, job.keys, greater(first, 0), end, head, [&](std::int64_t token) {
     if (!is_in_block(token) || !has_slots(layer, job.batch, token)) return token_place{};
     return staged_place(layer, job.batch, token, place_of_slot(layer, job.batch.slot(token, layer.group)).offset);
   });
@@ -138,7 +128,7 @@ void write(cuda_context& context, const layer_view<Storage, Table>& layer, const
                       .run = static_cast<int>(std::bit_floor(static_cast<unsigned>(run))),
                       .keys = keys,
                       .values = values,
-                      .key_rows = row_shape::of(written_key_plane(layer), keys),
+                      .key_rows = row_shape::of(detail::written_key_plane(layer), keys),
                       .value_rows = row_shape::of(layer.value_plane(), values),
                       .seals_in_chunks = has_aligned_rows(layer.key_plane(), chunk_bytes),
                       .found = work.found};

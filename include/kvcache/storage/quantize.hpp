@@ -24,17 +24,30 @@ namespace kvcache::detail {
 [[nodiscard]] KVCACHE_HOST_DEVICE inline float not_a_number() noexcept { return bit_cast<float>(float_magnitude); }
 
 /// The scale of a row whose largest `magnitude_rank` is given. A row with a NaN or an infinity in it
-/// gets a NaN scale, and so reads as NaN throughout.
+/// gets a NaN scale, and so reads as NaN throughout. A finite one saturates: at the largest scale, or at 2¹²⁰, which
+/// leaves room for attention's sums.
 template <scaled_format Format>
 [[nodiscard]] KVCACHE_HOST_DEVICE auto scale_for(std::uint32_t rank) noexcept {
   using scale_type = typename scale_of<Format>::type;
-  const auto scale =
-      rounded_up<scale_type>(is_finite_rank(rank) ? bit_cast<float>(rank / 2) / Format::largest_code : not_a_number());
+  constexpr float max_scale = lesser(max_finite<scale_type>, 0x1p120F / Format::largest_code);
+  const auto scale = rounded_up<scale_type>(
+      is_finite_rank(rank) ? lesser(bit_cast<float>(rank / 2) / Format::largest_code, max_scale) : not_a_number());
   if constexpr (nibble_format<Format>) {
     if (rank % 2 == 0) return scale_type(-static_cast<float>(scale));
   }
   return scale;
 }
+
+/// How staged keys are written: as f16, but a finite key saturates. The limit leaves room for half of int8's largest
+/// step, since a GPU's tensor cores get the quantized keys as f16 too.
+struct saturating_f16 {
+  using code = half;
+  static constexpr float limit = 65216;
+
+  KVCACHE_HOST_DEVICE static code encode(float value) noexcept {
+    return half(is_finite_rank(magnitude_rank(value)) ? greater(lesser(value, limit), -limit) : value);
+  }
+};
 
 /// What the codes of one channel of a block stand for, in a staged format.
 template <staged_format Format>

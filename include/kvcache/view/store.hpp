@@ -43,6 +43,17 @@ template <class Layer>
   return {static_cast<block_id>(slot / layer.block_size), offset % part_tokens};
 }
 
+/// The plane that `write` puts keys in.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE decltype(auto) written_key_plane(const Layer& layer) noexcept {
+  if constexpr (staged_storage<typename Layer::storage>) {
+    const auto& keys = layer.staging.keys;
+    return plane_view<saturating_f16>{.codes = keys.codes, .width = keys.width, .strides = keys.strides};
+  } else {
+    return layer.key_plane();
+  }
+}
+
 /// Calls `write(plane, place, tensor)` for each plane that a token is written to.
 template <class Layer, class Write>
 void for_each_plane(const Layer& layer, const batch_view& batch, const plane_tensors<const void>& planes,
@@ -50,12 +61,9 @@ void for_each_plane(const Layer& layer, const batch_view& batch, const plane_ten
   constexpr bool is_latent = Layer::storage::is_latent;
   const token_place place = place_of_slot(layer, batch.slot(token, layer.group));
   write(layer.value_plane(), place, is_latent ? planes.first : planes.second);
-  if constexpr (staged_storage<typename Layer::storage>) {
-    write(layer.staging.keys, staged_place(layer, batch, token, place.offset),
-          is_latent ? planes.second : planes.first);
-  } else {
-    write(layer.key_plane(), place, is_latent ? planes.second : planes.first);
-  }
+  write(written_key_plane(layer),
+        staged_storage<typename Layer::storage> ? staged_place(layer, batch, token, place.offset) : place,
+        is_latent ? planes.second : planes.first);
 }
 
 /// Whether all the slots that the layer has for a token are in its blocks. A padding token's are not.

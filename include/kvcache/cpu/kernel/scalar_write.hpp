@@ -22,7 +22,7 @@ concept one_of = (std::same_as<T, Choices> || ...);
 /// Its `encode` is the usual rounding to its code, which a vector instruction can do.
 template <class Format>
 concept plain_format = one_of<Format, f32, f16, bf16, fp8_e4m3, fp8_e5m2, unscaled<fp8_e4m3>, unscaled<fp8_e5m2>, int8,
-                              int8::key_format, int4, int4::key_format>;
+                              int8::key_format, int4, int4::key_format, saturating_f16>;
 
 /// Adjacent tokens of a batch that go to adjacent places of one block. They are at most a strip.
 struct token_run {

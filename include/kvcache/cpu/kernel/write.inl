@@ -109,7 +109,8 @@ template <plain_format Format>
                                        magnitude_rank(-first_lane(maximum_of_lanes(subtract(splat(0), span.least)))));
     float scale = 1;
     if constexpr (scaled_format<Format>) scale = store_scale(plane, place, head, rank);
-    if (!span.is_finite() || scale == 0) {
+    const bool saturates = std::same_as<Format, saturating_f16> && bit_cast<float>(rank / 2) > saturating_f16::limit;
+    if (!span.is_finite() || scale == 0 || saturates) {
       rows.skip();
       write_row(plane, place, head, memory);
       continue;
