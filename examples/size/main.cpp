@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <filesystem>
 #include <iomanip>
 #include <iostream>
@@ -24,25 +25,44 @@ struct answer {
   std::uint64_t bytes_per_token = 0;
   std::uint64_t total_bytes = 0;
   std::uint64_t rounded_bytes = 0;
+  std::uint64_t bookkeeping_bytes = 0;
   std::optional<std::uint64_t> sequences_that_fit;
 };
 
-answer size_in(const std::string& storage, const attention_layers& model, const question& asked) {
+template <class Storage>
+answer size_in(const attention_layers& model, const question& asked) {
   using kvcache::detail::add_product;
   answer sum;
-  policies::with_format(storage, [&]<class Format>(Format /*format*/) {
-    for (const kvcache::model_shape& shape : model.shapes) {
-      const kvcache::context_size one = model.is_latent
-                                            ? kvcache::size_of_context<kvcache::latent<Format>>(shape, asked.tokens)
-                                            : kvcache::size_of_context<kvcache::kv<Format>>(shape, asked.tokens);
-      sum.bytes_per_token += one.bytes_per_token;
-      sum.total_bytes = add_product(sum.total_bytes, one.bytes, asked.batch);
-      sum.rounded_bytes = add_product(sum.rounded_bytes, one.pool_bytes, asked.batch);
-    }
-  });
-  if (asked.memory != 0 && sum.rounded_bytes != 0)
-    sum.sequences_that_fit = asked.memory / (sum.rounded_bytes / asked.batch);
+  std::vector<std::uint64_t> pool_bytes;  // of one sequence, for each shape
+  for (const kvcache::model_shape& shape : model.shapes) {
+    const kvcache::context_size one = kvcache::size_of_context<Storage>(shape, asked.tokens);
+    pool_bytes.push_back(one.pool_bytes);
+    sum.bytes_per_token += one.bytes_per_token;
+    sum.total_bytes = add_product(sum.total_bytes, one.bytes, asked.batch);
+    sum.rounded_bytes = add_product(sum.rounded_bytes, one.pool_bytes, asked.batch);
+  }
+  if (sum.rounded_bytes == 0) return sum;
+
+  // Each shape has a cache of its own, and a share of the memory in proportion to its blocks.
+  for (std::size_t index = 0; index < pool_bytes.size(); ++index) {
+    const kvcache::model_shape& shape = model.shapes[index];
+    sum.bookkeeping_bytes += kvcache::bookkeeping_bytes<Storage>(shape, pool_bytes[index] * asked.batch);
+    if (asked.memory == 0) continue;
+    const double share = static_cast<double>(pool_bytes[index] * asked.batch) / static_cast<double>(sum.rounded_bytes);
+    const auto memory = static_cast<std::uint64_t>(std::min(share * static_cast<double>(asked.memory), 0x1p63));
+    sum.sequences_that_fit = std::min(sum.sequences_that_fit.value_or(UINT64_MAX),
+                                      kvcache::pool_that_fits<Storage>(shape, memory) / pool_bytes[index]);
+  }
   return sum;
+}
+
+answer size_in(const std::string& storage, const attention_layers& model, const question& asked) {
+  answer found;
+  policies::with_format(storage, [&]<class Format>(Format /*format*/) {
+    found =
+        model.is_latent ? size_in<kvcache::latent<Format>>(model, asked) : size_in<kvcache::kv<Format>>(model, asked);
+  });
+  return found;
 }
 
 void print_json(const attention_layers& model, const question& asked) {
@@ -50,6 +70,7 @@ void print_json(const attention_layers& model, const question& asked) {
   nlohmann::ordered_json line{{"tokens", asked.tokens},           {"batch", asked.batch},
                               {"storage", asked.storage},         {"bytes_per_token", found.bytes_per_token},
                               {"total_bytes", found.total_bytes}, {"rounded_bytes", found.rounded_bytes}};
+  line["bookkeeping_bytes"] = found.bookkeeping_bytes;
   if (asked.memory != 0) line["memory_bytes"] = asked.memory;
   if (found.sequences_that_fit) line["sequences_that_fit"] = *found.sequences_that_fit;
   line["notes"] = model.notes;
@@ -81,7 +102,8 @@ void print_table(const attention_layers& model, const question& asked) {
   out << with_commas(asked.batch) << " x " << with_commas(asked.tokens) << " tokens in " << asked.storage << "\n\n"
       << "bytes_per_token  " << found.bytes_per_token << '\n'
       << "total_bytes      " << found.total_bytes << " = " << in_units(found.total_bytes) << '\n'
-      << "rounded_bytes    " << found.rounded_bytes << " = " << in_units(found.rounded_bytes) << ", in whole blocks\n\n"
+      << "rounded_bytes    " << found.rounded_bytes << " = " << in_units(found.rounded_bytes) << ", in whole blocks\n"
+      << "bookkeeping      " << found.bookkeeping_bytes << " = " << in_units(found.bookkeeping_bytes) << ", besides\n\n"
       << "storage " << setw(16) << "bytes a token" << setw(22) << "total" << setw(22) << "in whole blocks"
       << (found.sequences_that_fit ? "   sequences in " + in_units(asked.memory) : "") << '\n';
   for (const std::string& storage : policies::storage_names) {

@@ -89,6 +89,13 @@ class Size(unittest.TestCase):
         self.assertEqual((found["total_bytes"], found["rounded_bytes"]), (3000 * 166_400, 3024 * 166_400))
         self.assertEqual(found["sequences_that_fit"], 6)
 
+    def test_the_bookkeeping_is_counted(self):
+        found = self.size(LLAMA, 1000, "--batch", 30)
+        pool, bookkeeping = found["rounded_bytes"], found["bookkeeping_bytes"]
+        self.assertTrue(0 < bookkeeping < 0.03 * pool)
+        self.assertEqual(self.size(LLAMA, 1000, "--memory", pool)["sequences_that_fit"], 29)
+        self.assertEqual(self.size(LLAMA, 1000, "--memory", pool + 2 * bookkeeping)["sequences_that_fit"], 30)
+
     def test_numbers_as_people_type_them(self):
         for text, tokens in {
             "128k": 128_000,

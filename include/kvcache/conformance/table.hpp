@@ -14,7 +14,8 @@ template <block_table Table>
 void check_table() {
   using detail::expect;
   detail::dice dice;
-  for (const table_shape shape : {table_shape{1, 1, 1}, table_shape{5, 300, 300}, table_shape{48, 700, 700}}) {
+  for (const table_shape shape : {table_shape{1, 1, 1}, table_shape{5, 300, 300}, table_shape{48, 700, 700},
+                                  table_shape{48, 700, 700, 40, 200, 1000}}) {
     Table table(shape);
     table_words words(table.words());
     const auto locator = table.locator();
@@ -33,7 +34,8 @@ void check_table() {
     for (int step = 0; step < 300; ++step) {
       const std::int32_t row = dice.below(shape.rows);
       std::int32_t& size = sizes[static_cast<std::size_t>(row)];
-      const std::int32_t wanted = dice.below(5) == 0 ? 0 : dice.below(shape.row_entries + 1);
+      const std::int32_t longest = row < shape.rows - shape.short_rows ? shape.row_entries : shape.short_row_entries;
+      const std::int32_t wanted = dice.below(5) == 0 ? 0 : dice.below(longest + 1);
       const std::int64_t needed = table.room_for(wanted) - table.room_for(size);
       if (needed > table.room_left()) continue;
       table.resize(words, row, size, wanted);

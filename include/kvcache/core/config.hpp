@@ -15,7 +15,7 @@ struct sequence_limits {
   /// How many can be live at once.
   int sequences = 256;
   /// How many tokens one can hold at once, rounded up to blocks; dropped tokens do not count.
-  /// 0 means as many as the pool holds.
+  /// 0 means as many as the pool holds, in tables that are small beside the pool: see `flat_table`.
   int tokens = 0;
   /// How many committed tokens `truncate` can always take back when a window drops old ones, or
   /// keys are staged. They count from the sequence's greatest length, and stop at its cached prefix.
@@ -40,6 +40,8 @@ struct manager_config {
   /// cache sets it. Hits and deep truncations then round down to a block.
   int staging_parts = 0;
   prompt_cache_config prompts{};
+  /// The tables are kept small beside a pool of such blocks. A cache sets it, and 0 assumes the smallest of any model.
+  std::size_t block_bytes = 0;
 };
 
 /// The order of one layer's values inside a block.
@@ -69,14 +71,19 @@ namespace detail {
 
 inline constexpr std::size_t most_blocks = std::size_t{1} << 26U;
 
+constexpr void validate(const sequence_limits& limits) {
+  require_between("limits.sequences", limits.sequences, 1, 1 << 16);
+  require_between("limits.tokens", limits.tokens, 0, longest_sequence);
+  require_between("limits.rewind", limits.rewind, 0, longest_sequence);
+}
+
 [[nodiscard]] inline manager_config validated(const manager_config& config) {
   validate_layers(config.model);
   validate_block_size(config.block_size);
   require_between("staging_parts", config.staging_parts, 0, 8);
   require_between("blocks", config.blocks, 1, most_blocks);
-  require_between("limits.sequences", config.limits.sequences, 1, 1 << 16);
-  require_between("limits.tokens", config.limits.tokens, 0, longest_sequence);
-  require_between("limits.rewind", config.limits.rewind, 0, longest_sequence);
+  require_between("block_bytes", config.block_bytes, 0, (std::size_t{1} << 62U) / config.blocks);
+  validate(config.limits);
   require_between("prompts.events", config.prompts.events, 0, most_blocks);
   return config;
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -17,9 +16,9 @@ namespace kvcache::detail {
 template <eviction_policy Eviction, block_allocator Allocator>
 class block_pool {
  public:
-  block_pool(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
+  block_pool(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
       : allocator_(config.blocks),
-        prefixes_(config, families, std::move(eviction)),
+        prefixes_(config, sizes, std::move(eviction)),
         blocks_(static_cast<std::int64_t>(config.blocks)),
         copy_targets_(blocks_.size()) {}
 

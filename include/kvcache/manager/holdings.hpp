@@ -26,14 +26,14 @@ struct demand {
 template <eviction_policy Eviction, block_allocator Allocator, block_table Table>
 class holdings {
  public:
-  [[KVCACHE_COLD]] holdings(const manager_config& config, const layer_groups& groups, Eviction eviction)
-      : families_(families_of(groups).begin(), families_of(groups).end()),
+  [[KVCACHE_COLD]] holdings(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
+      : families_(sizes.families.begin(), sizes.families.end()),
         block_size_(config.block_size),
         rewind_(config.limits.rewind),
-        row_entries_(row_entries(config)),
+        row_entries_(sizes.tables().row_entries),
         rules_(config.limits.sequences),
-        pool_(config, families_, std::move(eviction)),
-        tables_(groups.size(), config.limits.sequences, row_entries_, static_cast<std::int32_t>(config.blocks)) {}
+        pool_(config, sizes, std::move(eviction)),
+        tables_(sizes.tables(), config.limits.sequences) {}
 
   [[nodiscard]] const Eviction& eviction() const noexcept { return prefixes().queue().eviction(); }
   [[nodiscard]] std::span<const layer_family> families() const noexcept { return families_; }
@@ -365,15 +365,6 @@ class holdings {
     }
     resize(sequence, family, kept);
     return last;
-  }
-
-  [[nodiscard]] std::int32_t row_entries(const manager_config& config) const noexcept {
-    int fewest_groups = INT32_MAX;  // that grow together
-    for (const layer_family& family : families_) {
-      if (!family.is_staging) fewest_groups = lesser(fewest_groups, groups_with_window(families_, family.window));
-    }
-    const std::int64_t limit = blocks_for(config.limits.tokens != 0 ? config.limits.tokens : longest_sequence);
-    return static_cast<std::int32_t>(lesser(limit, static_cast<std::int64_t>(config.blocks) / fewest_groups));
   }
 
   void count(demand& total, const layer_family& family, std::int32_t from, std::int64_t to,

@@ -43,7 +43,7 @@ class manager {
         groups_(config.model, config.staging_parts, detail::layers_apart(eviction)),
         rules_(eviction, config),
         budgets_(eviction, config, families_of(groups_), rules_.usual()),
-        held_(config, groups_, std::move(eviction)),
+        held_(config, detail::bookkeeping::of(config, groups_), std::move(eviction)),
         sequences_(config.limits.sequences),
         trails_(config.limits.sequences, config.block_size),
         requests_(static_cast<std::size_t>(config.limits.sequences)) {

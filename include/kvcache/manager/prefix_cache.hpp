@@ -17,6 +17,7 @@
 #include "kvcache/manager/removal_log.hpp"
 #include "kvcache/manager/resume_points.hpp"
 #include "kvcache/prefix/prefix_tree.hpp"
+#include "kvcache/table/bookkeeping.hpp"
 
 namespace kvcache::detail {
 
@@ -30,15 +31,15 @@ struct prefix_hit {
 template <eviction_policy Eviction>
 class prefix_cache {
  public:
-  [[KVCACHE_COLD]] prefix_cache(const manager_config& config, std::span<const layer_family> families, Eviction eviction)
-      : families_(families.begin(), families.end()),
+  [[KVCACHE_COLD]] prefix_cache(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
+      : families_(sizes.families.begin(), sizes.families.end()),
         block_size_(config.block_size),
-        tree_(node_capacity(config, families), config.block_size),
-        shelves_(std::int64_t{node_capacity(config, families)} * std::ssize(families)),
-        listings_(static_cast<std::int64_t>(config.blocks)),
-        resume_points_(config, families, node_capacity(config, families)),
+        tree_(sizes.nodes(), config.block_size),
+        shelves_(sizes.nodes() * std::ssize(families_)),
+        listings_(sizes.blocks),
+        resume_points_(config, families_, sizes.nodes()),
         queue_(config.blocks, resume_points_.has_windows(), std::move(eviction)),
-        removals_(config.blocks),
+        removals_(sizes.removals()),
         events_(config.prompts.events) {}
 
   [[nodiscard]] prefix_tree& tree() noexcept { return tree_; }
@@ -238,15 +239,6 @@ class prefix_cache {
     prefix_cache* cache;
     void operator()(node_id node, int family) const noexcept { cache->update_need(node, family); }
   };
-
-  /// With full attention a useful node holds a block, and there is a root for each at worst. With
-  /// windows alone, the path to a useful tail is mostly nodes whose blocks are gone.
-  static std::int32_t node_capacity(const manager_config& config, std::span<const layer_family> families) noexcept {
-    const std::int32_t nodes_per_block = families.front().window == 0 ? 2 : 16;
-    // Families that share a window need a block each.
-    const int sharing = groups_with_window(families, families.front().window) / families.front().groups;
-    return nodes_per_block * ceil_div(static_cast<std::int32_t>(config.blocks), sharing) + config.limits.sequences + 1;
-  }
 
   [[nodiscard]] std::int64_t shelf_index(node_id node, int family) const noexcept {
     return node * std::ssize(families_) + family;

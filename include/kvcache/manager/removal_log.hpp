@@ -1,8 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <cstddef>
 #include <cstdint>
 
 #include "kvcache/core/fixed_array.hpp"
@@ -15,8 +12,8 @@ namespace kvcache::detail {
 /// the scope that it came from.
 class removal_log {
  public:
-  explicit removal_log(std::size_t blocks)
-      : entries_(static_cast<std::int64_t>(std::bit_ceil(std::max<std::size_t>(1024, blocks + blocks / 2)))) {}
+  /// `entries` is a power of two.
+  explicit removal_log(std::int64_t entries) : entries_(entries) {}
 
   void note(std::uint64_t scope, std::uint64_t hash, miss_reason reason) noexcept {
     entries_[place_of(hash)] = {scope, (hash & ~reason_bits) | static_cast<std::uint64_t>(reason)};

@@ -31,7 +31,7 @@ enum resume_point : std::uint8_t {
 class resume_points {
  public:
   resume_points(const manager_config& config, std::span<const layer_family> families, std::int32_t nodes)
-      : block_size_(config.block_size), families_(std::ssize(families)) {
+      : block_size_(config.block_size) {
     for (const layer_family& family : families) {
       if (family.window == 0 || family.is_staging) continue;
       // A chat template may rewrite so many of a turn's last tokens, and the next turn still hits.
@@ -44,8 +44,8 @@ class resume_points {
     }
     if (windows_.empty()) return;
     marks_ = fixed_array<std::uint8_t>(nodes);
-    counts_ = fixed_array<counts>(nodes * families_);
-    last_slid_ = fixed_array<node_id>(config.limits.sequences * families_);
+    counts_ = fixed_array<counts>(nodes * std::ssize(windows_));
+    last_slid_ = fixed_array<node_id>(config.limits.sequences * std::ssize(windows_));
   }
 
   [[nodiscard]] bool has_windows() const noexcept { return !windows_.empty(); }
@@ -53,7 +53,7 @@ class resume_points {
   /// The blocks right after a shared prefix are kept too, since a hit may end inside one of them.
   [[nodiscard]] block_need need_at(const prefix_tree& tree, node_id node, const layer_family& family) const noexcept {
     if (family.window == 0) return block_need::expected;
-    const counts& found = counts_[node * families_ + family.index];
+    const counts& found = counts_[place_of(node, family.index)];
     if (found.expected > 0 || (marks_[tree.parent(node)] & shared_prefix) != 0) return block_need::expected;
     return found.possible > 0 ? block_need::possible : block_need::none;
   }
@@ -70,7 +70,7 @@ class resume_points {
   void follow(prefix_tree& tree, int sequence, int family, node_id node, const auto& on_change) noexcept {
     for (const window& each : windows_) {
       if (each.family != family) continue;
-      const node_id before = std::exchange(last_slid_[sequence * families_ + family], node);
+      const node_id before = std::exchange(last_slid_[place_of(sequence, family)], node);
       tree.hold(node);
       count(tree, node, family, each.slid_blocks, {.expected = 1}, on_change);
       count(tree, before, family, each.slid_blocks, {.expected = -1}, on_change);
@@ -113,6 +113,11 @@ class resume_points {
     std::int32_t possible = 0;
   };
 
+  /// In an array [row][window]. The families with windows are adjacent.
+  [[nodiscard]] std::int64_t place_of(std::int32_t row, int family) const noexcept {
+    return row * std::ssize(windows_) + family - windows_.front().family;
+  }
+
   [[nodiscard]] static counts weight_of(int marks) noexcept {
     return {(marks & ~prompt_end) != 0 ? 1 : 0, (marks & prompt_end) != 0 ? 1 : 0};
   }
@@ -129,7 +134,7 @@ class resume_points {
   void count(const prefix_tree& tree, node_id node, int family, std::int64_t blocks, counts change,
              const auto& on_change) noexcept {
     for (; blocks > 0 && node != no_node; --blocks, node = tree.parent(node)) {
-      counts& found = counts_[node * families_ + family];
+      counts& found = counts_[place_of(node, family)];
       found = {found.expected + change.expected, found.possible + change.possible};
       on_change(node, family);
     }
@@ -137,11 +142,10 @@ class resume_points {
 
   std::int32_t block_size_;
   std::int32_t margin_blocks_ = 0;  // the widest
-  std::int64_t families_;
   std::vector<window> windows_;
   fixed_array<std::uint8_t> marks_;  // [node]
-  fixed_array<counts> counts_;       // [node][family]
-  fixed_array<node_id> last_slid_;   // [sequence][family]
+  fixed_array<counts> counts_;       // [node][window]
+  fixed_array<node_id> last_slid_;   // [sequence][window]
 };
 
 }  // namespace kvcache::detail

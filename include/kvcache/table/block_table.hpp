@@ -12,6 +12,11 @@ struct table_shape {
   std::int32_t rows = 0;         ///< One for each sequence and layer group.
   std::int32_t row_entries = 0;  ///< The most that one row will hold.
   std::int32_t blocks = 0;       ///< In the pool.
+
+  // A table may ignore the rest.
+  std::int32_t short_rows = 0;  ///< So many of the last rows hold at most `short_row_entries`.
+  std::int32_t short_row_entries = 0;
+  std::int64_t max_words = 0;  ///< What the table should stay within, even if its room can then run out. 0 is no limit.
 };
 
 /// Finds the first of an entry's two words. Kernels call it, on the device too.

@@ -1,36 +1,59 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "kvcache/core/host_device.hpp"
 #include "kvcache/table/block_table.hpp"
+#include "kvcache/table/paged_table.hpp"
 
 namespace kvcache {
 
 /// Gives every row its longest length up front. A lookup is one multiplication and room never runs
 /// out; the price is 8 bytes for each block that each sequence could hold.
+///
+/// Where that price is over the shape's `max_words`, as it is for a model with very small blocks, the rows share that
+/// many words as a `paged_table`'s do.
 class flat_table {
  public:
   struct locator_type {
     std::int64_t row_entries;
+    paged_table::locator_type paged{};  ///< Used instead if it has pages.
 
-    KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* /*words*/, std::int32_t row,
+    KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* words, std::int32_t row,
                                                 std::int32_t index) const noexcept {
-      return 2 * (row * row_entries + index);
+      return paged.row_pages == 0 ? 2 * (row * row_entries + index) : paged(words, row, index);
     }
   };
 
-  explicit flat_table(table_shape shape) noexcept : shape_(shape) {}
+  explicit flat_table(table_shape shape) : words_(words_for(shape)), locator_{shape.row_entries} {
+    if (words_ < flat_words(shape))
+      locator_.paged = paged_.emplace(shape, paged_table::pages_within_limit(shape)).locator();
+  }
 
-  [[nodiscard]] std::int64_t words() const noexcept { return std::int64_t{2} * shape_.rows * shape_.row_entries; }
-  [[nodiscard]] locator_type locator() const noexcept { return {shape_.row_entries}; }
-  [[nodiscard]] static std::int64_t room_for(std::int32_t /*size*/) noexcept { return 0; }
-  [[nodiscard]] static std::int64_t room_left() noexcept { return 0; }
-  static void resize(table_words& /*words*/, std::int32_t /*row*/, std::int32_t /*from*/,
-                     std::int32_t /*to*/) noexcept {}
+  [[nodiscard]] static constexpr std::int64_t words_for(table_shape shape) noexcept {
+    if (shape.max_words == 0 || flat_words(shape) <= shape.max_words) return flat_words(shape);
+    return detail::lesser(flat_words(shape), paged_table::words_for(shape, paged_table::pages_within_limit(shape)));
+  }
+
+  [[nodiscard]] std::int64_t words() const noexcept { return words_; }
+  [[nodiscard]] locator_type locator() const noexcept { return locator_; }
+  [[nodiscard]] std::int64_t room_for(std::int32_t size) const noexcept {
+    return paged_ ? paged_table::room_for(size) : 0;
+  }
+  [[nodiscard]] std::int64_t room_left() const noexcept { return paged_ ? paged_->room_left() : 0; }
+  void resize(table_words& words, std::int32_t row, std::int32_t from, std::int32_t to) noexcept {
+    if (paged_) paged_->resize(words, row, from, to);
+  }
 
  private:
-  table_shape shape_;
+  [[nodiscard]] static constexpr std::int64_t flat_words(table_shape shape) noexcept {
+    return std::int64_t{2} * shape.rows * shape.row_entries;
+  }
+
+  std::int64_t words_;
+  locator_type locator_;
+  std::optional<paged_table> paged_;
 };
 static_assert(block_table<flat_table>);
 

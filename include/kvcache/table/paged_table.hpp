@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "kvcache/core/arithmetic.hpp"
@@ -21,35 +20,65 @@ class paged_table {
   struct locator_type {
     std::int64_t row_pages;
     std::int64_t first_page_word;
+    std::int32_t first_short_row = 0;
+    std::int32_t saved_pages = 0;  ///< By each short row.
+
+    /// Where the row's directory starts.
+    [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int64_t directory(std::int32_t row) const noexcept {
+      return row * row_pages - std::int64_t{detail::greater(row - first_short_row, 0)} * saved_pages;
+    }
 
     KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* words, std::int32_t row,
                                                 std::int32_t index) const noexcept {
-      const std::int64_t page = words[row * row_pages + index / page_entries];
+      const std::int64_t page = words[directory(row) + index / page_entries];
       return first_page_word + 2 * (page * page_entries + index % page_entries);
     }
   };
 
   explicit paged_table(table_shape shape)
-      : locator_{room_for(shape.row_entries), shape.rows * room_for(shape.row_entries)},
-        pages_(static_cast<std::int32_t>(
-            detail::lesser(locator_.first_page_word, shape.rows + sharing * room_for(shape.blocks)))) {}
+      : paged_table(
+            shape, detail::lesser(locator_for(shape).first_page_word, shape.rows + sharing * room_for(shape.blocks))) {}
+  paged_table(table_shape shape, std::int64_t pages)
+      : locator_(locator_for(shape)), pages_(static_cast<std::int32_t>(pages)) {}
+
+  [[nodiscard]] static constexpr std::int64_t words_for(table_shape shape, std::int64_t pages) noexcept {
+    return locator_for(shape).first_page_word + pages * 2 * page_entries;
+  }
+
+  /// The supply that fits the shape's `max_words`, but at least enough for rows that share no block.
+  [[nodiscard]] static constexpr std::int64_t pages_within_limit(table_shape shape) noexcept {
+    const std::int64_t max_pages = locator_for(shape).first_page_word;
+    const std::int64_t pages =
+        detail::greater((shape.max_words - max_pages) / 2 / page_entries, shape.rows + room_for(shape.blocks));
+    return detail::lesser(detail::lesser(pages, max_pages), INT32_MAX);
+  }
 
   [[nodiscard]] std::int64_t words() const noexcept {
     return locator_.first_page_word + (pages_.available() + pages_.taken()) * 2 * page_entries;
   }
   [[nodiscard]] locator_type locator() const noexcept { return locator_; }
-  [[nodiscard]] static std::int64_t room_for(std::int32_t size) noexcept {
+  [[nodiscard]] static constexpr std::int64_t room_for(std::int32_t size) noexcept {
     return detail::ceil_div(size, page_entries);
   }
   [[nodiscard]] std::int64_t room_left() const noexcept { return pages_.available(); }
 
   void resize(table_words& words, std::int32_t row, std::int32_t from, std::int32_t to) noexcept {
-    const std::int64_t directory = row * locator_.row_pages;
+    const std::int64_t directory = locator_.directory(row);
     for (auto page = room_for(from); page < room_for(to); ++page) words.set(directory + page, pages_.take());
     for (auto page = room_for(to); page < room_for(from); ++page) pages_.give_back(words[directory + page]);
   }
 
  private:
+  [[nodiscard]] static constexpr locator_type locator_for(table_shape shape) noexcept {
+    locator_type locator{
+        .row_pages = room_for(shape.row_entries),
+        .first_page_word = 0,
+        .first_short_row = shape.rows - shape.short_rows,
+        .saved_pages = static_cast<std::int32_t>(room_for(shape.row_entries) - room_for(shape.short_row_entries))};
+    locator.first_page_word = locator.directory(shape.rows);
+    return locator;
+  }
+
   locator_type locator_;
   detail::index_pool pages_;
 };

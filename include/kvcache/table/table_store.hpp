@@ -16,11 +16,9 @@ using group_table_of = group_table<decltype(std::declval<const Table&>().locator
 template <block_table Table>
 class table_store {
  public:
-  table_store(int groups, int sequences, std::int32_t row_entries, std::int32_t blocks)
-      : table_(table_shape{.rows = groups * sequences, .row_entries = row_entries, .blocks = blocks}),
-        first_size_(table_.words()),
-        sequences_(sequences),
-        words_(first_size_ + std::int64_t{groups} * sequences) {}
+  /// The shape has a row for each of `sequences` in each group.
+  table_store(table_shape shape, int sequences)
+      : table_(shape), first_size_(table_.words()), sequences_(sequences), words_(first_size_ + shape.rows) {}
 
   [[nodiscard]] const Table& policy() const noexcept { return table_; }
   [[nodiscard]] std::int64_t words() const noexcept { return words_.size(); }

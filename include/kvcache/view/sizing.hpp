@@ -6,6 +6,7 @@
 #include "kvcache/core/arithmetic.hpp"
 #include "kvcache/core/compiler.hpp"
 #include "kvcache/core/layer_groups.hpp"
+#include "kvcache/table/bookkeeping.hpp"
 #include "kvcache/view/pool_layout.hpp"
 
 namespace kvcache {
@@ -14,6 +15,9 @@ namespace kvcache {
 struct sizing_options {
   int block_size = 0;
   int rewind = sequence_limits().rewind;
+  // These two matter only to the bookkeeping.
+  int sequences = sequence_limits().sequences;
+  int tokens = sequence_limits().tokens;
 };
 
 /// The memory of one sequence. Scales are included.
@@ -34,7 +38,7 @@ namespace detail {
 
 }  // namespace detail
 
-/// Both work at compile time too, where std::vector does.
+/// This and the calls below work at compile time too, where std::vector does.
 template <storage_policy Storage>
 [[nodiscard]] KVCACHE_CONSTEXPR context_size size_of_context(const model_shape& model, std::uint64_t tokens,
                                                              sizing_options options = {}) {
@@ -61,7 +65,43 @@ template <storage_policy Storage>
           .pool_bytes = detail::add_product(0, blocks, count(groups.layers_per_group()) * layer_bytes)};
 }
 
-/// How many sequences of that length a pool holds at once, if they share no prefix.
+/// What a cache with the default policies allocates besides its pool: the block tables, the prefix tree and a batch's
+/// arrays. It is for CUDA, in host and device memory together; the CPU's back end takes less.
+template <storage_policy Storage>
+[[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t bookkeeping_bytes(const model_shape& model, std::uint64_t pool_bytes,
+                                                                sizing_options options = {}) {
+  const sequence_limits limits{options.sequences, options.tokens, options.rewind};
+  detail::validate(limits);
+  detail::require_between("pool_bytes", pool_bytes, 0, std::uint64_t{1} << 62U);
+  const detail::pool_layout<Storage> layout(model, layer_groups(model).layers_per_group(), options.block_size,
+                                            block_layout::head_major);
+  const layer_groups groups(model, layout.staging_parts());
+  // A larger pool than one cache can have takes several.
+  const std::uint64_t blocks = detail::greater(pool_bytes / layout.block_bytes(), 1);
+  const std::uint64_t caches = detail::ceil_div(blocks, detail::most_blocks);
+  const detail::bookkeeping sizes{families_of(groups), static_cast<std::int64_t>(blocks / caches),
+                                  static_cast<std::int64_t>(layout.block_bytes()), layout.block_size(), limits};
+  return detail::add_product(0, caches, static_cast<std::uint64_t>(sizes.bytes()));
+}
+
+/// The `pool_bytes` to ask for, so that the pool and its bookkeeping together take at most `memory_bytes`.
+template <storage_policy Storage>
+[[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t pool_that_fits(const model_shape& model, std::uint64_t memory_bytes,
+                                                             sizing_options options = {}) {
+  std::uint64_t low = 0;
+  for (std::uint64_t high = detail::lesser(memory_bytes, std::uint64_t{1} << 62U); high - low > high / 4096;) {
+    const std::uint64_t middle = high - (high - low) / 2;
+    if (bookkeeping_bytes<Storage>(model, middle, options) <= memory_bytes - middle) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+/// How many sequences of that length a pool holds at once, if they share no prefix. For an amount of memory, pass
+/// `pool_that_fits`.
 template <storage_policy Storage>
 [[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t sequences_that_fit(const model_shape& model, std::uint64_t tokens,
                                                                  std::uint64_t pool_bytes,
