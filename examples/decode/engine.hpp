@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "decode/request.hpp"
@@ -30,43 +31,69 @@ class engine {
 
   void step() {
     if (tiers_ != nullptr) tiers_->poll();
-    schedule();
+    while (!waiting_.empty() && admit_next()) {
+    }
+    for (choose_batch(); !cache_.reserve(reservations_); choose_batch()) preempt();
     if (running_.empty()) return std::this_thread::sleep_for(std::chrono::microseconds(200));  // for a transfer
     forward();
     sample();
   }
 
  private:
+  /// A request is let in only if all that run can grow by so many tokens. Waiting until every answer could reach
+  /// `max_tokens` would never preempt, but would leave most of the pool unused.
+  static constexpr std::size_t lookahead = 32;
+
   /// The tokens that a request has still to feed: the rest of its prompt, or the one sampled last.
   [[nodiscard]] std::span<const kvcache::token_id> unfed(const request& running) const {
     return std::span(running.tokens).subspan(cache_.length(running.sequence));
   }
 
-  /// Reserves room for every running request, oldest first, and then lets one more in.
-  void schedule() {
-    bool may_admit = !waiting_.empty();
-    for (std::size_t index = 0; index < running_.size();) {
-      const std::size_t tokens = unfed(*running_[index]).size();
-      const bool has_room = cache_.reserve(running_[index]->sequence, std::min(tokens, options_.chunk));
-      // Prompts are read one at a time, so that each finds what it shares with the last already cached.
-      may_admit = may_admit && has_room && tokens == 1;
-      if (has_room) {
-        ++index;
-      } else {
-        preempt_youngest();
-      }
-    }
-    if (!may_admit) return;
+  [[nodiscard]] std::size_t next_chunk(const request& running) const {
+    return std::min(unfed(running).size(), options_.chunk);
+  }
 
+  [[nodiscard]] std::size_t expected_length(const request& growing) const {
+    return std::min(growing.tokens.size() + lookahead, growing.prompt_size + options_.max_tokens) - 1;
+  }
+
+  [[nodiscard]] bool has_room_for(const request& next, const kvcache::request_options& asked) const {
+    std::size_t needed = cache_.blocks_needed(next.tokens, expected_length(next), asked);
+    for (const request* each : running_)
+      needed += cache_.blocks_needed(each->sequence, expected_length(*each), next_chunk(*each));
+    const kvcache::cache_statistics pool = cache_.statistics();
+    return needed <= pool.free_blocks + pool.idle_blocks;
+  }
+
+  /// The request holds its hit from now on, and reserves nothing until its turn comes.
+  bool admit_next() {
     request& next = *waiting_.front();
-    if (!is_fetched(next)) return;
-    if (const auto admitted = cache_.admit(next.tokens, {.do_not_cache = options_.no_cache, .chunk = options_.chunk})) {
-      if (load_) next.loaded_tokens += load_->loaded_tokens();
-      load_.reset();
-      next.sequence = admitted->id;
-      if (!next.cache_read_tokens) next.cache_read_tokens = admitted->cached_tokens;
-      running_.push_back(&next);
-      waiting_.pop_front();
+    const kvcache::request_options asked{.do_not_cache = options_.no_cache,
+                                         .chunk = options_.chunk,
+                                         .is_resumed = next.sequence != kvcache::sequence_id{},
+                                         .is_deferred = true};
+    if ((!running_.empty() && !has_room_for(next, asked)) || !is_fetched(next)) return false;
+    const auto admitted = cache_.admit(next.tokens, asked);
+    if (!admitted) return false;
+    if (load_) next.loaded_tokens += load_->loaded_tokens();
+    load_.reset();
+    next.sequence = admitted->id;
+    running_.insert(std::upper_bound(running_.begin(), running_.end(), &next), &next);
+    waiting_.pop_front();
+    return true;
+  }
+
+  /// A token of each request that decodes, and a chunk of the oldest prompt. The other prompts wait, and take up what
+  /// they share with that one as it is cached.
+  void choose_batch() {
+    batch_.clear();
+    reservations_.clear();
+    bool has_chunk = false;
+    for (request* each : running_) {
+      if (unfed(*each).size() > 1) cache_.catch_up(each->sequence, each->tokens);
+      if (unfed(*each).size() > 1 && std::exchange(has_chunk, true)) continue;
+      batch_.push_back(each);
+      reservations_.push_back({each->sequence, next_chunk(*each)});
     }
   }
 
@@ -76,28 +103,37 @@ class engine {
     return !load_ || load_->is_done();
   }
 
-  void release(const request& ended) {
-    const std::size_t length = cache_.length(ended.sequence);
-    cache_.release(ended.sequence);
-    if (tiers_ != nullptr) tiers_->store(std::span(ended.tokens).first(length));
-  }
-
-  /// Its blocks stay cached, so it later resumes from as many of them as were not reclaimed.
-  void preempt_youngest() {
-    release(*running_.back());
+  /// Releases a request. Unless it is done, it waits again.
+  void stop(request* stopped) {
+    const std::size_t length = cache_.length(stopped->sequence);
+    cache_.release(stopped->sequence);
+    if (tiers_ != nullptr) tiers_->store(std::span(stopped->tokens).first(length));
+    std::erase(running_, stopped);
+    if (stopped->is_done()) return;
     load_.reset();
-    ++running_.back()->preemptions;
-    waiting_.push_front(running_.back());
-    running_.pop_back();
+    waiting_.insert(std::upper_bound(waiting_.begin(), waiting_.end(), stopped), stopped);
   }
 
-  /// Runs the model on the reserved tokens. Rows come in the order of reservation: that of `running_`.
+  /// Takes the youngest request whose release frees anything. Its blocks stay cached, so it later resumes from as many
+  /// of them as were not reclaimed.
+  void preempt() {
+    const auto oldest = running_.rend() - 1;
+    const auto found = std::find_if(running_.rbegin(), oldest,
+                                    [&](const request* each) { return cache_.blocks_freed_by(each->sequence) > 0; });
+    request* const victim = found != oldest ? *found : running_.back();
+    ++victim->preemptions;
+    stop(victim);
+  }
+
+  /// Runs the model on the reserved tokens. Rows come in the order of reservation: that of `batch_`.
   void forward() {
     const kvcache::batch_view batch = attention_.prepare(cache_);
     const kvcache::step_plan& plan = cache_.plan();
     tokens_.clear();
     for (std::size_t row = 0; row < plan.rows.size(); ++row) {
-      std::copy_n(unfed(*running_[row]).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
+      request& fed = *batch_[row];
+      if (!fed.cache_read_tokens) fed.cache_read_tokens = cache_.length(fed.sequence);
+      std::copy_n(unfed(fed).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
     }
     request::clock::duration attention_time{};
     model_.forward(tokens_, plan.positions, plan.sink_positions, [&](int layer, const llm::attention_tensors& tensors) {
@@ -105,7 +141,7 @@ class engine {
       attention_(cache_.view().layer(layer), batch, tensors);
       attention_time += request::clock::now() - start;
     });
-    for (request* fed : running_) fed->attention_time += attention_time;
+    for (request* fed : batch_) fed->attention_time += attention_time;
     attention_.finish(cache_);
   }
 
@@ -113,9 +149,9 @@ class engine {
   void sample() {
     std::vector<request*> ready;
     std::vector<std::size_t> last_tokens;
-    for (std::size_t index = 0; index < running_.size(); ++index) {
+    for (std::size_t index = 0; index < batch_.size(); ++index) {
       const kvcache::batch_row row = cache_.plan().rows[index];
-      request& fed = *running_[index];
+      request& fed = *batch_[index];
       cache_.commit(fed.sequence, unfed(fed).first(static_cast<std::size_t>(row.tokens)));
       if (!unfed(fed).empty()) continue;
       ready.push_back(&fed);
@@ -127,10 +163,7 @@ class engine {
       next->extend(logits.first(model_.config().vocabulary), options_, model_.config());
       logits = logits.subspan(model_.config().vocabulary);
       if (!next->is_done() && !cache_.fits(next->tokens.size(), options_.chunk)) next->finish_reason = "pool_full";
-      if (!next->is_done() && !options_.no_cache) continue;
-      release(*next);
-      std::erase(running_, next);
-      if (!next->is_done()) waiting_.push_front(next);
+      if (next->is_done() || options_.no_cache) stop(next);
     }
   }
 
@@ -140,8 +173,11 @@ class engine {
   Attention& attention_;
   llm::llama& model_;
   const options& options_;
+  // These three are in the order of arrival, which is that of the requests' addresses.
   std::deque<request*> waiting_;
-  std::vector<request*> running_;  // oldest first
+  std::vector<request*> running_;
+  std::vector<request*> batch_;  // those that run in this step
+  std::vector<kvcache::reservation> reservations_;
   std::vector<kvcache::token_id> tokens_;
 };
 

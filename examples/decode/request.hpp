@@ -22,8 +22,8 @@ struct request {
   std::size_t prompt_size = 0;
   std::mt19937 random;  ///< Its own, so that batching does not change what it samples.
 
-  kvcache::sequence_id sequence{};                 ///< While it runs.
-  std::optional<std::size_t> cache_read_tokens{};  ///< At its first admission.
+  kvcache::sequence_id sequence{};                 ///< Its latest, once it has been admitted.
+  std::optional<std::size_t> cache_read_tokens{};  ///< Before its first step.
   int preemptions = 0;
   std::string_view finish_reason{};  ///< Empty until it is done.
 

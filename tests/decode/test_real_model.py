@@ -31,10 +31,10 @@ class RealModel(unittest.TestCase):
         self.assertEqual(column(results, "output_ids"), ANSWERS)
 
     def test_preemption_changes_no_token_in_a_lossy_format_either(self):
-        flags = ["--storage", "int8", "--max-tokens", "48", "--ignore-eos"]
-        crowded = decode(PROMPTS[:3], *flags, "--pool-mib", "2.6", "--chunk", "9")
+        flags = ["--storage", "int8", "--max-tokens", "80", "--ignore-eos"]
+        crowded = decode(PROMPTS[:2], *flags, "--pool-mib", "3.8", "--chunk", "9")
         self.assertGreater(sum(column(crowded, "preemptions")), 0)
-        self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS[:3], *flags), "output_ids"))
+        self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS[:2], *flags), "output_ids"))
 
     def test_streams_text_and_stops_at_the_end_of_the_answer(self):
         output = run("--prompt", "What is the capital of France? Answer in one sentence.").stdout

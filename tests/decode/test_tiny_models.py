@@ -32,14 +32,25 @@ class TinyModels(unittest.TestCase):
                 self.assertEqual(column(results, field), column(EXPECTED[variant], field), (variant, field))
 
     def test_preemption_changes_no_answer_under_any_policy_or_format(self):
-        pools = {"f32": "0.07", "f16": "0.035", "bf16": "0.035", "fp8": "0.02", "int8": "0.034", "int4": "0.034"}
+        pools = {"f32": "0.1", "f16": "0.05", "bf16": "0.05", "fp8": "0.027", "int8": "0.04", "int4": "0.04"}
         for storage, pool in pools.items():
-            for eviction in (["lru"], ["lfu"], ["fifo"], ["adaptive"], ["sink-window", "--budget", "40"]):
+            for eviction in (["lru"], ["lfu"], ["fifo"], ["adaptive"], ["sink-window", "--budget", "100"]):
                 flags = [*self.model, "--storage", storage, "--eviction", *eviction, "--ignore-eos"]
-                flags += ["--max-tokens", "70", "--temperature", "0.8"]
+                flags += ["--max-tokens", "90", "--temperature", "0.8"]
                 crowded = decode(PROMPTS * 2, *flags, "--pool-mib", pool, "--chunk", "11")
                 self.assertGreater(sum(column(crowded, "preemptions")), 0)
                 self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
+
+    def test_a_request_waits_for_room_rather_than_be_preempted(self):
+        prompts = [f"{number} {PROMPTS[number % 3]}" for number in range(12)]
+        results = decode(prompts, *self.model, "--ignore-eos", "--max-tokens", "30", "--pool-mib", "0.06")
+        self.assertEqual(set(column(results, "preemptions")), {0})
+
+    def test_prompts_that_arrive_together_compute_their_common_prefix_once(self):
+        prompts = [" ".join([*PROMPTS, str(number)]) for number in range(8)]
+        first, *others = decode(prompts, *self.model, "--max-tokens", "3", "--chunk", "20")
+        self.assertEqual(first["cache_read_tokens"], 0)
+        self.assertGreaterEqual(min(column(others, "cache_read_tokens")), len(first["prompt_ids"]) - 17)
 
     def test_no_cache_gives_the_same_tokens(self):
         for storage in ("f16", "int4"):
@@ -69,7 +80,8 @@ class TinyModels(unittest.TestCase):
 
     def test_preempted_requests_come_back_from_host_memory(self):
         flags = [*self.model, "--ignore-eos", "--max-tokens", "70", "--temperature", "0.8"]
-        crowded = decode(PROMPTS * 2, *flags, "--pool-mib", "0.035", "--chunk", "11", "--host-mib", "1")
+        crowded = decode(PROMPTS * 2, *flags, "--pool-mib", "0.045", "--chunk", "11", "--host-mib", "1")
+        self.assertGreater(sum(column(crowded, "preemptions")), 0)
         self.assertGreater(sum(column(crowded, "loaded_tokens")), 0)
         self.assertEqual(column(crowded, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
 

@@ -38,6 +38,29 @@ TEST_CASE("the sample manager plans a step") {
   CHECK(table.size(request.value().id.index) == 2);
 }
 
+void read_in_turn(kvcache::manager<>& cache, const std::vector<test::tokens>& prompts) {
+  std::vector<kvcache::sequence_id> ids;
+  ids.reserve(prompts.size());
+  for (const auto& prompt : prompts) ids.push_back(cache.admit(prompt, {.chunk = 256, .is_deferred = true}).value().id);
+
+  for (std::size_t turn = 0; turn < ids.size(); ++turn) {
+    const std::span<const kvcache::token_id> prompt = prompts[turn];
+    while (cache.catch_up(ids[turn], prompt) < prompt.size()) {
+      const auto rest = prompt.subspan(cache.length(ids[turn]));
+      const auto chunk = rest.first(std::min<std::size_t>(rest.size(), 256));
+      if (!cache.reserve(ids[turn], chunk.size())) return;
+      cache.prepare();  // and run the model
+      cache.commit(ids[turn], chunk);
+    }
+  }
+}
+
+TEST_CASE("the sample scheduler computes a common prefix once") {
+  kvcache::manager<> manager({.model = {.layers = 32}, .blocks = 4096});
+  read_in_turn(manager, {test::run_of(1000), test::run_of(1100), test::run_of(1200)});
+  CHECK(manager.statistics().cached_tokens == 992 + 1088);
+}
+
 TEST_CASE("the sample cache borrows memory") {
   std::vector<float> arena(1 << 16);
   kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model,
