@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -29,6 +30,7 @@ class holdings {
   [[KVCACHE_COLD]] holdings(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
       : families_(sizes.families.begin(), sizes.families.end()),
         block_size_(config.block_size),
+        block_bits_(std::countr_zero(static_cast<unsigned>(config.block_size))),
         rewind_(config.limits.rewind),
         row_entries_(sizes.tables().row_entries),
         rules_(config.limits.sequences),
@@ -175,7 +177,7 @@ class holdings {
         const table_entry last = entry(sequence, family, entries - 1);
         set(sequence, family, entries - 1, {pool_.take_copy(last.block, family), last.first_position});
       }
-      resize(sequence, family, entries + fresh);
+      if (fresh > 0) resize(sequence, family, entries + fresh);
       for (std::int32_t index = 0; index < fresh; ++index) {
         set(sequence, family, entries + index,
             {pool_.take(family), round_up(added.begin, block_size_) + index * block_size_});
@@ -192,8 +194,9 @@ class holdings {
   void fork(int parent, int child) noexcept {
     rules_[child] = rules_[parent];
     for (const layer_family& family : families_) {
-      resize(child, family, size(parent, family));
-      for (std::int32_t index = 0; index < size(parent, family); ++index) {
+      const std::int32_t entries = size(parent, family);
+      resize(child, family, entries);
+      for (std::int32_t index = 0; index < entries; ++index) {
         const table_entry shared = entry(parent, family, index);
         pool_.share(shared.block);
         set(child, family, index, shared);
@@ -238,12 +241,16 @@ class holdings {
     for (std::int32_t position = INT32_MAX; position >= length;) {
       std::int32_t next = -1;
       for (const layer_family& family : families_) {
-        if (last_position(sequence, family) == position) {
-          const std::int32_t last = size(sequence, family) - 1;
-          pool_.release(entry(sequence, family, last).block);
-          resize(sequence, family, last);
+        std::int32_t entries = size(sequence, family);
+        if (entries == 0) continue;
+        table_entry last = entry(sequence, family, entries - 1);
+        if (last.first_position == position) {
+          pool_.release(last.block);
+          resize(sequence, family, --entries);
+          if (entries == 0) continue;
+          last = entry(sequence, family, entries - 1);
         }
-        next = greater(next, last_position(sequence, family));
+        next = greater(next, last.first_position);
       }
       position = next;
     }
@@ -319,7 +326,9 @@ class holdings {
 
  private:
   [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return pool_.prefixes(); }
-  [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept { return ceil_div(tokens, block_size_); }
+  [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept {
+    return (tokens + block_size_ - 1) >> block_bits_;
+  }
 
   [[nodiscard]] static token_retention mask_of(const retention_rule& rule, const layer_family& family) noexcept {
     return {family.is_staging ? 0 : rule.mask.sinks, rule.mask.window};
@@ -395,7 +404,7 @@ class holdings {
   }
 
   [[nodiscard]] bool continues_block(position_range added) const noexcept {
-    return !added.empty() && added.begin % block_size_ != 0;
+    return !added.empty() && (added.begin & (block_size_ - 1)) != 0;
   }
   [[nodiscard]] bool must_copy(int sequence, const layer_family& family, position_range added) const noexcept {
     return continues_block(added) && !pool_.is_writable(last_bundle(sequence, family));
@@ -409,17 +418,13 @@ class holdings {
 
   // A family's first group has the bundles' names; the tables of the others follow their chains.
   [[nodiscard]] std::int32_t size(int sequence, const layer_family& family) const noexcept {
-    return tables_.view(family.first_group).size(sequence);
+    return tables_.size(family.first_group, sequence);
   }
   [[nodiscard]] table_entry entry(int sequence, const layer_family& family, std::int32_t index) const noexcept {
-    return tables_.view(family.first_group).entry(sequence, index);
+    return tables_.entry(family.first_group, sequence, index);
   }
   [[nodiscard]] block_id last_bundle(int sequence, const layer_family& family) const noexcept {
     return entry(sequence, family, size(sequence, family) - 1).block;
-  }
-  [[nodiscard]] std::int32_t last_position(int sequence, const layer_family& family) const noexcept {
-    const std::int32_t entries = size(sequence, family);
-    return entries > 0 ? entry(sequence, family, entries - 1).first_position : -1;
   }
   [[nodiscard, KVCACHE_NOINLINE]] std::int32_t find(int sequence, const layer_family& family,
                                                     std::int32_t position) const noexcept {
@@ -437,6 +442,7 @@ class holdings {
 
   std::vector<layer_family> families_;
   std::int32_t block_size_;
+  int block_bits_;
   std::int32_t rewind_;
   std::int32_t row_entries_;
   fixed_array<retention_rule> rules_;  // [sequence]

@@ -38,6 +38,7 @@ class prefix_cache {
         shelves_(sizes.nodes() * std::ssize(families_)),
         listings_(sizes.blocks),
         resume_points_(config, families_, sizes.nodes()),
+        children_(resume_points_.has_windows() ? shelves_.size() : 0),
         queue_(config.blocks, resume_points_.has_windows(), std::move(eviction)),
         removals_(sizes.removals()),
         events_(config.prompts.events) {}
@@ -144,9 +145,10 @@ class prefix_cache {
     shelves_[shelf_index(node, family.index)].bundle_plus_one = index_of(bundle) + 1;
     listings_[bundle] = {.node = node,
                          .family = static_cast<std::int16_t>(family.index),
-                         .need = resume_points_.need_at(tree_, node, family)};
+                         .need = resume_points_.need_at(tree_, node, family),
+                         .has_window = family.window != 0};
     tree_.hold(node);
-    count_child(listings_[bundle], 1);
+    if (family.window != 0) count_child(listings_[bundle], 1);
     if constexpr (learning_policy<Eviction>) {
       queue_.eviction().introduce(bundle, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(family.index)),
                                            .parent = bundle_at(tree_.parent(node), family),
@@ -160,12 +162,12 @@ class prefix_cache {
   void record_hit(block_id bundle, caching_terms terms, bool is_resumed) noexcept {
     queue_.raise(bundle, terms);
     if (!is_resumed) queue_.reuse(bundle);
-    update_need(listings_[bundle].node, listings_[bundle].family);
+    if (const listing& listed = listings_[bundle]; listed.has_window) update_need(listed.node, listed.family);
   }
 
   /// A later request is expected to go on from the node. The mark lasts as long as the node's first bundle.
   [[KVCACHE_NOINLINE]] void mark(node_id node, resume_point point) noexcept {
-    if (node != no_node && bundle_at(node, families_.front()) != no_block)
+    if (resume_points_.has_windows() && node != no_node && bundle_at(node, families_.front()) != no_block)
       resume_points_.mark(tree_, node, point, need_updater{this});
   }
 
@@ -212,7 +214,7 @@ class prefix_cache {
     removals_.note(tree_.hash(tree_.root_of(listed.node)), tree_.hash(listed.node), reason);
     if (events_.is_on() && has_events(listed)) events_.push(event_for(cache_event::removed, listed.node));
     shelves_[shelf_index(listed.node, listed.family)].bundle_plus_one = 0;
-    count_child(listed, -1);
+    if (listed.has_window) count_child(listed, -1);
     // The blocks before it keep their need, so that a prefix goes on shrinking from its tail.
     if (listed.family == 0) resume_points_.unmark(tree_, listed.node, ~0, [](node_id /*node*/, int /*family*/) {});
     tree_.let_go(std::exchange(listed.node, no_node));
@@ -223,7 +225,6 @@ class prefix_cache {
   struct shelf {
     std::int32_t bundle_plus_one;
     std::int32_t idle_children;
-    std::int32_t children;  // that have a bundle of the family, idle or not; counted only under a window
   };
 
   struct listing {
@@ -231,6 +232,7 @@ class prefix_cache {
     std::int16_t family = 0;
     block_need need = block_need::expected;
     block_need offered_as = block_need::expected;
+    bool has_window = false;
     bool idle = false;
     bool offered = false;
   };
@@ -283,20 +285,22 @@ class prefix_cache {
     const int change = idle ? 1 : -1;
     listed.idle = idle;
     idle_blocks_ += std::int64_t{change} * families_[static_cast<std::size_t>(listed.family)].groups;
-    update_offer(bundle);
+    if (idle || listed.offered) update_offer(bundle);
 
     shelf& above = shelves_[shelf_index(tree_.parent(listed.node), listed.family)];
     above.idle_children += change;
-    if (above.bundle_plus_one != 0) update_offer(block_id{above.bundle_plus_one - 1});
+    if (const block_id parent{above.bundle_plus_one - 1}; parent != no_block && is_idle(parent)) update_offer(parent);
   }
 
   /// A bundle that is expected to be needed goes after its successors, which are of no use without it.
   [[KVCACHE_NOINLINE]] void update_offer(block_id bundle) noexcept {
     listing& listed = listings_[bundle];
-    const shelf& own = shelves_[shelf_index(listed.node, listed.family)];
+    const std::int64_t own = shelf_index(listed.node, listed.family);
     const bool is_expected = listed.need == block_need::expected;
-    const bool offered = listed.idle && (!is_expected || own.idle_children == 0);
-    const block_need need = is_expected && own.children > 0 ? block_need::precedes_held : listed.need;
+    const bool offered = listed.idle && (!is_expected || shelves_[own].idle_children == 0);
+    if (!offered && !listed.offered) return;
+    const block_need need =
+        listed.has_window && is_expected && children_[own] > 0 ? block_need::precedes_held : listed.need;
     if (offered == listed.offered && need == listed.offered_as) return;
     if (listed.offered) queue_.withdraw(bundle, listed.offered_as);
     if (offered) queue_.offer(bundle, need);
@@ -304,17 +308,15 @@ class prefix_cache {
     listed.offered_as = need;
   }
 
-  /// Without a window, a sequence that holds a block holds its parent too, and no count is needed.
+  // These two are for families with a window. In any other, a sequence that holds a block holds its parent too.
   void count_child(const listing& child, int change) noexcept {
-    if (families_[static_cast<std::size_t>(child.family)].window == 0) return;
-    shelf& above = shelves_[shelf_index(tree_.parent(child.node), child.family)];
-    above.children += change;
-    if (above.bundle_plus_one != 0) update_offer(block_id{above.bundle_plus_one - 1});
+    const std::int64_t above = shelf_index(tree_.parent(child.node), child.family);
+    children_[above] += change;
+    if (shelves_[above].bundle_plus_one != 0) update_offer(block_id{shelves_[above].bundle_plus_one - 1});
   }
 
   void update_need(node_id node, int family_index) noexcept {
     const layer_family& family = families_[static_cast<std::size_t>(family_index)];
-    if (family.window == 0) return;
     const block_id bundle = bundle_at(node, family);
     if (bundle == no_block) return;
     const block_need need = resume_points_.need_at(tree_, node, family);
@@ -327,6 +329,7 @@ class prefix_cache {
   fixed_array<shelf> shelves_;     // [node][family]
   fixed_array<listing> listings_;  // [bundle]
   resume_points resume_points_;
+  fixed_array<std::int32_t> children_;  // [node][family]: those with a bundle, idle or not
   reclaim_queue<Eviction> queue_;
   removal_log removals_;
   event_queue events_;

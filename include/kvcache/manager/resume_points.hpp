@@ -60,7 +60,7 @@ class resume_points {
 
   /// Remove a node's marks before it leaves the tree.
   void mark(const prefix_tree& tree, node_id node, resume_point point, const auto& on_change) noexcept {
-    if (has_windows()) set_marks(tree, node, marks_[node] | point, on_change);
+    set_marks(tree, node, marks_[node] | point, on_change);
   }
   void unmark(const prefix_tree& tree, node_id node, int points, const auto& on_change) noexcept {
     if (has_windows() && (marks_[node] & points) != 0) set_marks(tree, node, marks_[node] & ~points, on_change);

@@ -89,7 +89,7 @@ struct bookkeeping {
     for (const layer_family& family : families) windows += family.window != 0 && !family.is_staging ? 1 : 0;
     const auto kinds = static_cast<std::int64_t>(families.size());
     const std::int64_t a_block = windows > 0 ? 128 : 100;
-    const std::int64_t a_node = 48 + 4 * block_size + 12 * kinds + (windows > 0 ? 1 + 8 * windows : 0);
+    const std::int64_t a_node = 48 + 4 * block_size + 8 * kinds + (windows > 0 ? 1 + 4 * kinds + 8 * windows : 0);
     const std::int64_t a_sequence = 224 + 4 * block_size + 4 * windows;
     const std::int64_t cuda_batch = blocks / groups() * block_size * 8 * (groups() + 1);
     constexpr std::int64_t cuda_uploads = 4'850'000;

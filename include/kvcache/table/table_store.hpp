@@ -18,16 +18,29 @@ class table_store {
  public:
   /// The shape has a row for each of `sequences` in each group.
   table_store(table_shape shape, int sequences)
-      : table_(shape), first_size_(table_.words()), sequences_(sequences), words_(first_size_ + shape.rows) {}
+      : table_(shape),
+        locator_(table_.locator()),
+        first_size_(table_.words()),
+        sequences_(sequences),
+        words_(first_size_ + shape.rows) {}
 
   [[nodiscard]] const Table& policy() const noexcept { return table_; }
   [[nodiscard]] std::int64_t words() const noexcept { return words_.size(); }
 
   /// Reads a copy of the array that the edits have kept current.
   [[nodiscard]] group_table_of<Table> view(int group, const std::int32_t* words) const noexcept {
-    return group_table_of<Table>(words, words + first_size_, table_.locator(), sequences_).of_group(group);
+    return group_table_of<Table>(words, words + first_size_, locator_, sequences_).of_group(group);
   }
   [[nodiscard]] group_table_of<Table> view(int group) const noexcept { return view(group, words_.data()); }
+
+  // As in a view, but without making one.
+  [[nodiscard]] std::int32_t size(int group, int sequence) const noexcept {
+    return words_[first_size_ + (group * sequences_ + sequence)];
+  }
+  [[nodiscard]] table_entry entry(int group, int sequence, std::int32_t index) const noexcept {
+    const std::int64_t word = locator_(words_.data(), group * sequences_ + sequence, index);
+    return {block_id{words_[word]}, words_[word + 1]};
+  }
 
   void resize(int group, int sequence, std::int32_t size) noexcept {
     const std::int32_t row = group * sequences_ + sequence;
@@ -37,7 +50,7 @@ class table_store {
   }
 
   void set(int group, int sequence, std::int32_t index, table_entry entry) noexcept {
-    const std::int64_t word = table_.locator()(words_.data(), group * sequences_ + sequence, index);
+    const std::int64_t word = locator_(words_.data(), group * sequences_ + sequence, index);
     words_.set(word, index_of(entry.block));
     words_.set(word + 1, entry.first_position);
   }
@@ -46,6 +59,7 @@ class table_store {
 
  private:
   Table table_;
+  decltype(std::declval<const Table&>().locator()) locator_;
   std::int64_t first_size_;
   int sequences_;
   table_words words_;

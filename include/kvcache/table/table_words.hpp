@@ -24,8 +24,10 @@ class table_words {
 
   void set(std::int64_t index, std::int32_t value) noexcept {
     words_[index] = value;
-    if (!is_dirty_[index / line]) dirty_.push(index / line);
-    is_dirty_[index / line] = true;
+    const auto changed = static_cast<std::int64_t>(static_cast<std::uint64_t>(index) / line);
+    if (is_dirty_[changed]) return;
+    is_dirty_[changed] = true;
+    dirty_.push(changed);
   }
 
   /// Replaces `edits` with the lines that changed since the last call.
