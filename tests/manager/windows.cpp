@@ -1,6 +1,7 @@
 // Which blocks of layers with a window stay cached when the pool is short.
 
 #include <kvcache/eviction/adaptive.hpp>
+#include <kvcache/manager/transfer_port.hpp>
 
 #include "manager/driving.hpp"
 
@@ -98,6 +99,20 @@ TEST_CASE("in a pool full of old chats, a turn may still rewrite the last") {
       chat.assign(prompt.begin(), prompt.end() - 4);
     }
   }
+}
+
+TEST_CASE("blocks that slid out still go first while a full pool's prompt is being stored") {
+  manager<> cache(pool_of(40, {4, 0}));
+  detail::transfer_port port(cache);
+  const tokens stored = run_of(64, 100);
+  serve(cache, run_of(32), 4);
+  serve(cache, stored, 4);
+  std::vector<detail::lease> leases;
+  port.pin_to_store(detail::prompt_of(stored, {}), leases);
+  serve(cache, run_of(16, 500), 4);
+  CHECK(cached(cache, run_of(32)) == 32);
+  port.give_back(leases);
+  CHECK(cached(cache, stored) == 64);
 }
 
 TEST_CASE("a prefix that is shorter than the window shrinks from its tail") {

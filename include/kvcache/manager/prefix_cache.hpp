@@ -52,6 +52,10 @@ class prefix_cache {
   [[nodiscard]] std::int64_t idle_blocks() const noexcept { return idle_blocks_; }
   [[nodiscard]] bool is_published(block_id bundle) const noexcept { return listings_[bundle].node != no_node; }
   [[nodiscard]] bool is_idle(block_id bundle) const noexcept { return listings_[bundle].idle; }
+  /// It is idle, and among the first to be reclaimed.
+  [[nodiscard]] bool is_unneeded(block_id bundle) const noexcept {
+    return is_idle(bundle) && listings_[bundle].need != block_need::expected;
+  }
 
   [[nodiscard]] block_id bundle_at(node_id node, const layer_family& family) const noexcept {
     return block_id{shelves_[shelf_index(node, family.index)].bundle_plus_one - 1};

@@ -48,6 +48,9 @@ class prefix_port {
   [[nodiscard]] virtual std::int32_t reusable(std::size_t tokens, const request_options& options) const = 0;
   /// Leases all that is cached of the prompt's full blocks, in order.
   virtual void pin(const prompt_ref& prompt, std::vector<lease>& leases) = 0;
+  /// The same, but blocks that a window has passed and no request is expected to need are leased only as far as free
+  /// blocks can stand in for them. Otherwise the pool would have to reclaim needed ones while they are being stored.
+  virtual void pin_to_store(const prompt_ref& prompt, std::vector<lease>& leases) = 0;
   /// Gives the lease new bundles. The pool has room.
   virtual void fill(lease& empty) = 0;
   /// Publishes leases of new bundles, which are in order and now hold the prompt's blocks.
@@ -74,28 +77,9 @@ class transfer_port final : public prefix_port {
                : static_cast<std::int32_t>(lesser(tokens, static_cast<std::size_t>(longest)));
   }
 
-  void pin(const prompt_ref& prompt, std::vector<lease>& leases) override {
-    drop_expired();
-    const prefix_tree& tree = manager_.tree();
-    node_id node = tree.find_root(prompt.scope);
-    for (std::int32_t position = 0; node != no_node; position += block_size()) {
-      const prefix_tree::match child = tree.closest_child(node, prompt.block_at(position, block_size()));
-      if (child.tokens < block_size()) return;
-      node = child.node;
-      for (const layer_family& first : families()) {
-        if (first.is_staging ||
-            (first.index > 0 && families()[static_cast<std::size_t>(first.index - 1)].window == first.window))
-          continue;
-        lease found{.position = position, .window = first.window};
-        for_families(first.window, [&](const layer_family& family) {
-          found.bundles.push_back(manager_.prefixes().bundle_at(node, family));
-        });
-        if (std::count(found.bundles.begin(), found.bundles.end(), no_block) > 0) continue;
-        found.time_to_live = manager_.prefixes().queue().terms_of(found.bundles[0]).time_to_live;
-        for (const block_id bundle : found.bundles) list_blocks(bundle, found.blocks);
-        for (const block_id bundle : leases.emplace_back(std::move(found)).bundles) pool().share(bundle);
-      }
-    }
+  void pin(const prompt_ref& prompt, std::vector<lease>& leases) override { pin_within(INT64_MAX, prompt, leases); }
+  void pin_to_store(const prompt_ref& prompt, std::vector<lease>& leases) override {
+    pin_within(pool().free_blocks(), prompt, leases);
   }
 
   void fill(lease& empty) override {
@@ -202,6 +186,37 @@ class transfer_port final : public prefix_port {
   void for_families(std::int32_t window, const auto& visit) const {
     for (const layer_family& family : families()) {
       if (family.window == window && !family.is_staging) visit(family);
+    }
+  }
+
+  void pin_within(std::int64_t max_unneeded_blocks, const prompt_ref& prompt, std::vector<lease>& leases) {
+    drop_expired();
+    const prefix_tree& tree = manager_.tree();
+    node_id node = tree.find_root(prompt.scope);
+    for (std::int32_t position = 0; node != no_node; position += block_size()) {
+      const prefix_tree::match child = tree.closest_child(node, prompt.block_at(position, block_size()));
+      if (child.tokens < block_size()) return;
+      node = child.node;
+      for (const layer_family& first : families()) {
+        if (first.is_staging ||
+            (first.index > 0 && families()[static_cast<std::size_t>(first.index - 1)].window == first.window))
+          continue;
+        lease found{.position = position, .window = first.window};
+        for_families(first.window, [&](const layer_family& family) {
+          found.bundles.push_back(manager_.prefixes().bundle_at(node, family));
+        });
+        if (std::count(found.bundles.begin(), found.bundles.end(), no_block) > 0) continue;
+        found.time_to_live = manager_.prefixes().queue().terms_of(found.bundles[0]).time_to_live;
+        for (const block_id bundle : found.bundles) list_blocks(bundle, found.blocks);
+        // A load of this prompt ends on a full block, or on the one before, and needs the window there.
+        const bool is_behind =
+            std::ssize(prompt.tokens) - position >= std::int64_t{first.window} + std::int64_t{3} * block_size();
+        if (is_behind && manager_.prefixes().is_unneeded(found.bundles[0])) {
+          max_unneeded_blocks -= std::ssize(found.blocks);
+          if (max_unneeded_blocks < 0) continue;
+        }
+        for (const block_id bundle : leases.emplace_back(std::move(found)).bundles) pool().share(bundle);
+      }
     }
   }
 

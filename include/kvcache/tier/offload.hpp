@@ -39,7 +39,7 @@ class offload : public transfer {
   /// After `unpin` has succeeded.
   void pin(prefix_port& port) {
     const std::scoped_lock lock(mutex);
-    port.pin(prompt(), pinned);
+    port.pin_to_store(prompt(), pinned);
     after = io->mark();
     is_pinned_ = true;
     changed_.notify_all();
