@@ -82,8 +82,8 @@ TEST_CASE("a huge finite number is kept or saturates in a format with scales, an
   const bool is_key = GENERATE(false, true);
   const float huge = way.inputs == number::f16 ? 65'504 : GENERATE(125'000.0F, 3.38e38F);
   CAPTURE(storage.first, way.name, is_key, huge);
-  const bool is_staged = is_key && storage.first != number::e4m3;
-  const float limit = is_staged ? 65'216 : storage.first == number::int8 ? 121'920 : 0x1p120F;
+  float limit = storage.first == number::int8 ? 121'920 : 0x1p120F;
+  if (is_key && storage.first != number::e4m3) limit = 65'216;  // it is staged
 
   constexpr std::size_t length = 66;
   planes written{noise(length * 64, 1), noise(length * 64, 2)};

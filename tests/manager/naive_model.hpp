@@ -61,6 +61,7 @@ class naive_model {
   }
 
   void operate() {
+    ++operations_since_prepare_;
     const int action = below(19);
     if (action < 2 || live_.empty()) return admit();
     if (action < 6) return prepare();
@@ -92,11 +93,11 @@ class naive_model {
     REQUIRE(before.free_blocks + before.idle_blocks < count(most_blocks));
   }
 
-  /// Reclaiming a block that waits for a copy may give back the copy's source too.
+  /// It may be less while copies are due, since a copy of a copy shares the first one's source.
   void check_taken(const kvcache::cache_statistics& before, std::size_t promised) {
     const kvcache::cache_statistics now = manager_.statistics();
     REQUIRE(now.used_blocks <= before.used_blocks + promised);
-    if (now.reclaimed_blocks == before.reclaimed_blocks) REQUIRE(now.used_blocks == before.used_blocks + promised);
+    if (operations_since_prepare_ == 1) REQUIRE(now.used_blocks == before.used_blocks + promised);
   }
 
   void admit() {
@@ -202,6 +203,7 @@ class naive_model {
 
   void prepare() {
     const kvcache::step_plan& plan = manager_.prepare();
+    operations_since_prepare_ = 0;
     for (const kvcache::table_edit& edit : plan.table_edits)
       std::copy_n(edit.words, kvcache::table_edit::line_words, words_.begin() + edit.first_word);
     std::set<kvcache::block_id> targets;
@@ -363,6 +365,7 @@ class naive_model {
   std::set<std::uint64_t> committed_;
   std::set<std::uint64_t> published_;
   std::int64_t lossy_values_ = 1000;
+  int operations_since_prepare_ = 0;
 };
 
 }  // namespace test

@@ -40,6 +40,16 @@ TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<l
   naive_model(subject, config, retention, seed).run(1000);
 }
 
+TEST_CASE("random operations agree with a naive model where default tables share pages") {
+  const manager_config config{.model = {.layers = 3, .windows = {5, 5, 0}},
+                              .blocks = 100'000,
+                              .block_size = 1,
+                              .limits = {.sequences = 5, .rewind = 2}};
+  manager<> subject(config);
+  REQUIRE(subject.table_words() < 1'500'000);  // half of what flat rows would take
+  naive_model(subject, config, {}, Catch::getSeed()).run(1000);
+}
+
 TEMPLATE_TEST_CASE("random operations under a budget agree with a naive model", "",
                    (policies<budget<attention_weighted, lfu>, free_list, flat_table>),
                    (policies<budget<position_weighted, fifo>, lowest_first, paged_table>)) {

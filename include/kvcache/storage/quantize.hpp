@@ -29,7 +29,7 @@ namespace kvcache::detail {
 template <scaled_format Format>
 [[nodiscard]] KVCACHE_HOST_DEVICE auto scale_for(std::uint32_t rank) noexcept {
   using scale_type = typename scale_of<Format>::type;
-  constexpr float max_scale = lesser(max_finite<scale_type>, 0x1p120F / Format::largest_code);
+  constexpr auto max_scale = lesser(max_finite<scale_type>, 0x1p120F / Format::largest_code);
   const auto scale = rounded_up<scale_type>(
       is_finite_rank(rank) ? lesser(bit_cast<float>(rank / 2) / Format::largest_code, max_scale) : not_a_number());
   if constexpr (nibble_format<Format>) {
