@@ -40,7 +40,7 @@ struct manager_config {
   /// cache sets it. Hits and deep truncations then round down to a block.
   int staging_parts = 0;
   prompt_cache_config prompts{};
-  /// The tables are kept small beside a pool of such blocks. A cache sets it, and 0 assumes the smallest of any model.
+  /// The tables are kept small beside a pool of such blocks. A cache sets it, and 0 assumes a small model in f16.
   std::size_t block_bytes = 0;
 };
 

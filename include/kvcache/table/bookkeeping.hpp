@@ -22,8 +22,8 @@ struct bookkeeping {
   sequence_limits limits{};
 
   [[nodiscard]] static bookkeeping of(const manager_config& config, const layer_groups& groups) noexcept {
-    // One head of 256 channels in 8 bits is the least that a real model's layer keeps of a token.
-    const std::int64_t smallest_block = std::int64_t{512} * groups.layers_per_group() * config.block_size;
+    // The least among published models, in 16 bits: two layers of one head of 256 channels.
+    const std::int64_t smallest_block = std::int64_t{1024} * greater(groups.layers_per_group(), 2) * config.block_size;
     return {families_of(groups), static_cast<std::int64_t>(config.blocks),
             config.block_bytes != 0 ? static_cast<std::int64_t>(config.block_bytes) : smallest_block, config.block_size,
             config.limits};
