@@ -10,7 +10,8 @@ LIBRARY = Path(__file__).resolve().parents[2] / "include/kvcache"
 def code_of(file):
     """Its lines, without comments, strings, and what only g++ and clang read."""
     text = re.sub(r'//.*|"(?:[^"\\\n]|\\.)*"', "", file.read_text(encoding="utf-8"))
-    guarded = r"^#(?:el)?if(?:def)? (?:defined\((?:__GNUC__|__clang__|__aarch64__)\)|.*__CUDA_ARCH__)[\s\S]*?(?=^#(?:el|endif))"
+    condition = r"defined\((?:__GNUC__|__clang__|__aarch64__)\)|.*__CUDA_ARCH__"
+    guarded = rf"^#(?:el)?if(?:def)? (?:{condition})[\s\S]*?(?=^#(?:el|endif))"
     text = re.sub(guarded, lambda found: "\n" * found[0].count("\n"), text, flags=re.M)
     return re.sub(r"KVCACHE_GNU_ONLY\(.*", "", text).splitlines()
 
