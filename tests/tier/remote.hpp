@@ -40,6 +40,17 @@ TEST_CASE("a password is sent, and is in no message") {
   CHECK_THROWS_WITH(remote_store({.url = "127.0.0.1:6379"}), ContainsSubstring("must start with valkey://"));
 }
 
+TEST_CASE("a password and an option may both hold a question mark or an at sign") {
+  const std::string password = GENERATE("", "pw", "p@w", "p?w", "p@w?a=b&c@", "p/w@?", "&ca_file=");
+  const std::string start = "valkeys://" + (password.empty() ? "" : "u:" + password + "@") + "cache:7000/2";
+  const std::string file = GENERATE("", "/home/ann@corp.example/ca.pem", "me@corp.example", "a?b@c:1");
+  const detail::remote_url url(file.empty() ? start : start + "?ca_file=" + file + "&key_file=" + file);
+  CHECK(url.password == password);
+  CHECK((url.host == "cache" && url.port == 7000 && url.database == 2));
+  CHECK((url.ca_file == file && url.key_file == file));
+  CHECK_THROWS_WITH(detail::remote_url(start + "?cert=x&key_file=" + file), ContainsSubstring("the options are"));
+}
+
 TEST_CASE("a server that accepts and never answers costs a miss and an error") {
   const listener silent;
   const std::string scheme = GENERATE("valkey", "valkeys");

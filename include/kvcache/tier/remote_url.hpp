@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <charconv>
 #include <memory>
 #include <string>
@@ -31,7 +32,7 @@ struct remote_url {
     require(scheme != url && (uses_tls || scheme == "valkey" || scheme == "redis"),
             "a remote store's URL must start with valkey://, valkeys://, redis:// or rediss://");
     url.remove_prefix(scheme.size() + 3);
-    if (const std::size_t at = url.rfind('@'); at != npos) {
+    if (const std::size_t at = url.substr(0, start_of_query(url)).rfind('@'); at != npos) {
       const std::size_t colon = url.substr(0, at).find(':');
       if (colon != npos) user = decoded(url.substr(0, colon));
       password = decoded(url.substr(0, at).substr(colon + 1));
@@ -58,12 +59,26 @@ struct remote_url {
  private:
   static constexpr std::size_t npos = std::string_view::npos;
 
+  static constexpr std::array<std::pair<std::string_view, std::string remote_url::*>, 4> options{
+      {{"ca_file=", &remote_url::ca_file},
+       {"certificate_file=", &remote_url::certificate_file},
+       {"key_file=", &remote_url::key_file},
+       {"server_name=", &remote_url::server_name}}};
+
+  /// A password and an option's value may both hold `?` and `@`, so only an option's name tells where the query is.
+  static std::size_t start_of_query(std::string_view url) {
+    for (std::size_t mark = url.find('?'); mark != npos; mark = url.find_first_of("?&", mark + 1)) {
+      for (const auto& [name, field] : options) {
+        if (url.substr(mark + 1).starts_with(name)) return url.rfind('?', mark);
+      }
+    }
+    return npos;
+  }
+
   void set(std::string_view option) {
-    for (const auto& [name, field] :
-         {std::pair("ca_file=", &ca_file), std::pair("certificate_file=", &certificate_file),
-          std::pair("key_file=", &key_file), std::pair("server_name=", &server_name)}) {
+    for (const auto& [name, field] : options) {
       if (!option.starts_with(name)) continue;
-      *field = decoded(option.substr(option.find('=') + 1));
+      this->*field = decoded(option.substr(option.find('=') + 1));
       return;
     }
     fail("in a remote store's URL, the options are ca_file, certificate_file, key_file and server_name");
