@@ -191,6 +191,24 @@ TEST_CASE("a large folder is trimmed in the background, oldest and expired first
   CHECK(subject.totals().last_error.empty());
 }
 
+TEST_CASE("a batch of writes examines only so many files that were used since they were listed") {
+  const scratch_folder folder;
+  fs::create_directory(folder.path / "blocks");
+  detail::disk_upkeep upkeep(folder.path / "blocks", 1U << 30U);
+  for (int number = 0; number < 2500; ++number) {
+    block_digest digest{};
+    std::memcpy(digest.data(), &number, sizeof number);
+    std::ofstream(folder.path / "blocks" / detail::block_file::name_of(digest, false)) << "renewed";
+    upkeep.add({digest, 4096, detail::file_time::clock::now() - 1h});
+  }
+  using enum detail::disk_upkeep::outcome;
+  for (const auto expected : {none_found, none_found, done}) {
+    upkeep.start_batch();
+    for (int write = 0; write < 10; ++write) CHECK(upkeep.evict(1) == expected);
+  }
+  CHECK(folder.files().size() == 2490);
+}
+
 TEST_CASE("processes that exit at once still keep a large folder near its limit") {
   const scratch_folder folder;
   tiered(folder.store()).keep(prompt_of(0));

@@ -38,6 +38,7 @@ class disk_medium {
   [[nodiscard]] static std::string name() { return "disk"; }
 
   void put(std::span<const store_value> values) {
+    upkeep_.start_batch();
     for (const store_value& value : values) {
       closing_.require_open();
       const std::uint64_t room = block_file::room_for(value.bytes->size());
@@ -126,6 +127,7 @@ class disk_medium {
     constexpr int max_repairs = 16;
     bool is_missing = false;
     for (int repairs = 0; repairs < max_repairs; ++repairs) {
+      closing_.require_open();
       try {
         if (is_missing) make_folder();
         write(value);
@@ -135,7 +137,7 @@ class disk_medium {
       } catch (const disk_full&) {
         const disk_upkeep::outcome evicted = upkeep_.evict(room, value.key.may_displace);
         if (evicted == disk_upkeep::outcome::refused) return;
-        if (evicted == disk_upkeep::outcome::nothing_left) upkeep_.request_scan();
+        if (evicted == disk_upkeep::outcome::none_found) upkeep_.request_scan();
       }
     }
     write(value);

@@ -28,9 +28,12 @@ class disk_upkeep {
   using clock = std::chrono::steady_clock;
 
  public:
-  enum class outcome : std::uint8_t { done, refused, nothing_left };
+  enum class outcome : std::uint8_t { done, refused, none_found };
 
   disk_upkeep(std::filesystem::path folder, std::uint64_t limit) : folder_(std::move(folder)), limit_(limit) {}
+
+  /// Before each batch of writes.
+  void start_batch() noexcept { renewals_left_ = max_renewals; }
 
   /// Before a value is written. False if it may not displace what it would have to.
   [[nodiscard]] bool make_room(const store_value& value) {
@@ -42,7 +45,7 @@ class disk_upkeep {
       allowance_ = period;
     }
     allowance_ -= room;
-    // Any excess beyond this value's own room is left to the thread.
+    // Any excess beyond this value's own room, or that it finds no file for, is left to the thread.
     return evict(lesser(room, excess(room)), value.key.may_displace) != outcome::refused;
   }
 
@@ -53,23 +56,10 @@ class disk_upkeep {
     if (is_scanning_) written_[file.digest] = file;
   }
 
-  /// Frees that much room, from expired files and then from the least recently used.
+  /// Frees that much room, from expired files and then from the least recently used. It gives up once the batch has met
+  /// too many files that were used since they were listed, because loads queue behind it.
   outcome evict(std::uint64_t room, const store_veto& may_displace = {}) {
-    for (std::uint64_t freed = 0; freed < room;) {
-      std::optional<block_file> listed = take(&file_catalog::take_expired);
-      const bool is_due = listed.has_value();
-      if (!is_due) listed = take(&file_catalog::take_oldest);
-      if (!listed) return outcome::nothing_left;
-      bool is_refused = false;
-      const auto may_go = [&](const block_file& file) {
-        if (is_due || file.used > listed->used) return false;
-        is_refused = may_displace && !may_displace(file.digest);
-        return !is_refused;
-      };
-      if (remove_if(*listed, may_go)) freed += listed->room;
-      if (is_refused) return outcome::refused;
-    }
-    return outcome::done;
+    return evict(room, may_displace, renewals_left_);
   }
 
   /// Waits only for a small folder, so that it stays within its limit, and not for so long that the store seems silent.
@@ -83,6 +73,7 @@ class disk_upkeep {
 
  private:
   static constexpr std::size_t small_folder = 1024;  // files
+  static constexpr std::size_t max_renewals = small_folder;
 
   [[nodiscard]] bool is_closing() const noexcept {
     return thread_.is_stopping() && (has_scanned_ || !must_finish_scan_);
@@ -113,13 +104,36 @@ class disk_upkeep {
     return false;
   }
 
+  outcome evict(std::uint64_t room, const store_veto& may_displace, std::size_t& renewals_left) {
+    for (std::uint64_t freed = 0; freed < room;) {
+      std::optional<block_file> listed = take(&file_catalog::take_expired);
+      const bool is_due = listed.has_value();
+      if (!is_due) listed = take(&file_catalog::take_oldest);
+      if (!listed) return outcome::none_found;
+      bool is_refused = false;
+      const auto may_go = [&](const block_file& file) {
+        if (is_due || file.used > listed->used) return false;
+        is_refused = may_displace && !may_displace(file.digest);
+        return !is_refused;
+      };
+      if (remove_if(*listed, may_go)) {
+        freed += listed->room;
+        continue;
+      }
+      if (is_refused) return outcome::refused;
+      if (renewals_left == 0) return outcome::none_found;
+      --renewals_left;
+    }
+    return outcome::done;
+  }
+
   void trim() {
     while (!thread_.is_stopping()) {
       const std::optional<block_file> due = take(&file_catalog::take_expired);
       if (!due) break;
       remove_if(*due, [](const block_file& /*renewed*/) { return false; });
     }
-    while (!is_closing() && excess() > 0) evict(1);
+    for (std::size_t no_renewals = 0; !is_closing() && excess() > 0;) evict(1, {}, no_renewals);
   }
 
   /// Empty for any file but a block's. One that was left half-written is deleted.
@@ -193,6 +207,7 @@ class disk_upkeep {
   std::filesystem::path folder_;
   std::uint64_t limit_;
   std::uint64_t allowance_ = 0;  // what may be written before the next scan, since other processes may write too
+  std::size_t renewals_left_ = max_renewals;  // in this batch
   clock::time_point next_scan_ = clock::now() + std::chrono::seconds(10);
   /// Processes that all exit before their first scan ends would never evict. So about one value in each sixteenth of
   /// the limit, chosen by its digest, makes the destructor wait for that scan.
