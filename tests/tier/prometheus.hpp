@@ -36,7 +36,8 @@ TEST_CASE("labels that would spoil a scrape are refused") {
 }
 
 TEST_CASE("promtool accepts that document, and not two that are joined") {
-  REQUIRE(child_process({"promtool", "--version"}).wait() == 0);
+  child_process version({"promtool", "--version"});  // outside an assertion, which would turn its skip into a failure
+  REQUIRE(version.wait() == 0);
   const auto is_accepted = [](const std::string& text) {
     std::FILE* const input = ::popen("promtool check metrics", "w");  // NOLINT(bugprone-command-processor)
     REQUIRE(input != nullptr);

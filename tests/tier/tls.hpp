@@ -12,9 +12,9 @@ struct credentials {
   std::string port = free_port();
 
   explicit credentials(const std::string& name) {
-    REQUIRE(child_process({"openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=for " + name,
-                           "-addext", "subjectAltName=" + name, "-keyout", key, "-out", certificate})
-                .wait() == 0);
+    child_process openssl({"openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=for " + name,
+                           "-addext", "subjectAltName=" + name, "-keyout", key, "-out", certificate});
+    REQUIRE(openssl.wait() == 0);
   }
 
   /// For a server that also asks its clients for this certificate.
