@@ -79,7 +79,7 @@ TEST_CASE("a store that stalls loses only its own writes, and still gets what is
   for (int number = 0; number < 100; ++number) {
     subject.remember(run_of(64, number * 100));
     subject.tiers.store(run_of(64, number * 100));
-    REQUIRE(comes_true([&] { return subject.tiers.poll() && subject.cache.statistics().used_blocks == 0; }));
+    REQUIRE(comes_true([&] { return subject.tiers.poll() && subject.cache.statistics().used_blocks <= 8; }));
   }
   gate.set_value();
   subject.tiers.wait();
@@ -89,14 +89,14 @@ TEST_CASE("a store that stalls loses only its own writes, and still gets what is
   CHECK(subject.totals(0).errors + subject.totals(1).errors == 0);
 }
 
-TEST_CASE("a stalled store that is the only one holds a single prefix") {
+TEST_CASE("a stalled store that is the only one holds no more than a quarter of the pool") {
   std::promise<void> gate;
   tiered<> subject(small_config({}, 40 * block_bytes), patient, gated_store{gate.get_future(), true});
   for (int number = 0; number < 30; ++number) {
     subject.remember(run_of(70, number * 100));
     subject.tiers.store(run_of(70, number * 100));
     subject.tiers.poll();
-    REQUIRE(subject.cache.statistics().used_blocks == 4);
+    REQUIRE(subject.cache.statistics().used_blocks <= 10);
   }
   gate.set_value();
   subject.tiers.wait();
@@ -107,12 +107,98 @@ TEST_CASE("a stalled store that is the only one holds a single prefix") {
   }
 }
 
+TEST_CASE("in a roomy pool, writes need no further poll, and outlive the weights") {
+  std::promise<void> gate;
+  tiered subject(gated_store{gate.get_future(), true});
+  subject.flush();  // a shortage that is over
+  for (const int first : {0, 100}) {
+    subject.remember(run_of(64, first));
+    subject.tiers.store(run_of(64, first));
+  }
+  subject.tiers.poll();
+  gate.set_value();
+  if (GENERATE(false, true)) {
+    subject.cache.invalidate();
+    subject.tiers.wait();
+  }
+  CHECK(comes_true([&] { return subject.totals().stored_blocks == 8; }));
+}
+
+/// Blocks of 1 KiB, for thousands of prefixes.
+inline cache_config tiny_config(std::size_t blocks) {
+  return {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 16},
+          .pool_bytes = blocks * 1024,
+          .block_size = 16,
+          .limits = {.sequences = 4}};
+}
+
+TEST_CASE("a store that is far behind gets every prefix that is still cached") {
+  std::promise<void> gate;
+  tiered<> subject(tiny_config(6000), patient,
+                   gated_store{gate.get_future(), true, 0ms, host_store({.bytes = 1 << 24})});
+  const bool polls = GENERATE(false, true);
+  for (int number = 0; number < 5000; ++number) {
+    subject.remember(run_of(16, number));
+    subject.tiers.store(run_of(16, number));
+    if (polls && number % 500 == 0) subject.tiers.poll();
+  }
+  if (!polls) subject.cache.invalidate();
+  gate.set_value();
+  subject.tiers.wait();
+  CHECK(subject.totals().stored_blocks == 5000);
+  CHECK(subject.totals().lost_blocks == 0);
+}
+
+TEST_CASE("a store that is far behind skips the prefixes that have left the pool") {
+  std::promise<void> gate;
+  tiered<> subject(tiny_config(40), patient, gated_store{gate.get_future(), true});
+  const auto prompt_of = [](int number) { return joined(run_of(16), run_of(16, 100 + number)); };
+  for (int number = 0; number < 4200; ++number) {
+    subject.remember(prompt_of(number));
+    subject.tiers.store(prompt_of(number));
+    if (number % 10 == 0) subject.tiers.poll();
+  }
+  gate.set_value();
+  subject.tiers.wait();
+  CHECK(subject.totals().stored_blocks == 40);
+  CHECK(subject.totals().lost_blocks > 8000);  // a skipped prefix counts whole, with its shared head
+  subject.flush();
+  CHECK(subject.fetch(prompt_of(4199)) == 32);
+}
+
+TEST_CASE("while the pool is short, an old write pins nothing, and holds up no newer one") {
+  std::promise<void> gate;
+  tiered<> subject(small_config(), {.identity = identity, .timeout = 1s, .rest = 0s},
+                   gated_store{gate.get_future(), true});
+  const auto poll_short = [&] {
+    REQUIRE(!subject.cache.admit(run_of(16 * 40, 9000)));
+    return subject.tiers.poll();
+  };
+  const sequence_id running = subject.start(run_of(64, 5000));
+  for (const int first : {0, 100}) {
+    subject.remember(run_of(64, first));
+    subject.tiers.store(run_of(64, first));
+  }
+  poll_short();
+  gate.set_value();
+  std::this_thread::sleep_for(1100ms);
+  REQUIRE(comes_true([&] { return !poll_short(); }));
+  CHECK(subject.totals().stored_blocks <= 4);
+  subject.cache.release(running);
+  subject.keep(run_of(64, 200));
+  subject.flush();
+  CHECK(subject.fetch(run_of(64, 200)) == 64);
+}
+
 TEST_CASE("a write that was put off does not store the blocks of new weights") {
   std::promise<void> gate;
   tiered subject(host_store({.bytes = 1 << 20}), gated_store{gate.get_future(), true});
   subject.remember(run_of(64));
   subject.tiers.store(run_of(64));
-  REQUIRE(comes_true([&] { return subject.tiers.poll() && subject.cache.statistics().used_blocks == 0; }));
+  REQUIRE(comes_true([&] {
+    subject.flush();
+    return subject.tiers.poll() && subject.cache.statistics().used_blocks == 0;
+  }));
   subject.cache.invalidate();
   subject.remember(run_of(64));
   gate.set_value();

@@ -57,6 +57,8 @@ class prefix_port {
   virtual void publish(const prompt_ref& prompt, const media_owner& media, caching_terms terms,
                        std::span<const lease* const> loaded) = 0;
   virtual void give_back(std::span<const lease> leases) = 0;
+  /// The last of the prompt's full blocks that is still in the prefix tree, or `no_node`. It does not count as a use.
+  [[nodiscard]] virtual node_id last_cached(const prompt_ref& prompt) const = 0;
 };
 
 template <class Manager>
@@ -126,6 +128,18 @@ class transfer_port final : public prefix_port {
     for (auto each = leases.rbegin(); each != leases.rend(); ++each) {
       for (const block_id bundle : each->bundles) pool().release(bundle);
     }
+  }
+
+  [[nodiscard]] node_id last_cached(const prompt_ref& prompt) const override {
+    const prefix_tree& tree = manager_.tree();
+    const node_id root = tree.find_root(prompt.scope);
+    node_id node = root;
+    for (std::int32_t position = 0; node != no_node; position += block_size()) {
+      const prefix_tree::match child = tree.closest_child(node, prompt.block_at(position, block_size()));
+      if (child.tokens < block_size()) break;
+      node = child.node;
+    }
+    return node == root ? no_node : node;
   }
 
   [[nodiscard]] sequence_image image_of(sequence_id id) const {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <utility>
@@ -16,7 +17,7 @@
 namespace kvcache::detail {
 
 /// A prefix on its way to the stores, each of which has a `tier_writer`. Its blocks start pinned, but need not stay so
-/// while a store is slow: they are pinned again, if they are still cached, when a writer is ready for them.
+/// while the pool is tight: they are pinned again, if they are still cached, when a writer is ready for them.
 class offload : public transfer {
  public:
   using transfer::transfer;
@@ -27,6 +28,7 @@ class offload : public transfer {
   // For the thread that drives the cache.
 
   void start(prefix_port& port) {
+    shortages_ = port.shortages();
     pin(port);
     for (const lease& held : pinned) {
       blocks_.push_back({.position = held.position, .window = held.window, .time_to_live = held.time_to_live});
@@ -36,11 +38,17 @@ class offload : public transfer {
 
   [[nodiscard]] bool is_pinned() const noexcept { return is_pinned_; }
 
+  [[nodiscard]] std::int64_t pinned_blocks() const noexcept { return is_pinned_ ? pinned_blocks_ : 0; }
+  /// Whether a call has found too little room since the start.
+  [[nodiscard]] bool has_seen_shortage(const prefix_port& port) const { return port.shortages() != shortages_; }
+
   /// After `unpin` has succeeded.
   void pin(prefix_port& port) {
     const std::scoped_lock lock(mutex);
     port.pin_to_store(prompt(), pinned);
     after = io->mark();
+    pinned_blocks_ = 0;
+    for (const lease& held : pinned) pinned_blocks_ += std::ssize(held.blocks);
     is_pinned_ = true;
     changed_.notify_all();
   }
@@ -54,9 +62,10 @@ class offload : public transfer {
     return lock.owns_lock();
   }
 
-  /// Waits for a block that is being copied.
-  void cancel(prefix_port& port) {
-    static_cast<void>(close(true));
+  /// Unless it `waits` for a block that is being copied, it may have to be called again.
+  void cancel(prefix_port& port, bool waits = false) {
+    is_pinned_ = false;
+    if (!close(waits)) return;
     changed_.notify_all();
     port.give_back(std::exchange(pinned, {}));
   }
@@ -108,6 +117,8 @@ class offload : public transfer {
 
   std::vector<lease> blocks_;  // which hold nothing
   std::size_t bytes_ = 0;
+  std::int64_t pinned_blocks_ = 0;
+  std::uint64_t shortages_ = 0;  // at the start
   std::atomic<bool> is_pinned_ = false;
   std::condition_variable changed_;
 };

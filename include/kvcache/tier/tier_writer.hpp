@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
@@ -34,8 +35,7 @@ class tier_writer {
 
  private:
   static constexpr std::size_t batch_bytes = std::size_t{4} << 20U;
-  static constexpr int max_calls = 8;              // which bounds the memory that waits for a slow store
-  static constexpr std::size_t max_queued = 4096;  // prefixes
+  static constexpr int max_calls = 8;  // which bounds the memory that waits for a slow store
 
   /// What a store's thread needs to keep a prefix's head rather than its tail.
   struct prefix_order {
@@ -72,8 +72,7 @@ class tier_writer {
   };
 
   void serve(const std::shared_ptr<offload>& prefix) {
-    // A store that is this far behind skips ahead, since the oldest prefixes have left the pool anyway.
-    if (prefix->is_cancelled || thread_.size() > max_queued) {
+    if (prefix->is_cancelled) {
       lose(prefix->size());
       prefix->unfinished &= ~bit_;
     } else {
@@ -106,7 +105,7 @@ class tier_writer {
     });
   }
 
-  /// False if the store fails, or lacks nothing. A block that prefixes share is missing from the first alone.
+  /// False if the store fails, or lacks nothing.
   [[nodiscard]] bool find_missing() {
     std::size_t count = 0;
     for (job& each : round_) count += (each.keys = each.prefix->keys()).size();
@@ -114,27 +113,29 @@ class tier_writer {
     touch([has](std::size_t index) { (*has)[index] = true; });
     if (!wait_for_calls(0)) return false;
 
-    std::set<block_digest> missing;
     for (std::size_t end = 0; job& each : round_) {
       end += each.keys.size();
       for (std::size_t index = 0; index < each.keys.size(); ++index) {
-        if (!(*has)[end - 1 - index] && missing.insert(each.keys[index].digest).second) each.missing.push_back(index);
+        if (!(*has)[end - 1 - index]) each.missing.push_back(index);
       }
     }
-    return !missing.empty();
+    return std::any_of(round_.begin(), round_.end(), [](const job& each) { return !each.missing.empty(); });
   }
 
-  /// False if the store fails.
+  /// False if the store fails. A block that prefixes share is copied from the first that still has it.
   [[nodiscard]] bool copy_missing() {
     std::optional<readiness> ready(std::in_place, round_);
     batch next;
+    std::set<block_digest> copied;
+    std::set<block_digest> lost;
     for (const job& each : round_) {
       const auto order = std::make_shared<prefix_order>();
       for (std::size_t index = 0; index < each.keys.size() && !each.missing.empty(); ++index)
         order->places.emplace(each.keys[index].digest, index);
       for (const std::size_t index : each.missing) {
         if (order->fills_store) break;
-        add(next, each, index, order);
+        const block_digest& digest = each.keys[index].digest;
+        if (!copied.contains(digest)) (add(next, each, index, order) ? copied : lost).insert(digest);
         if (next.bytes < batch_bytes) continue;
         put(std::exchange(next, {}));
         const bool is_behind = store_.health->calls() >= max_calls;
@@ -144,12 +145,15 @@ class tier_writer {
       }
     }
     if (!next.values.empty()) put(std::move(next));
+    std::erase_if(lost, [&](const block_digest& digest) { return copied.contains(digest); });
+    lose(lost.size());
     return true;
   }
 
-  void add(batch& to, const job& from, std::size_t index, const std::shared_ptr<prefix_order>& order) {
+  /// False if the prefix no longer has that block.
+  static bool add(batch& to, const job& from, std::size_t index, const std::shared_ptr<prefix_order>& order) {
     store_value value{from.keys[index], from.prefix->pack(index, from.keys[index])};
-    if (!value.bytes) return lose(1);
+    if (!value.bytes) return false;
     value.key.may_displace = [order, index, left_out = to.left_out](const block_digest& victim) {
       const auto found = order->places.find(victim);
       if (found == order->places.end() || found->second >= index) return true;
@@ -159,6 +163,7 @@ class tier_writer {
     };
     to.bytes += value.bytes->size();
     to.values.push_back(std::move(value));
+    return true;
   }
 
   void put(batch full) {

@@ -12,6 +12,7 @@
 
 #include "kvcache/core/arithmetic.hpp"
 #include "kvcache/tier/load.hpp"
+#include "kvcache/tier/offload_queue.hpp"
 #include "kvcache/tier/tier_writer.hpp"
 
 namespace kvcache {
@@ -68,6 +69,7 @@ class tiers {
     io_ = std::make_shared<detail::pool_io>(cache, config_.identity, port->model());
     invalidations_ = port->invalidations();
     port_ = std::move(port);
+    pool_blocks_ = static_cast<std::int64_t>(cache.statistics().blocks);
     max_round_bytes_ = detail::lesser(cache.statistics().blocks * cache.block_bytes() / 8, std::size_t{32} << 20U);
   }
   tiers(const tiers&) = delete;
@@ -79,7 +81,7 @@ class tiers {
       if (each->close(true)) each->finish(*port_, false);
     }
     for (const detail::tier& each : stores_) each.health->close();
-    for (const auto& each : offloads_) each->cancel(*port_);
+    offloads_.cancel(*port_);
   }
 
   /// Add the fastest first, and all before the first `fetch` or `store`.
@@ -110,35 +112,19 @@ class tiers {
   void store(std::span<const token_id> tokens, const request_options& options = {}) {
     const detail::prompt_ref prompt = usable(tokens, options);
     if (options.do_not_cache || stores_.empty()) return;
-    const auto started = offloads_.emplace_back(std::make_shared<detail::offload>(io_, prompt));
-    started->start(*port_);
+    const auto started = std::make_shared<detail::offload>(io_, prompt);
+    offloads_.start(started, *port_);
     if (started->size() == 0) return;
     for (detail::tier_writer& each : writers_) each.push(started);
   }
 
   /// Moves the transfers along, and gives back their blocks. Returns whether any is unfinished. It takes blocks too,
   /// so never call it between a step's `prepare` and its last kernel.
-  bool poll() {
-    // A slow store may take its time, but not with blocks that the pool is short of.
-    const bool is_short = std::exchange(shortages_, port_->shortages()) != port_->shortages();
-    for (std::size_t index = 0; index < loads_.size();) {
-      detail::load& each = *loads_[index];
-      const auto longest = is_short && each.holds_blocks()
-                               ? std::min<std::chrono::milliseconds>(config_.timeout, config_.longest_load)
-                               : config_.longest_load;
-      if (each.advance({*port_, stores_, loads_, is_current()}, config_.timeout, longest) && each.close()) {
-        end_load(index);
-      } else {
-        ++index;
-      }
-    }
-    move_offloads(is_short);
-    return !loads_.empty() || !offloads_.empty();
-  }
+  bool poll() { return advance(false); }
 
   /// Until every load is done and every block is stored, or their stores have failed.
   void wait() {
-    while (poll()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    while (advance(true)) std::this_thread::sleep_for(std::chrono::microseconds(100));
     for (const detail::tier& each : stores_) {
       if (each.health->may_read() && !each.health->wait_for_calls(0, config_.timeout))
         each.health->report_silence(config_.timeout);
@@ -169,21 +155,28 @@ class tiers {
     ended->finish(*port_, is_current());
   }
 
-  /// Blocks stay pinned while they are being copied, and for the first store: all that it has yet to get if it is in
-  /// host memory, and else the next prefix. No other store is waited for.
-  void move_offloads(bool is_short) {
-    bool first_keeps = true;
-    for (const auto& each : offloads_) {
-      const bool is_kept = (each->unfinished & 1U) != 0 && std::exchange(first_keeps, stores_[0].is_trusted);
-      const bool is_wanted = each->ready_writers > 0;
-      if (each->is_pinned()) {
-        const bool stays = is_short ? is_kept && each->age() <= config_.timeout : is_kept || is_wanted;
-        if (!stays) each->unpin(*port_);
-      } else if (each->unpin(*port_) && is_wanted) {
-        is_current() ? each->pin(*port_) : each->cancel(*port_);  // the pool may hold other weights' blocks
+  bool advance(bool is_draining) {
+    // A slow store may take its time, but not with blocks that the pool is short of.
+    const bool is_short = std::exchange(shortages_, port_->shortages()) != port_->shortages();
+    offloads_.advance({.port = *port_,
+                       .pool_blocks = pool_blocks_,
+                       .timeout = config_.timeout,
+                       .has_host_first = !stores_.empty() && stores_[0].is_trusted,
+                       .is_current = is_current(),
+                       .is_short = is_short,
+                       .is_draining = is_draining});
+    for (std::size_t index = 0; index < loads_.size();) {
+      detail::load& each = *loads_[index];
+      const auto longest = is_short && each.holds_blocks()
+                               ? std::min<std::chrono::milliseconds>(config_.timeout, config_.longest_load)
+                               : config_.longest_load;
+      if (each.advance({*port_, stores_, loads_, is_current()}, config_.timeout, longest) && each.close()) {
+        end_load(index);
+      } else {
+        ++index;
       }
     }
-    std::erase_if(offloads_, [](const auto& each) { return each->unfinished == 0 && each->pinned.empty(); });
+    return !loads_.empty() || !offloads_.empty();
   }
 
   tiers_config config_;
@@ -191,11 +184,12 @@ class tiers {
   std::shared_ptr<const detail::pool_io> io_;
   std::uint64_t invalidations_ = 0;
   std::uint64_t shortages_ = 0;  // at the last `poll`
+  std::int64_t pool_blocks_ = 0;
   std::size_t max_round_bytes_ = 0;
   bool has_started_ = false;
   std::vector<detail::tier> stores_;
   std::vector<std::shared_ptr<detail::load>> loads_;
-  std::vector<std::shared_ptr<detail::offload>> offloads_;
+  detail::offload_queue offloads_;
   std::list<detail::tier_writer> writers_;
 };
 
