@@ -23,6 +23,7 @@ struct operands {
   float scale;
   float max_bias;  ///< Of ALiBi.
   float soft_cap;
+  int max_seen_keys;  ///< By any query, or 0 if that is unknown.
 
   explicit operands(const ggml_tensor& op)
       : queries(op.src[0]),
@@ -33,7 +34,8 @@ struct operands {
         cells(op.src[5]),
         scale(std::bit_cast<float>(op.op_params[0])),
         max_bias(std::bit_cast<float>(op.op_params[1])),
-        soft_cap(std::bit_cast<float>(op.op_params[2])) {}
+        soft_cap(std::bit_cast<float>(op.op_params[2])),
+        max_seen_keys(op.op_params[4]) {}
 
   [[nodiscard]] int tokens() const { return static_cast<int>(queries->ne[1]); }
   [[nodiscard]] int heads() const { return static_cast<int>(queries->ne[2]); }
@@ -116,15 +118,35 @@ void list_cells(const operands& op, int streams, std::vector<std::int32_t>& cell
   }
 }
 
+/// The tokens of a row share the work on every key that any of them sees, so a stream that mixes sequences is cut into
+/// a row for each: a token that does not see the last key of the row's first token starts another. Any cut is correct.
+void add_rows(const operands& op, int stream, kvcache::batch_row row, std::vector<kvcache::batch_row>& rows) {
+  constexpr ggml_fp16_t minus_infinity = 0xFC00;
+  const auto sees = [&](int token, int key) {
+    if (op.mask == nullptr || op.tokens() == 1) return true;
+    const auto* const mask = static_cast<const ggml_fp16_t*>(op.mask->data);
+    return mask[stream % op.mask->ne[3] * stride<ggml_fp16_t>(op.mask, 3) + token * stride<ggml_fp16_t>(op.mask, 1) +
+                key] != minus_infinity;
+  };
+  for (int token = 0; token < op.tokens(); row.first_token += row.tokens) {
+    int last_key = op.length() - 1;
+    while (last_key > 0 && !sees(token, last_key)) --last_key;
+    for (row.tokens = 1; ++token < op.tokens() && sees(token, last_key);) ++row.tokens;
+    rows.push_back(row);
+  }
+}
+
 }  // namespace
 
 bool flash_attention::serves(const ggml_tensor& op) noexcept {
   if (op.op != GGML_OP_FLASH_ATTN_EXT) return false;
-  // Parameters 3 and 4 are a precision that float sums satisfy, and a hint. A later ggml may add what we would ignore.
+  // Parameter 3 is a precision, which float sums satisfy. A later ggml may add something that we would ignore.
   if (std::ranges::any_of(std::span(op.op_params).subspan(5), [](std::int32_t value) { return value != 0; }) ||
       std::ranges::any_of(std::span(op.src).subspan(6), [](const ggml_tensor* source) { return source != nullptr; }))
     return false;
   const operands in(op);
+  // ggml skips hidden keys one by one, which beats skipping tiles where an indexer leaves only a scattered few.
+  if (in.max_seen_keys > 0 && in.max_seen_keys < in.length() / 4) return false;
   return in.queries->type == GGML_TYPE_F32 && op.type == GGML_TYPE_F32 && in.scale != 0 && in.length() > 0 &&
          in.keys->ne[2] == in.values->ne[2] && in.keys->ne[3] == (in.cells != nullptr ? 1 : in.streams()) &&
          (in.mask == nullptr ||
@@ -143,10 +165,11 @@ void flash_attention::compute(kvcache::cpu_context& cpu, const ggml_tensor& op) 
   for (int first = 0; first < in.streams(); first += streams) {
     rows_.clear();
     for (int stream = 0; stream < streams; ++stream) {
-      rows_.push_back({.table_row = in.cells != nullptr ? first + stream : stream,
-                       .first_token = stream * in.tokens(),
-                       .tokens = in.tokens(),
-                       .length = in.length()});
+      add_rows(in, first + stream,
+               {.table_row = in.cells != nullptr ? first + stream : stream,
+                .first_token = stream * in.tokens(),
+                .length = in.length()},
+               rows_);
     }
     // The mask holds the causal rule and any window, since a cell's place says nothing of its position.
     kvcache::attend_options options{
