@@ -41,6 +41,11 @@ void check_revision() {
 
 }  // namespace
 
+bool has_cpu_backend() noexcept {
+  void* const by_name = dlsym(RTLD_DEFAULT, "ggml_backend_reg_by_name");
+  return by_name != nullptr && reinterpret_cast<decltype(&ggml_backend_reg_by_name)>(by_name)("CPU") != nullptr;
+}
+
 host find_host() {
   check_revision();
   ggml_backend_reg* const cpu = find<ggml_backend_reg_t(const char*)>("ggml_backend_reg_by_name")("CPU");

@@ -15,6 +15,9 @@ struct host {
   void (*barrier)(ggml_threadpool*) = nullptr;
 };
 
+/// Whether this process has ggml, and ggml a CPU back end.
+[[nodiscard]] bool has_cpu_backend() noexcept;
+
 /// Throws, naming the cause, unless this process runs the ggml whose headers the plug-in was built with.
 [[nodiscard]] host find_host();
 

@@ -134,3 +134,8 @@ extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init()
   static ggml_backend_reg* const registration = plugin::start();
   return registration;
 }
+
+/// A llama.cpp that links its CPU back end reads `GGML_BACKEND_PATH` in few of its programs. There, `LD_PRELOAD` works.
+[[gnu::constructor]] static void start_if_preloaded() {
+  if (plugin::has_cpu_backend()) ggml_backend_init();
+}
