@@ -148,7 +148,8 @@ bool flash_attention::serves(const ggml_tensor& op) noexcept {
   // ggml skips hidden keys one by one, which beats skipping tiles where an indexer leaves only a scattered few.
   if (in.max_seen_keys > 0 && in.max_seen_keys < in.length() / 4) return false;
   return in.queries->type == GGML_TYPE_F32 && op.type == GGML_TYPE_F32 && in.scale != 0 && in.length() > 0 &&
-         in.keys->ne[2] == in.values->ne[2] && in.keys->ne[3] == (in.cells != nullptr ? 1 : in.streams()) &&
+         in.keys->nb[1] != 0 && in.keys->ne[2] == in.values->ne[2] &&
+         in.keys->ne[3] == (in.cells != nullptr ? 1 : in.streams()) &&
          (in.mask == nullptr ||
           (in.mask->type == GGML_TYPE_F16 && (in.mask->ne[2] == 1 || in.mask->ne[2] == in.heads()))) &&
          with_formats(in, [](auto, auto) { return true; });

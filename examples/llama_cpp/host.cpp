@@ -22,6 +22,13 @@ Function* find(const char* name, void* library = RTLD_DEFAULT) {
   return reinterpret_cast<Function*>(address);
 }
 
+/// Returns a handle, never to be closed, to the library that has this address.
+void* keep_loaded(const void* address) {
+  Dl_info file{};
+  dladdr(address, &file);
+  return dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+}
+
 /// A source without git history has no commit, and is then known by its version and the layout of its types.
 void check_revision() {
   constexpr std::size_t object_header_bytes = 32;
@@ -30,7 +37,7 @@ void check_revision() {
   const std::string version = find<const char*()>("ggml_version")();
   const std::string hash = commit.substr(0, commit.find('-'));  // without "-dirty"
   const bool has_commit = built_for != "unknown";
-  if ((has_commit ? built_for.starts_with(hash) : version.starts_with(BUILT_FOR_VERSION)) &&
+  if ((has_commit ? built_for.starts_with(hash) : version.substr(0, version.find('-')) == BUILT_FOR_VERSION) &&
       find<std::size_t()>("ggml_tensor_overhead")() == sizeof(ggml_tensor) + object_header_bytes &&
       find<const char*(ggml_op)>("ggml_op_name")(GGML_OP_FLASH_ATTN_EXT) == std::string_view("FLASH_ATTN_EXT"))
     return;
@@ -53,9 +60,8 @@ host find_host() {
   if (cpu->api_version != GGML_BACKEND_API_VERSION)
     throw std::runtime_error("it was built for another version of ggml's back-end interface");
 
-  Dl_info file{};
-  dladdr(reinterpret_cast<void*>(cpu->iface.get_name), &file);
-  void* const library = dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD);  // never closed, since the hook stays
+  void* const library = keep_loaded(reinterpret_cast<void*>(cpu->iface.get_name));
+  keep_loaded(reinterpret_cast<void*>(&find_host));  // ggml keeps the hook even if it unloads the back end
   return {.cpu = cpu,
           .extra_buffer_types = &find<std::vector<ggml_backend_buffer_type_t>&()>(
               "_Z39ggml_backend_cpu_get_extra_buffer_typesv", library)(),

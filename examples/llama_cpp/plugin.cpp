@@ -5,11 +5,12 @@
 #include <traits.h>
 
 #include <atomic>
-#include <cstring>
 #include <exception>
 #include <kvcache/core/version.hpp>
 #include <kvcache/cpu/thread_team.hpp>
+#include <map>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "flash_attention.hpp"
@@ -32,6 +33,17 @@ struct graph_state {
   bool has_computed = false;
 };
 
+/// The states of the graphs that one thread starts, by their number of threads, which differs for prompts and decoding.
+struct thread_states {
+  std::unique_ptr<std::map<int, graph_state>> by_threads = std::make_unique<std::map<int, graph_state>>();
+  bool is_in_use = false;
+
+  /// A signal handler may call `exit` while other threads are at work, as llama-server's does.
+  ~thread_states() {
+    if (is_in_use) static_cast<void>(by_threads.release());  // NOLINT(bugprone-unused-return-value)
+  }
+};
+
 class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
  public:
   explicit attention_hook(const host& ggml) : barrier_(ggml.barrier) {}
@@ -46,12 +58,22 @@ class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::ten
   /// Each of the graph's threads calls this. If they return false, ggml computes the operation.
   bool compute_forward(ggml_compute_params* params, ggml_tensor* op) noexcept override {
     if (wants_reference(*params) || params->wsize < sizeof(void*)) return false;
-    graph_state* const state = share_state(*params);
+    thread_states* own = nullptr;
+    graph_state* state = nullptr;
+    if (params->ith == 0) {  // the thread that started the graph, so contexts that run at once have a state each
+      attempt([&] {
+        thread_local thread_states states;
+        state = &states.by_threads->try_emplace(params->nth, params->nth).first->second;
+        (own = &states)->is_in_use = true;
+      });
+    }
+    state = broadcast(*params, state);
     if (state != nullptr) {
       state->team.run(params->nth,
                       [&] { state->has_computed = attempt([&] { state->attention.compute(state->cpu, *op); }); });
-      if (state->has_computed) return true;
     }
+    if (own != nullptr) own->is_in_use = false;
+    if (state != nullptr && state->has_computed) return true;
     barrier_(params->threadpool);  // ggml is about to overwrite the address of the state
     return false;
   }
@@ -63,20 +85,12 @@ class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::ten
     return false;
   }
 
-  /// The state belongs to the thread that started the graph, so contexts that run at once have one each.
-  graph_state* share_state(const ggml_compute_params& params) noexcept {
-    void* address = nullptr;
-    if (params.ith == 0) {
-      thread_local std::unique_ptr<graph_state> own;
-      attempt([&] {
-        if (own == nullptr || own->team.threads() != params.nth) own = std::make_unique<graph_state>(params.nth);
-        address = own.get();
-      });
-      std::memcpy(params.wdata, static_cast<const void*>(&address), sizeof address);
-    }
+  /// Gives every thread the first one's `state`, through ggml's working memory.
+  graph_state* broadcast(const ggml_compute_params& params, graph_state* state) const noexcept {
+    auto** const shared = static_cast<graph_state**>(params.wdata);
+    if (params.ith == 0) *shared = state;
     barrier_(params.threadpool);
-    std::memcpy(static_cast<void*>(&address), params.wdata, sizeof address);
-    return static_cast<graph_state*>(address);
+    return *shared;
   }
 
   /// No exception may reach ggml, which is C.
@@ -101,9 +115,8 @@ void install_hook(const host& ggml) {
       ggml.cpu->iface.get_proc_address(ggml.cpu, "ggml_backend_dev_get_extra_bufts"));
   list_for_weights(ggml.cpu->iface.get_device(ggml.cpu, 0));
 
-  static attention_hook hook(ggml);
   static ggml_backend_buffer_type holder{};
-  holder.context = static_cast<ggml::cpu::extra_buffer_type*>(&hook);
+  holder.context = static_cast<ggml::cpu::extra_buffer_type*>(new attention_hook(ggml));  // outlives `exit`
   ggml.extra_buffer_types->push_back(&holder);
 }
 

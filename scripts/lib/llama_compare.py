@@ -25,6 +25,10 @@ class Setting:
     def flags(self) -> list[str]:
         return ["-ctk", self.keys, "-ctv", self.values, "-fa", "on" if self.flash else "off"]
 
+    def check(self, log: str) -> None:
+        if self.plugin and ("kvcache: computing" not in log or "kvcache: left attention" in log):
+            raise SystemExit(f"The plug-in did not compute attention:\n{log[-2000:]}")
+
     def environment(self, programs: Path) -> dict[str, str]:
         stock = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
         return stock | {"GGML_BACKEND_PATH": str(programs / "libggml-kvcache.so")} if self.plugin else stock
@@ -42,10 +46,12 @@ Rates = dict[Setting, list[float]]  # tokens a second, in each round
 class Bench:
     """One llama-bench, stopped between its tests, so that it fills its cache once and still takes turns."""
 
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+    def __init__(self, command: list[str], setting: Setting, programs: Path) -> None:
+        self.setting = setting
+        self.log = ""
         self.process = subprocess.Popen(
-            [*command, "--progress", "-o", "jsonl", "-r", "1"],
-            env=environment,
+            [*command, *setting.flags(), "--progress", "-o", "jsonl", "-r", "1"],
+            env=setting.environment(programs),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -55,13 +61,13 @@ class Bench:
         """A test ends with its result. The next then loads a context before it starts its clock."""
         assert self.process.stdout is not None
         self.process.send_signal(signal.SIGCONT)
-        said = []
         for line in self.process.stdout:
             if line.startswith("{"):
                 self.process.send_signal(signal.SIGSTOP)
+                self.setting.check(self.log)
                 return float(json.loads(line)["avg_ts"])
-            said.append(line)
-        raise SystemExit("llama-bench failed:\n" + "".join(said[-20:]))
+            self.log += line
+        raise SystemExit(f"llama-bench failed:\n{self.log[-2000:]}")
 
 
 def at_depth(options: argparse.Namespace, settings: list[Setting], depth: int) -> dict[str, Rates]:
@@ -76,7 +82,7 @@ def at_depth(options: argparse.Namespace, settings: list[Setting], depth: int) -
             for _ in tests[test]:
                 for setting in settings:
                     if setting not in benches:
-                        benches[setting] = Bench(command + setting.flags(), setting.environment(options.programs))
+                        benches[setting] = Bench(command, setting, options.programs)
                     rates[test][setting].append(benches[setting].next_rate())
     finally:
         for bench in benches.values():
@@ -94,6 +100,7 @@ def four_sequences(options: argparse.Namespace, settings: list[Setting]) -> Rate
         for setting in settings:
             environment = setting.environment(options.programs)
             run = subprocess.run(command + setting.flags(), env=environment, capture_output=True, text=True, check=True)
+            setting.check(run.stderr)
             rates[setting] += [json.loads(line)["speed_tg"] for line in run.stdout.splitlines() if line.startswith("{")]
     return rates
 

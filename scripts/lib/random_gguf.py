@@ -22,7 +22,7 @@ class Shape:
 
 SHAPES = {
     "llama3-8b-layers": Shape("llama", 4096, 32, 8, 14336, layers=2, weights="Q4_0"),
-    "gemma2": Shape("gemma2", 256, 4, 2, 512, layers=4, weights="F32"),  # windows and a soft cap
+    "gemma2": Shape("gemma2", 256, 4, 2, 512, layers=4, weights="Q8_0"),  # windows and a soft cap
 }
 VOCABULARY = 49152
 

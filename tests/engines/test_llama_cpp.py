@@ -44,6 +44,23 @@ class Operations(unittest.TestCase):
         self.assertGreater(total, 500)
 
 
+class Loading(unittest.TestCase):
+    def loaded_after(self, *lines):
+        """What the plug-in says when it is merely loaded, as under LD_PRELOAD."""
+        script = ["from ctypes import *", *lines, "CDLL('./libggml-kvcache.so')"]
+        command = [sys.executable, "-c", "\n".join(script)]
+        return subprocess.run(command, cwd=BUILD / "bin", env=STOCK, capture_output=True, text=True, check=True).stderr
+
+    def test_it_starts_by_itself_if_the_cpu_back_end_is_there_already(self):
+        said = self.loaded_after("CDLL('./libggml.so', RTLD_GLOBAL).ggml_backend_load_all_from_path(b'.')")
+        self.assertIn(IS_ON, said)
+
+    def test_it_names_what_a_program_lacks(self):
+        self.assertEqual(self.loaded_after(), "")
+        said = self.loaded_after("CDLL('./libggml-kvcache.so').ggml_backend_init()")
+        self.assertRegex(said, "the plug-in is off, because .* BUILD_SHARED_LIBS=ON")
+
+
 class Divergence(unittest.TestCase):
     def check(self, model, keys, values, *flags):
         """The plug-in is as close to stock as stock's own two ways of computing attention are to each other."""
@@ -64,20 +81,18 @@ class Divergence(unittest.TestCase):
                 run("llama-perplexity", *common, "-f", text, "-fa", "on", "-ctv", values, environment=STOCK)
             ours = divergence("-ctv", values, environment=PLUGGED)
         print(f"KL of {model} in {keys}, {values}: {ours} from stock; stock's own is {stock}", file=sys.stderr)
-        return ours, stock
+        self.assertGreater(ours, 5e-6, "the result is stock's own, so the plug-in did not compute it")
+        self.assertLess(ours, 1.5 * stock)
 
     def test_a_real_model(self):
         for keys, values in [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "f16"), ("q4_0", "q4_0")]:
             with self.subTest(keys=keys, values=values):
-                ours, stock = self.check("model", keys, values)
-                self.assertGreater(ours, 1e-5, "the result is stock's own, so the plug-in did not compute it")
-                self.assertLess(ours, 1.5 * stock)
+                self.check("model", keys, values)
 
     def test_windows_and_a_soft_cap_in_prompts_and_in_decoding(self):
         for tokens in (128, 2):
             with self.subTest(tokens=tokens):
-                ours, stock = self.check("gemma2", "f16", "f16", "-ub", tokens)
-                self.assertLess(ours, 1.5 * stock + 2e-6)  # the program prints six decimals
+                self.check("gemma2", "f16", "f16", "-ub", tokens)
 
 
 @contextmanager

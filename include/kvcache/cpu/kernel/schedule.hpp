@@ -197,11 +197,13 @@ class schedule {
       work_unit& unit = units_[index];
       const int segments = unit.segments();
       const std::int64_t segment_cost = unit.cost() / greater(1, segments);
+      const std::int64_t unit_partials = std::int64_t{segments} * unit.states() * shape_.state_stride();
+      const bool is_whole = threads == 1 || !can_afford_to_split(index, unit_partials, threads);
       unit.tasks = 0;
       int first = 0;
       do {
         const std::int64_t share =
-            threads == 1 ? segments : std::max<std::int64_t>(1, cost_left / (2 * segment_cost * threads));
+            is_whole ? segments : std::max<std::int64_t>(1, cost_left / (2 * segment_cost * threads));
         const int end = static_cast<int>(std::min<std::int64_t>(segments, first + share));
         tasks_.push_back({index, first, end});
         cost_left -= (end - first) * segment_cost;
@@ -209,9 +211,18 @@ class schedule {
         ++unit.tasks;
       } while (first < segments);
       unit.first_partial = partials;
-      if (unit.tasks > 1) partials += std::int64_t{segments} * unit.states() * shape_.state_stride();
+      if (unit.tasks > 1) partials += unit_partials;
     }
     return partials;
+  }
+
+  /// A unit that is split keeps a softmax for each segment, which for a prompt deep in a long context is megabytes. If
+  /// whole units can keep the threads busy, only the last few are split.
+  [[nodiscard]] bool can_afford_to_split(std::size_t index, std::int64_t unit_floats, int threads) const noexcept {
+    constexpr std::int64_t max_floats = 16 << 20;
+    const auto units = static_cast<std::int64_t>(units_.size());
+    return units < std::int64_t{2} * threads ||
+           unit_floats * lesser(units - static_cast<std::int64_t>(index), 2 * threads) <= max_floats;
   }
 
   /// Puts the cells after `floats` others, and returns the total.
