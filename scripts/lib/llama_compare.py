@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import signal
 import statistics
@@ -46,12 +47,12 @@ Rates = dict[Setting, list[float]]  # tokens a second, in each round
 class Bench:
     """One llama-bench, stopped between its tests, so that it fills its cache once and still takes turns."""
 
-    def __init__(self, command: list[str], setting: Setting, programs: Path) -> None:
+    def __init__(self, command: list[str], setting: Setting, environment: dict[str, str]) -> None:
         self.setting = setting
         self.log = ""
         self.process = subprocess.Popen(
             [*command, *setting.flags(), "--progress", "-o", "jsonl", "-r", "1"],
-            env=setting.environment(programs),
+            env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -76,13 +77,20 @@ def at_depth(options: argparse.Namespace, settings: list[Setting], depth: int) -
     command += ["-d", str(depth), "-p", ",".join(map(str, tests["prompt"] or [0]))]
     command += ["-n", ",".join(map(str, tests["decode"]))]
     rates: dict[str, Rates] = {test: {setting: [] for setting in settings} for test in tests if tests[test]}
+    skipping = {}
+    if options.skip_fill and depth > 0:  # one graph warms up, and then each reads 512 tokens
+        skipping = {
+            "LD_PRELOAD": "skip-graphs.so",
+            "LD_LIBRARY_PATH": str(options.programs),
+            "SKIPPED_GRAPHS": str(1 + math.ceil(depth / 512)),
+        }
     benches: dict[Setting, Bench] = {}
     try:
         for test in rates:
             for _ in tests[test]:
                 for setting in settings:
                     if setting not in benches:
-                        benches[setting] = Bench(command, setting, options.programs)
+                        benches[setting] = Bench(command, setting, setting.environment(options.programs) | skipping)
                     rates[test][setting].append(benches[setting].next_rate())
     finally:
         for bench in benches.values():
@@ -133,6 +141,7 @@ def main() -> None:
     parser.add_argument(
         "--stock", nargs="+", choices=[setting.name for setting in STOCK], help="only these of its settings"
     )
+    parser.add_argument("--skip-fill", action="store_true", help="reach the depth at once, with a cache of zeros")
     parser.add_argument("--record", type=Path, help="a file to append the figures to, as JSON lines")
     options = parser.parse_args()
 
