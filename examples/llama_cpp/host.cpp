@@ -2,9 +2,7 @@
 
 #include <dlfcn.h>
 #include <ggml-backend-impl.h>
-#include <ggml-impl.h>
 
-#include <cstdio>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -66,14 +64,6 @@ host find_host() {
           .extra_buffer_types = &find<std::vector<ggml_backend_buffer_type_t>&()>(
               "_Z39ggml_backend_cpu_get_extra_buffer_typesv", library)(),
           .barrier = find<void(ggml_threadpool*)>("ggml_barrier", library)};
-}
-
-void log(ggml_log_level level, const char* message, const char* detail) noexcept {
-  if (void* const logger = dlsym(RTLD_DEFAULT, "ggml_log_internal")) {
-    reinterpret_cast<decltype(&ggml_log_internal)>(logger)(level, "kvcache: %s%s\n", message, detail);
-  } else {
-    static_cast<void>(std::fprintf(stderr, "kvcache: %s%s\n", message, detail));
-  }
 }
 
 }  // namespace plugin

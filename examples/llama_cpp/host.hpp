@@ -21,7 +21,4 @@ struct host {
 /// Throws, naming the cause, unless this process runs the ggml whose headers the plug-in was built with.
 [[nodiscard]] host find_host();
 
-/// One line in ggml's log, or on standard error if there is no log to be found.
-void log(ggml_log_level level, const char* message, const char* detail) noexcept;
-
 }  // namespace plugin

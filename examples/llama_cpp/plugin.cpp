@@ -5,6 +5,7 @@
 #include <traits.h>
 
 #include <atomic>
+#include <cstdio>
 #include <exception>
 #include <kvcache/core/version.hpp>
 #include <kvcache/cpu/thread_team.hpp>
@@ -22,6 +23,11 @@ ggml::cpu::extra_buffer_type::~extra_buffer_type() = default;
 
 namespace plugin {
 namespace {
+
+/// To standard error, where llama.cpp's log goes. Through ggml's logger, the server would hide it by default.
+void log(const char* message, const char* detail) noexcept {
+  static_cast<void>(std::fprintf(stderr, "kvcache: %s%s\n", message, detail));
+}
 
 /// What the threads that compute one graph share.
 struct graph_state {
@@ -99,7 +105,7 @@ class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::ten
       work();
       return true;
     } catch (const std::exception& error) {
-      if (!has_warned_.exchange(true)) log(GGML_LOG_LEVEL_WARN, "left attention to ggml, because ", error.what());
+      if (!has_warned_.exchange(true)) log("left attention to ggml, because ", error.what());
       return false;
     }
   }
@@ -127,9 +133,9 @@ ggml_backend_reg_t start() noexcept {
       throw std::runtime_error("without AVX2 or NEON, ggml's own attention is as fast");
     const std::string details = std::string(kvcache::version) + ", " + std::string(name_of(instructions));
     install_hook(find_host());
-    log(GGML_LOG_LEVEL_INFO, "computing flash attention on the CPU: version ", details.c_str());
+    log("computing flash attention on the CPU: version ", details.c_str());
   } catch (const std::exception& error) {
-    log(GGML_LOG_LEVEL_ERROR, "the plug-in is off, because ", error.what());
+    log("the plug-in is off, because ", error.what());
     return nullptr;
   }
   static ggml_backend_reg registration{};

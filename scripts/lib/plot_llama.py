@@ -12,8 +12,8 @@ TITLES = {"model": "SmolLM2-135M", "llama3-8b-layers": "Two layers of Llama 3 8B
 def main(records_file: Path, file: Path) -> None:
     records = [json.loads(line) for line in records_file.read_text(encoding="utf-8").splitlines()]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvcache", "font.size": 9})
-    cases = [(model, case) for case in ("decode", "prompt") for model in TITLES]
-    figure, axes = plt.subplots(1, len(cases), figsize=(12, 3), layout="constrained", sharey=True)
+    cases = [("model", "decode"), ("llama3-8b-layers", "decode"), ("model", "prompt")]
+    figure, axes = plt.subplots(1, len(cases), figsize=(10, 3), layout="constrained", sharey=True)
     for panel, (model, case) in zip(axes, cases, strict=True):
         shown = [record for record in records if (record["model"], record["case"]) == (model, case)]
         depths = sorted({record["depth"] for record in shown})

@@ -85,7 +85,7 @@ class Divergence(unittest.TestCase):
         self.assertLess(ours, 1.5 * stock)
 
     def test_a_real_model(self):
-        for keys, values in [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "f16"), ("q4_0", "q4_0")]:
+        for keys, values in [("f16", "f16"), ("q8_0", "q8_0"), ("q4_0", "f16"), *[("q4_0", "q4_0")] * IS_WHOLE]:
             with self.subTest(keys=keys, values=values):
                 self.check("model", keys, values)
 
@@ -162,12 +162,12 @@ class Server(unittest.TestCase):
 
     def test_flash_attention_stays_on_in_one_graph_and_the_context_shifts(self):
         with server("-c", "256", "-np", "1", "--context-shift", "-lv", "4") as (post, log):
-            prompt = "red green blue " * 70
-            reply = post("/completion", {"prompt": prompt, "temperature": 0, "n_predict": 150})
-            self.assertEqual(reply["content"].split()[-30:].count("green"), 10)
+            prompt = ", ".join(map(str, range(100, 141))) + ","
+            reply = post("/completion", {"prompt": prompt, "temperature": 0, "n_predict": 150, "n_keep": 8})
+            self.assertEqual(reply["content"], "".join(f" {number}," for number in range(141, 171)))
             self.assertRegex(log(), "context shift")
             self.assertRegex(log(), "Flash Attention.*enabled")
-            self.assertEqual(set(re.findall(r"graph splits = (\d+)", log())), {"1"})
+            self.assertEqual(set(re.findall(r"splits = (\d+)", log())), {"1"})
 
     def test_another_revision_is_declined_and_runs_as_stock(self):
         with tempfile.TemporaryDirectory() as folder:

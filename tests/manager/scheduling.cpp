@@ -158,6 +158,15 @@ TEST_CASE("catching up takes only what the request could have hit") {
   CHECK(cache.catch_up(pictured, run_of(20)) == 8);
 }
 
+TEST_CASE("catching up writes nothing for a request that is not to be cached") {
+  manager<> cache(pool_of(40));
+  const sequence_id id = cache.admit(run_of(20), {.do_not_cache = true, .chunk = 3}).value().id;
+  remember(cache, run_of(20));
+  cache.commit(id, run_of(3));
+  cache.catch_up(id, run_of(20));
+  CHECK(cache.usage(id).written_tokens == 0);
+}
+
 TEST_CASE("catching up leaves room for the rest of the prompt") {
   manager<> cache(pool_of(2));
   const sequence_id id = cache.admit(run_of(8), {.is_deferred = true}).value().id;

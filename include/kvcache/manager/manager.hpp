@@ -123,7 +123,7 @@ class manager {
     follow(id);
     adopt(id.index, hit, request.terms, request.is_resumed);
     follow(id);
-    totals_.written_tokens += request.note_cached(done);
+    totals_.written_tokens += request.note_cached(detail::lesser(done, request.cache_up_to));
     totals_.cached_tokens += request.note_read(static_cast<std::size_t>(hit.tokens));
     sequences_.update(id, {hit.tokens, hit.tokens, hit.tokens});
     return static_cast<std::size_t>(hit.tokens);
