@@ -31,6 +31,11 @@ TEST_CASE_METHOD(prepared, "a bad CUDA call names its cause and writes nothing")
     const std::vector<float> on_host(384);
     CHECK_THROWS_WITH(kvcache::attend(context, layer, batch, on_host, output),
                       "queries is in host memory, which the GPU cannot reach");
+    CHECK_THROWS_WITH(kvcache::attend(context, layer, batch, values, output, {.mask = {on_host, 3}}),
+                      ContainsSubstring("the mask is in host memory"));
+    CHECK_THROWS_WITH(
+        kvcache::attend(context, layer, batch, values, output, {.alibi_slopes = std::span(on_host).first(2)}),
+        ContainsSubstring("alibi_slopes is in host memory"));
   }
   CHECK_THROWS_WITH(
       cuda_cache<kvcache::f16>({.model = {.layers = 512, .query_heads = 64, .kv_heads = 64, .head_size = 512},

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "cuda/engine.cuh"
+#include "support/mask_rules.hpp"
 #include "support/session.hpp"
 
 namespace test {
@@ -35,11 +36,12 @@ class emulated_devices {
 
 /// Checks a prompt's chunk and a decode step against the reference. The kernel for floats would give the same bits
 /// for f16 queries as for those queries in float, so other bits show that tensor cores ran.
-inline void check_on_tensor_cores(const cache_spec& spec) {
+inline void check_on_tensor_cores(const cache_spec& spec, const attend_request& options = {}) {
   const auto outputs = [&](bool as_floats) {
     variant way = variants().at(1);
     way.passes_floats = as_floats;
     session run(spec, way);
+    run.options = options;
     const auto id = run.admit(run_of(125)).id;
     run.fill();
     run.append(id, run_of(spec.storage.is_latent ? 4 : 36));
@@ -111,6 +113,60 @@ TEST_CASE("prefill equals the reference with the longer steps that an H100 has r
   const emulated_devices large({.shared_bytes_per_block = 227 << 10});
   check_on_tensor_cores({.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 128},
                          .storage = GENERATE(all_storage[1], all_storage[6], unscaled_storage)});
+}
+
+TEST_CASE("tensor cores take a mask and ALiBi, where there is room for longer steps too") {
+  const emulated_devices large({.shared_bytes_per_block = 227 << 10});
+  const auto [storage, head_size, value_size] =
+      GENERATE(table<storage_kind, int, int>({{all_storage[1], 128, 128},
+                                              {all_storage[5], 128, 128},
+                                              {all_storage[3], 192, 128},
+                                              {f16_latent_storage, 576, 512}}));
+  check_on_tensor_cores(
+      {.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = head_size, .value_size = value_size},
+       .storage = storage},
+      {.mask = {.rule = speckled, .type = number::f16}, .alibi_slopes = alibi_slopes});
+}
+
+/// One row of 128-wide heads, whose cells descend.
+inline attend_result attend_to_descending_cells(storage_kind storage, int length, int count, bool as_floats,
+                                                attend_request request = {}) {
+  cells_spec spec{.storage = storage,
+                  .kv_heads = 1,
+                  .head_size = 128,
+                  .cells = length,
+                  .table = {run_of(length)},
+                  .rows = {{.tokens = count, .length = length}}};
+  std::ranges::reverse(spec.table.front());
+  variant way = variants().at(1);
+  way.passes_floats = as_floats;
+  const std::vector<float> values = as_stored(noise(static_cast<std::size_t>(length) * 128, 1), number::f16);
+  request.queries = as_stored(noise(static_cast<std::size_t>(count) * 4 * 128, 2), number::f16);
+  request.mask.fill(spec.rows);
+  return write_and_attend(spec, way, {values, values}, request);
+}
+
+TEST_CASE("tensor cores take a table of cells") {
+  const emulated_devices large({.shared_bytes_per_block = 227 << 10});
+  const storage_kind storage = cell_storage[GENERATE(0U, 5U)];
+  const int count = GENERATE(1, 20);
+  const double difference = error_of(attend_to_descending_cells(storage, 150, count, false).output,
+                                     converted<double>(attend_to_descending_cells(storage, 150, count, true).output));
+  CHECK((1e-5 < difference && difference < 1e-3));
+}
+
+TEST_CASE("no kernel reads the keys and values that a mask hides from a whole tile") {
+  skip_on_a_gpu();
+  constexpr int length = 1024;
+  const int count = GENERATE(1, 16);
+  const bool as_floats = GENERATE(false, true);
+  const auto bytes_read = [&](int hidden) {
+    const std::int64_t before = emulator::executed().bytes_read;
+    const auto rule = [hidden](mask_place at) { return at.key < hidden ? -INFINITY : 0; };
+    attend_to_descending_cells({}, length, count, as_floats, {.mask = {.rule = rule, .type = number::f16}});
+    return emulator::executed().bytes_read - before;
+  };
+  CHECK(bytes_read(0) - bytes_read(length / 2) >= length / 2 * 2 * 128 * 2);
 }
 
 TEST_CASE("groups of any size, and a few tokens a row, equal the reference") {

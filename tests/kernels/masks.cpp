@@ -73,7 +73,8 @@ TEST_CASE("wholly masked tiles, queries and rows equal the reference") {
   run.options.mask.rule = [hidden_row = ids[1].index](mask_place at) {
     const bool is_seen = (300 <= at.key && at.key < 448) || at.key == 1100 || at.key >= 1490 + at.position % 3;
     if (is_seen && at.row != hidden_row && at.position % 5 != 1) return at.key == 1100 ? 3.0F : 0.0F;
-    return at.key % 3 == 0 ? -INFINITY : at.key % 3 == 1 ? -1e30F : std::numeric_limits<float>::lowest();
+    if (at.key % 3 == 0) return -INFINITY;
+    return at.key % 3 == 1 ? -1e30F : std::numeric_limits<float>::lowest();
   };
   for (const int count : {1, 1, 20}) {
     for (const auto id : ids) run.append(id, run_of(count));

@@ -38,6 +38,8 @@ template <class Layer>
   check_layer(layer);
   require_between("a batch's rows", batch.rows.size(), 0, workspace::most_rows);
   const auto arguments = check_attend(layer, batch.positions.size(), queries, output, options);
+  require(batch.block_mass.empty() || !lists_cells<decltype(Layer::table)>,
+          "block_mass takes a table of blocks, and not one of cells");
   if (batch.rows.empty()) return {};
   require_reachable(batch.rows.data(), "the batch");
   require_reachable(arguments.queries.data, "queries");
@@ -45,11 +47,14 @@ template <class Layer>
   require_reachable(options.sink_queries.empty() ? nullptr : arguments.sink_queries.data, "sink_queries");
   require_reachable(arguments.sink_logits, "sink_logits");
   require_reachable(arguments.log_sum_exp, "log_sum_exp");
+  require_reachable(arguments.bias.mask.data, "the mask");
+  require_reachable(arguments.bias.slopes, "alibi_slopes");
 
   // A batch of the engine's own may have only rows, which the kernels then check against the tensors.
   std::int64_t tokens =
       lesser(lesser(arguments.queries.tokens, arguments.sink_queries.tokens), arguments.output.tokens);
   if (!options.log_sum_exp.empty()) tokens = lesser(tokens, std::ssize(options.log_sum_exp) / layer.query_heads);
+  if (arguments.bias.has_mask()) tokens = lesser(tokens, arguments.bias.mask.tokens);
   if (!batch.positions.empty()) tokens = batch.positions.size();
 
   return {.arguments = arguments,

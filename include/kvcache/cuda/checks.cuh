@@ -60,7 +60,18 @@ void check_layer(const Layer& layer) {
 
 /// What only a kernel can find out, since batches and tables are in device memory. It skips the token
 /// or the row, and leaves one of these for the host to report.
-enum class fault : std::uint8_t { none, bad_slot, bad_row, bad_mass, missing_key, no_sink_queries, no_room, hole };
+enum class fault : std::uint8_t {
+  none,
+  bad_slot,
+  bad_row,
+  bad_mass,
+  short_mask,
+  bad_cell,
+  missing_key,
+  no_sink_queries,
+  no_room,
+  hole
+};
 
 [[nodiscard]] inline const char* describe(fault found) noexcept {
   switch (found) {
@@ -70,6 +81,10 @@ enum class fault : std::uint8_t { none, bad_slot, bad_row, bad_mass, missing_key
       return "attend skipped a batch row that is outside the table or the tensors, or has an impossible length";
     case fault::bad_mass:
       return "attend skipped a batch row whose mass is outside its tokens or the batch's block_mass";
+    case fault::short_mask:
+      return "attend skipped a batch row that is longer than mask.keys";
+    case fault::bad_cell:
+      return "a table row has a cell that is not below the layer's blocks, which attend skipped";
     case fault::missing_key:
       return "a table row has no valid block for a position that attend or gather was to read";
     case fault::no_room:

@@ -23,6 +23,9 @@ namespace kvcache::detail::cuda {
   return x;
 }
 
+/// Keeps the compiler from holding in registers, across this point, what it has read from memory.
+__device__ inline void reread_memory() noexcept { asm volatile("" ::: "memory"); }
+
 /// From sm_90 on, a kernel may be launched while the one before it still runs. This waits until that one's results
 /// can be read, and lets the next one be launched.
 __device__ inline void await_earlier_kernels() noexcept {

@@ -10,7 +10,7 @@
 
 namespace kvcache::detail::cuda {
 
-/// The keys of one tensor-core product. A *strip* of them lies in one block.
+/// The keys of one tensor-core product. A *strip* of them lies in one block, unless the table lists cells.
 inline constexpr int strip_keys = 16;
 
 /// A token of the batch's tensors, and one of its query heads.
@@ -64,6 +64,7 @@ struct attention_job {
         !within(recent, longest_sequence) || !within(sinks, recent != 0 ? longest_sequence - recent : 0))
       return fault::bad_row;
     if (!cells.mass.empty() && !mass_fits(row, cells.mass.size)) return fault::bad_mass;
+    if (arguments.bias.has_mask() && row.length > arguments.bias.mask_keys) return fault::short_mask;
     return sinks > 0 && row.length > sinks + recent && !has_sink_queries ? fault::no_sink_queries : fault::none;
   }
 
@@ -77,7 +78,8 @@ struct attention_job {
             (tile.group - (token - tile.first_token)) * group_size + tile.first_query + query};
   }
   [[nodiscard]] __device__ position_range visible_to(const query_tile& tile, int query, key_part part) const noexcept {
-    return visible_part(part, tile.row.position(token_of(tile, query)), window, tile.row.retention, staged_block);
+    return visible_part(part, last_seen(tile.row, token_of(tile, query), arguments.is_causal), window,
+                        tile.row.retention, staged_block);
   }
   [[nodiscard]] __device__ const auto& queries_for(key_part part) const noexcept {
     return is_sinks(part) ? arguments.sink_queries : arguments.queries;
@@ -104,7 +106,7 @@ struct attention_job {
 
 /// Where the keys from one key number to the end of its block are.
 struct key_run {
-  token_place place;  ///< Not held if the table's entry is bad.
+  token_place place;  ///< Not held if the table's entry is bad, or is a negative cell.
   std::int32_t position;
 };
 
@@ -116,7 +118,11 @@ template <class Layer>
   key_run run{{entry.block, offset}, entry.first_position + offset};
   if (is_staged) run.place.staged = layer.staged_block(table_row, run.position);
   if (layer.has(entry.block) && (!is_staged || layer.has(run.place.staged))) return run;
-  *job.work.found = fault::missing_key;
+  if constexpr (lists_cells<decltype(Layer::table)>) {
+    if (run.place.is_held()) *job.work.found = fault::bad_cell;
+  } else {
+    *job.work.found = fault::missing_key;
+  }
   return {};
 }
 

@@ -33,7 +33,7 @@ class decode_attention {
   static constexpr int slices = width / 16;  // a product takes 16 channels
   static constexpr int query_floats = partial_softmaxes::floats_for(width);
 
-  using list_type = strip_list<Tuning.step_keys>;
+  using list_type = strip_list<Tuning.step_keys, 1>;
   using logits_type = key_major<Tuning.step_keys>;
   using values_type = key_major<width>;
   static_assert(stages <= list_type::batch);
@@ -86,7 +86,8 @@ class decode_attention {
       const strip* step = own_.list.of(turn);
       if (turn == 0 || is_sinks(step->part) != has_sink_queries) read_queries(step->part);
       has_sink_queries = is_sinks(step->part);
-      attend(own_.ring[free], step, head, steps.begin + turn * Tuning.warps, reports_mass);
+      if (step->seen != coverage::none)
+        attend(own_.ring[free], step, head, steps.begin + turn * Tuning.warps, reports_mass);
     }
     write_results();
   }
@@ -138,7 +139,10 @@ class decode_attention {
   }
 
   __device__ void fetch(stage& target, const strip* step, int head) const noexcept {
-    if (strips > 1 && is_one_run(step, target)) return fetch_strips<strips>(target, 0, step[0], head);
+    if (step->seen == coverage::none) return;
+    if constexpr (strips > 1 && !lists_cells<decltype(Layer::table)>) {
+      if (is_one_run(step, target)) return fetch_strips<strips>(target, 0, step[0], head);
+    }
     // Staged keys have large blocks, and so seldom come this way.
     [[maybe_unused]] constexpr int unrolled = staged_format<key_format> ? 1 : strips;
 #pragma unroll unrolled
@@ -147,13 +151,13 @@ class decode_attention {
 
   /// Whether a step lies in one block and lacks no key, as it usually does where blocks are large.
   [[nodiscard]] __device__ bool is_one_run(const strip* step, const stage& target) const noexcept {
-    return layer_.block_size >= step_keys && (step[0].present & step[strips - 1].present) == UINT16_MAX &&
+    return layer_.block_size >= step_keys && step->seen >= coverage::all &&
            target.keys.has_whole_chunks(layer_.first) && target.values.has_whole_chunks(layer_.second);
   }
 
   template <int Strips>
   __device__ void fetch_strips(stage& target, int index, strip first, int head) const noexcept {
-    const token_place place = first.place(layer_.block_size);
+    const auto place = place_of(layer_, piece_.tile, first);
     target.keys.template fill_codes<warp_threads, Strips>(index, layer_.first, place, head, first.present);
     target.keys.template fill_scales<warp_threads, Strips>(index, layer_.first, place, head);
     target.values.template fill_codes<warp_threads, Strips>(index, layer_.second, place, head, first.present);
@@ -181,10 +185,7 @@ class decode_attention {
   __device__ static void clear_absent_scales([[maybe_unused]] stage& codes,
                                              [[maybe_unused]] const strip* step) noexcept {
     if constexpr (scaled_format<value_format>) {
-      bool is_whole = true;
-#pragma unroll
-      for (int index = 0; index < strips; ++index) is_whole &= step[index].present == UINT16_MAX;
-      if (is_whole) return;
+      if (step->seen >= coverage::all) return;
       for (int key = lane_index(); key < step_keys; key += warp_threads) {
         if (!step[key / strip_keys].has(key % strip_keys)) codes.values.scales[key] = {};
       }

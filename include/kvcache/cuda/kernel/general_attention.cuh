@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "kvcache/cuda/hardware.cuh"
+#include "kvcache/cuda/kernel/bias.cuh"
 #include "kvcache/cuda/kernel/merge.cuh"
 
 namespace kvcache::detail::cuda {
@@ -61,17 +62,23 @@ class general_attention {
 
  private:
   __device__ void attend(const key_step& step) {
-    if (const int key = step.first + thread_index(); thread_index() < step_keys) {
-      shared_.keys[thread_index()] = step.keys.contains(key)
-                                         ? locate(layer_, job_, piece_.tile.row.table_row, key, is_staged(step.part))
-                                         : key_run{};
-    }
-    __syncthreads();
+    key_run key{};
+    if (thread_index() < step_keys) shared_.keys[thread_index()] = key = find(step, step.first + thread_index());
+    if (__syncthreads_or(key.place.is_held() ? 1 : 0) == 0) return;
     score();
     __syncthreads();
     update_softmax(step.part, step.first);
     __syncthreads();
     accumulate();
+  }
+
+  /// Not held if no query sees it.
+  [[nodiscard]] __device__ key_run find(const key_step& step, int key) const noexcept {
+    if (!step.keys.contains(key)) return {};
+    const key_run run = locate(layer_, job_, piece_.tile.row.table_row, key, is_staged(step.part));
+    const bool is_hidden = job_.arguments.bias.has_mask() && run.place.is_held() &&
+                           summarize_mask<1>(job_, piece_.tile, step.part, run.position, 1).seen == 0;
+    return is_hidden ? key_run{} : run;
   }
 
   __device__ void read_queries(key_part part) {
@@ -113,8 +120,10 @@ class general_attention {
     for (int query = warp_index(); query < queries_; query += block_warps) {
       float& weight = shared_.weights[query][lane_index()];
       float logit = masked_logit;
-      if (key.place.is_held() && shared_.visible[query].contains(key.position))
+      if (key.place.is_held() && shared_.visible[query].contains(key.position)) {
         logit = cap != 0 ? cap * ::tanhf(weight / cap) : weight;
+        if (!job_.arguments.bias.empty()) logit = biased(logit, query, part, key.position);
+      }
       float* const running = softmaxes_.maximum_and_sum(query);
       const float old_maximum = running[0];
       const float maximum = reduce_lanes(greater(old_maximum, logit), take_greater());
@@ -126,6 +135,13 @@ class general_attention {
       shared_.correction[query] = fast_exp2(old_maximum - maximum);
       running[1] = running[1] * shared_.correction[query] + sum;
     }
+  }
+
+  [[nodiscard]] __device__ float biased(float logit, int query, key_part part, std::int32_t position) const noexcept {
+    const unsigned hidden =
+        query_bias(job_, piece_.tile, query, part)
+            .apply<1>(position, 1, [](int /*key*/) { return 0; }, [&](int /*key*/, float bias) { logit += bias; });
+    return hidden != 0 ? masked_logit : logit;
   }
 
   __device__ void report_mass(int query, key_part part, int key, float maximum, float weight) const noexcept {

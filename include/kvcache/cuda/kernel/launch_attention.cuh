@@ -56,7 +56,8 @@ inline constexpr prefill_tuning for_prefill{.first_width = KeyWidth,
                                             .tiles = ValueWidth <= 128 ? 2 : 1,
                                             .step_keys = StepKeys,
                                             .stages = 2,
-                                            .resident_blocks = 2};
+                                            .resident_blocks = 2,
+                                            .takes_bias = ValueWidth < 128 || StepKeys <= 32};
 
 inline constexpr prefill_tuning for_16_latent_heads{.first_width = 512,
                                                     .second_width = 64,
@@ -132,33 +133,38 @@ template <int KeyWidth, int ValueWidth, class Layer>
   const int heads = layer.queries_per_kv_head();
   const int few_tokens = greater(8 * (32 / channel_bits<storage>) / heads, heads <= 16 ? 1 : 0);
   using few = decode_attention<Layer, for_decode<storage, KeyWidth <= 128 ? KeyWidth : 256>>;
-  using many = prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth, prefill_step_keys<storage>(KeyWidth)>>;
-  if constexpr (KeyWidth == 128 && channel_bits<storage> >= 16) {
-    // One thread block's softmax overlaps another's products. Before the H100, two fit only with shorter steps.
+  constexpr prefill_tuning tuning = for_prefill<KeyWidth, ValueWidth, prefill_step_keys<storage>(KeyWidth)>;
+  using many = prefill_attention<Layer, tuning>;
+  if constexpr (!tuning.takes_bias) {
     using shorter = prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth, 32>>;
-    if (resident_blocks<many, Layer>(context) < 2) return launch_pair<few, shorter>(context, layer, job, few_tokens);
+    // One thread block's softmax overlaps another's products. Before the H100, two fit only with shorter steps.
+    const bool is_alone = channel_bits<storage> >= 16 && resident_blocks<many, Layer>(context) < 2;
+    if (is_alone || !job.arguments.bias.empty()) return launch_pair<few, shorter>(context, layer, job, few_tokens);
   }
   return launch_pair<few, many>(context, layer, job, few_tokens);
 }
 
-/// Whether a plane's strips can be copied in chunks. A row of 4-bit codes may end in half of one.
+/// Whether a plane's strips can be copied in chunks. A row of 4-bit codes may end in half of one. The scales of cells
+/// are read one by one.
 template <class Format>
-[[nodiscard]] bool has_aligned_strips(const plane_view<Format>& plane) noexcept {
+[[nodiscard]] bool has_aligned_strips(const plane_view<Format>& plane, bool is_of_cells) noexcept {
   const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;
   if (!has_aligned_rows(plane, has_half_chunks ? chunk_bytes / 2 : chunk_bytes)) return false;
   const plane_strides& strides = plane.scale_strides;
-  return !(scaled_format<Format> || staged_format<Format>) ||
+  return is_of_cells || !(scaled_format<Format> || staged_format<Format>) ||
          (is_multiple(plane.scales, chunk_bytes) && (staged_format<Format> || strides.token == 1) &&
           (strides.block | strides.head) * std::int64_t{sizeof(*plane.scales)} % chunk_bytes == 0);
 }
 
 template <class Layer>
 [[nodiscard]] bool launch_on_tensor_cores(cuda_context& context, const Layer& layer, const attention_job& job) {
+  constexpr bool is_of_cells = lists_cells<decltype(Layer::table)>;
+  const bool has_strips =
+      is_of_cells || (layer.block_size >= strip_keys && (layer.block_size & (layer.block_size - 1)) == 0);
   // Float queries ask for float accuracy, which tensor cores do not have.
   const bool suits = job.arguments.queries.type != element_type::f32 &&
-                     job.arguments.sink_queries.type != element_type::f32 && job.is_aligned &&
-                     layer.block_size >= strip_keys && (layer.block_size & (layer.block_size - 1)) == 0 &&
-                     has_aligned_strips(layer.first) && has_aligned_strips(layer.second) &&
+                     job.arguments.sink_queries.type != element_type::f32 && job.is_aligned && has_strips &&
+                     has_aligned_strips(layer.first, is_of_cells) && has_aligned_strips(layer.second, is_of_cells) &&
                      layer.staging.part_tokens % strip_keys == 0;
   if (!suits) return false;
   if constexpr (Layer::storage::is_latent) {

@@ -19,6 +19,7 @@ struct prefill_tuning {
   int step_keys;
   int stages;
   int resident_blocks;
+  bool takes_bias = true;  ///< It has the few registers that a mask or slopes need.
 };
 
 /// Attention for 16 to 128 queries, as in a prompt or among the heads of latent attention. The whole thread block
@@ -37,7 +38,7 @@ class prefill_attention {
   static constexpr int own_values = (is_latent ? Tuning.first_width : Tuning.second_width) / Tuning.channel_warps;
   static constexpr int query_floats = partial_softmaxes::floats_for(own_values * Tuning.channel_warps);
 
-  using list_type = strip_list<Tuning.step_keys>;
+  using list_type = strip_list<Tuning.step_keys, warps, Tuning.takes_bias>;
   using logits_type = query_major<tiles, Tuning.step_keys>;
   using values_type = query_major<tiles, own_values>;
   using buffers_type = step_buffers<Layer, Tuning.first_width, Tuning.second_width, Tuning.step_keys, Tuning.stages,
@@ -78,14 +79,14 @@ class prefill_attention {
       if (turn == 0 || (turn > 0 && is_sinks(step->part) != is_sinks(list.of(turn - 1)->part)))
         read_queries(step->part);
       if ((turn + lead) % list_type::batch == 0) {
-        if (warp_index() == 0) list.look_up(layer_, job_, piece_, steps, 1, turn + lead);
+        list.look_up(layer_, job_, piece_, steps, 1, turn + lead);
         if (turn < 0) __syncthreads();
       }
       if (turn >= 0) buffers.await(layer_, step, piece_.tile.kv_head, turn);
-      if (steps.begin + turn + lead < steps.end)
-        buffers.fetch(layer_, list.of(turn + lead), piece_.tile.kv_head, turn + lead);
+      if (steps.begin + turn + lead < steps.end) buffers.fetch(layer_, list.of(turn + lead), piece_.tile, turn + lead);
       commit_copies();
-      if (turn >= 0 && (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries))
+      if (turn >= 0 && step->seen != coverage::none &&
+          (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries))
         attend(buffers.ready(turn), step, steps.begin + turn);
     }
     write_results();
@@ -239,7 +240,9 @@ class prefill_attention {
   const Layer& layer_;
   const attention_job& job_;
   const piece& piece_;
-  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>> softmax_;
+  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>, Tuning.takes_bias,
+               (operands<value_format>::packing > 1)>
+      softmax_;
 };
 
 }  // namespace kvcache::detail::cuda

@@ -39,7 +39,8 @@ class row_costs {
     if (queries <= job.tile_queries) return;
     tiles_ = ceil_div(queries, job.tile_queries);
     slope_ = ceil_div(job.tile_queries * key_cost, job.group_size);
-    first_ = lesser((std::int64_t{greater(row.position(0), 0)} + overhead) * key_cost + slope_, most_);
+    const std::int64_t first_keys = greater(last_seen(row, 0, job.arguments.is_causal), 0);
+    first_ = lesser((first_keys + overhead) * key_cost + slope_, most_);
     growing_ = lesser((most_ - first_) / slope_, tiles_);
   }
 

@@ -82,20 +82,22 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
 
   /// Starts to copy the codes of the strips from `index` on, with `Threads` threads. Several must lie in one block,
   /// and lack no key. Absent keys and channels become zeros, since a stale NaN would survive a weight of 0.
-  template <int Threads, int Strips = 1, class Alike>
+  template <int Threads, int Strips = 1, class Alike, class Place>
     requires std::is_same_v<typename Alike::code, code>
-  __device__ void fill_codes(int index, const plane_view<Alike>& plane, token_place place, int head,
+  __device__ void fill_codes(int index, const plane_view<Alike>& plane, Place place, int head,
                              unsigned present = UINT16_MAX) noexcept {
     constexpr unsigned across = row_threads<Threads>;
     constexpr unsigned down = Threads / across;
+    static_assert(across * strip_keys >= warp_threads, "a warp stays whole, for `displacement`");
     const unsigned first_row = threadIdx.x % Threads / across;
     const unsigned first_chunk = threadIdx.x % across;
     if (down > strip_keys && first_row >= strip_keys) return;
     const int row_bytes = (plane.width >> (operands<Format>::fields - 1)) * int{sizeof(code)} -
                           static_cast<int>(first_chunk) * chunk_bytes;
     const std::int64_t stride = plane.strides.token * std::int64_t{sizeof(code)};
+    const token_place start = start_of(place);
     const code* row_codes =
-        plane.codes + plane.strides.at(place.block, head, place.offset + static_cast<int>(first_row));
+        plane.codes + plane.strides.at(start.block, head, start.offset + static_cast<int>(first_row));
     const auto* from = reinterpret_cast<const std::byte*>(row_codes) + first_chunk * chunk_bytes;
     // The swizzle repeats every 8 rows.
     const auto target = [&](unsigned row, unsigned chunk) {
@@ -105,20 +107,22 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
     if (Strips > 1 || (present == UINT16_MAX && has_whole_chunks(plane))) {
 #pragma unroll
       for (int row = 0; row < Strips * strip_keys; row += down, from += down * stride) {
+        const std::byte* const source = from + displacement(place, first_row + row) * stride;
 #pragma unroll
         for (int chunk = 0; chunk < chunks; chunk += across)
-          copy_async(target(row, chunk), from + chunk * chunk_bytes, chunk * chunk_bytes < row_bytes);
+          copy_async(target(row, chunk), source + chunk * chunk_bytes, chunk * chunk_bytes < row_bytes);
       }
     } else {
       constexpr int piece_bytes = nibble_format<Format> ? chunk_bytes / 2 : chunk_bytes;
 #pragma unroll 1
       for (int row = 0; row < strip_keys; row += down, from += down * stride) {
+        const std::byte* const source = from + displacement(place, first_row + row) * stride;
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk += across) {
 #pragma unroll
           for (int byte = 0; byte < chunk_bytes; byte += piece_bytes) {
             copy_async<piece_bytes>(reinterpret_cast<std::byte*>(target(row, chunk)) + byte,
-                                    from + chunk * chunk_bytes + byte,
+                                    source + chunk * chunk_bytes + byte,
                                     (present >> (first_row + row) & 1U) != 0 && chunk * chunk_bytes + byte < row_bytes);
           }
         }
@@ -148,6 +152,16 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
     }
   }
 
+  /// The scales of cells are too small for asynchronous copies.
+  template <int Threads, int Strips = 1>
+  __device__ void fill_scales([[maybe_unused]] int index, [[maybe_unused]] const plane_view<Format>& plane,
+                              [[maybe_unused]] strip_cells cells, [[maybe_unused]] int head) noexcept {
+    if constexpr (scaled_format<Format>) {
+      if (const unsigned key = threadIdx.x % Threads; key < strip_keys)
+        this->scales[index * strip_keys + key] = plane.scales[plane.scale_strides.at(cells.own, head, 0)];
+    }
+  }
+
   /// What a key's operands are to be multiplied by.
   [[nodiscard]] __device__ float scale([[maybe_unused]] int key) const noexcept {
     if constexpr (scaled_format<Format>) {
@@ -158,6 +172,14 @@ struct shared_plane : plane_scales<Format, Width, Keys / strip_keys> {
   }
 
  private:
+  // A strip's key i is in the row that is i + displacement(i) after its start.
+  [[nodiscard]] __device__ static token_place start_of(token_place place) noexcept { return place; }
+  [[nodiscard]] __device__ static token_place start_of(strip_cells /*cells*/) noexcept { return {block_id{0}, 0}; }
+  [[nodiscard]] __device__ static int displacement(token_place /*place*/, unsigned /*key*/) noexcept { return 0; }
+  [[nodiscard]] __device__ static int displacement(strip_cells cells, unsigned key) noexcept {
+    return __shfl_sync(all_lanes, index_of(cells.own), static_cast<int>(key)) - static_cast<int>(key);
+  }
+
   template <int Threads>
   static constexpr unsigned row_threads = std::gcd(std::gcd(chunks, Threads), 8 * ceil_div(Threads, 128));
 };

@@ -36,9 +36,11 @@ class step_buffers {
   };
 
   /// Starts the copies of a step. The caller commits them.
-  __device__ void fetch(const Layer& layer, const strip* step, int head, int turn) noexcept {
+  __device__ void fetch(const Layer& layer, const strip* step, const query_tile& tile, int turn) noexcept {
     const strip keys = step[own_strip()];
-    const token_place place = keys.place(layer.block_size);
+    if (keys.seen == coverage::none) return;
+    const auto place = place_of(layer, tile, keys);
+    const int head = tile.kv_head;
     const auto fill = [&](auto& target, const auto& plane) {
       target.template fill_codes<strip_threads>(own_strip(), plane, place, head, keys.present);
       target.template fill_scales<strip_threads>(own_strip(), plane, place, head);
@@ -59,6 +61,7 @@ class step_buffers {
     __syncthreads();
     if constexpr (converts) {
       const strip keys = step[own_strip()];
+      if (keys.seen == coverage::none) return;
       convert(ready_[0].first, codes_[static_cast<unsigned>(turn) % lead].first, layer, layer.first.width, keys, head);
       convert(ready_[0].second, codes_[static_cast<unsigned>(turn) % lead].second, layer, layer.second.width, keys,
               head);
@@ -82,9 +85,9 @@ class step_buffers {
     return strip_threads == Threads ? 0 : static_cast<int>(threadIdx.x / strip_threads);
   }
 
-  template <class Plane, class Format>
+  template <class Plane, class Format, class Place>
   __device__ static void fill_as_operands(Plane& target, const plane_view<Format>& plane, const strip& keys,
-                                          token_place place, int head) noexcept {
+                                          Place place, int head) noexcept {
     target.numbers.template fill_codes<strip_threads>(own_strip(), plane, place, head, keys.present);
   }
 
@@ -96,7 +99,8 @@ class step_buffers {
     if constexpr (staged_format<typename Plane::stored_type::format>) {
       if (is_staged(keys.part)) {
         const key_staging& staging = layer.staging;
-        fill_as_operands(target, staging.keys, keys, {keys.staged, keys.position & (staging.part_tokens - 1)}, head);
+        fill_as_operands(target, staging.keys, keys,
+                         token_place{keys.staged, keys.position & (staging.part_tokens - 1)}, head);
         commit_copies();
         return;
       }

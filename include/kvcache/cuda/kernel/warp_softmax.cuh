@@ -7,8 +7,10 @@
 
 namespace kvcache::detail::cuda {
 
-/// The running softmax of a warp's queries, and their weighted values.
-template <class Logits, class Values, int StepKeys, bool HasValueScales>
+/// The running softmax of a warp's queries, and their weighted values. `RereadsStrips` changes only how registers are
+/// allocated: prefill spills without it where codes are narrow, and with it where they are not.
+template <class Logits, class Values, int StepKeys, bool HasValueScales, bool TakesBias = true,
+          bool RereadsStrips = false>
 class warp_softmax {
   static constexpr int queries = Logits::lane_queries;
   static constexpr int strips = StepKeys / strip_keys;
@@ -28,10 +30,7 @@ class warp_softmax {
   __device__ void weigh(Logits& logits, const strip* step, int number, bool reports_mass,
                         [[maybe_unused]] ValueScale value_scale) noexcept {
     scale(logits);
-    bool is_plain = true;
-#pragma unroll
-    for (int i = 0; i < strips; ++i) is_plain &= step[i].is_plain;
-    if (!is_plain) mask(logits, step);
+    if (step->seen != coverage::plain) mask(logits, step);
 
     float greatest_scale = 0;
     if constexpr (HasValueScales) {
@@ -83,26 +82,53 @@ class warp_softmax {
     });
   }
 
-  /// The loop that finds the hidden keys is not unrolled, since few steps need it.
+  /// How far a column of a strip is from the lane's first.
+  [[nodiscard]] __device__ static int offset_of(int column) noexcept {
+    return Logits::column_of(column) - Logits::column_of(0);
+  }
+
+  /// Hides keys and adds the bias. The loop is not unrolled: few steps need it, and registers are scarce.
   __device__ void mask(Logits& logits, const strip* step) const noexcept {
     static_assert(queries * Logits::lane_columns <= 64);
-    std::uint64_t hidden = 0;
+    std::uint64_t seen = 0;
 #pragma unroll 1
     for (int query = queries - 1; query >= 0; --query) {
-      const position_range visible = job_.visible_to(
-          piece_.tile, lesser(first_query_ + Logits::query_of(query), piece_.tile.queries - 1), step[0].part);
+      const int in_tile = lesser(first_query_ + Logits::query_of(query), piece_.tile.queries - 1);
+      if constexpr (RereadsStrips) reread_memory();
+      const position_range visible = job_.visible_to(piece_.tile, in_tile, step->part);
       std::uint32_t bits = 0;
 #pragma unroll
       for (int column = 0; column < Logits::lane_columns; ++column) {
         const strip& keys = step[column / strip_columns];
         const int key = Logits::column_of(column % strip_columns);
-        bits |= keys.present != 0 && visible.contains(keys.position + key) ? 0 : 1U << column;
+        bits |= (keys.has(key) && visible.contains(keys.position + key) ? 1U : 0U) << column;
       }
-      hidden = hidden << Logits::lane_columns | bits;
+      if (TakesBias && !job_.arguments.bias.empty())
+        bits &= ~add_bias(logits, query, {job_, piece_.tile, in_tile, step->part}, step, bits);
+      seen = seen << Logits::lane_columns | bits;
     }
     for_each(logits, [&](float& logit, int query, int key) {
-      logit = (hidden >> (query * Logits::lane_columns + key) & 1U) != 0 ? -INFINITY : logit;
+      logit = (seen >> (query * Logits::lane_columns + key) & 1U) != 0 ? logit : -INFINITY;
     });
+  }
+
+  /// To one of the lane's queries, for the columns that have a bit in `wanted`. Returns those that the mask hides.
+  [[nodiscard]] __device__ static std::uint32_t add_bias(Logits& logits, int query, const query_bias& bias,
+                                                         const strip* step, std::uint32_t wanted) noexcept {
+    std::uint32_t hidden = 0;
+#pragma unroll
+    for (int first = 0; first < Logits::lane_columns; first += strip_columns) {
+      const auto add_to = [&](int column, float value) {
+#pragma unroll
+        for (int i = 0; i < queries; ++i) {
+          float& logit = logits(i, first + column);
+          logit = i == query ? logit + value : logit;
+        }
+      };
+      const std::int32_t position = step[first / strip_columns].position + Logits::column_of(0);
+      hidden |= bias.apply<strip_columns>(position, wanted >> first, offset_of, add_to) << first;
+    }
+    return hidden;
   }
 
   /// Raises the maxima and the unit, if this step's weights would otherwise be too large.
