@@ -150,6 +150,7 @@ class prefix_cache {
     listings_[bundle] = {.node = node,
                          .family = static_cast<std::int16_t>(family.index),
                          .need = resume_points_.need_at(tree_, node, family),
+                         .offered_as = block_need::expected,
                          .has_window = family.window != 0};
     tree_.hold(node);
     if (family.window != 0) count_child(listings_[bundle], 1);
