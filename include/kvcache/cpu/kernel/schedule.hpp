@@ -222,7 +222,7 @@ class schedule {
     constexpr std::int64_t max_floats = 16 << 20;
     const auto units = static_cast<std::int64_t>(units_.size());
     return units < std::int64_t{2} * threads ||
-           unit_floats * lesser(units - static_cast<std::int64_t>(index), 2 * threads) <= max_floats;
+           unit_floats * lesser(units - static_cast<std::int64_t>(index), std::int64_t{2} * threads) <= max_floats;
   }
 
   /// Puts the cells after `floats` others, and returns the total.
