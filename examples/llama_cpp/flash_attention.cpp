@@ -128,10 +128,11 @@ void add_rows(const operands& op, int stream, kvcache::batch_row row, std::vecto
     return mask[stream % op.mask->ne[3] * stride<ggml_fp16_t>(op.mask, 3) + token * stride<ggml_fp16_t>(op.mask, 1) +
                 key] != minus_infinity;
   };
-  for (int token = 0; token < op.tokens(); row.first_token += row.tokens) {
+  for (int token = 0; token < op.tokens(); token += row.tokens, row.first_token += row.tokens) {
     int last_key = op.length() - 1;
     while (last_key > 0 && !sees(token, last_key)) --last_key;
-    for (row.tokens = 1; ++token < op.tokens() && sees(token, last_key);) ++row.tokens;
+    row.tokens = 1;
+    while (token + row.tokens < op.tokens() && sees(token + row.tokens, last_key)) ++row.tokens;
     rows.push_back(row);
   }
 }

@@ -50,7 +50,8 @@ struct thread_states {
   }
 };
 
-class attention_hook final : public ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
+// NOLINTNEXTLINE(misc-multiple-inheritance): both are ggml's interfaces
+class attention_hook final : public ggml::cpu::extra_buffer_type, public ggml::cpu::tensor_traits {
  public:
   explicit attention_hook(const host& ggml) : barrier_(ggml.barrier) {}
 
@@ -154,7 +155,11 @@ extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init()
   return registration;
 }
 
+namespace {
+
 /// A llama.cpp that links its CPU back end reads `GGML_BACKEND_PATH` in few of its programs. There, `LD_PRELOAD` works.
-[[gnu::constructor]] static void start_if_preloaded() {
+[[gnu::constructor]] void start_if_preloaded() {
   if (plugin::has_cpu_backend()) ggml_backend_init();
 }
+
+}  // namespace
