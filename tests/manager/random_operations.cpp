@@ -35,9 +35,9 @@ TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<l
   const manager_config config{.model = {.layers = 3, .windows = windows},
                               .blocks = blocks * (block_size == 1 ? 3 : 1),
                               .block_size = block_size,
-                              .limits = {.sequences = 5, .rewind = static_cast<int>(seed / 6 % 4)}};
-  typename TestType::type subject(config, std::move(eviction));
-  naive_model(subject, config, retention, seed).run(1000);
+                              .limits = {.sequences = 5, .rewind = static_cast<int>(seed / 6 % 4)},
+                              .staging_parts = static_cast<int>(seed / 24 % 4) / 2};
+  naive_model<typename TestType::type>(config, std::move(eviction), retention, seed).run(1200);
 }
 
 TEST_CASE("random operations agree with a naive model where default tables share pages") {
@@ -45,9 +45,9 @@ TEST_CASE("random operations agree with a naive model where default tables share
                               .blocks = 100'000,
                               .block_size = 1,
                               .limits = {.sequences = 5, .rewind = 2}};
-  manager<> subject(config);
-  REQUIRE(subject.table_words() < 1'500'000);  // half of what flat rows would take
-  naive_model(subject, config, {}, Catch::getSeed()).run(1000);
+  naive_model<manager<>> model(config, lru(), {}, Catch::getSeed());
+  REQUIRE(model.manager().table_words() < 1'500'000);  // half of what flat rows would take
+  model.run(1000);
 }
 
 TEMPLATE_TEST_CASE("random operations under a budget agree with a naive model", "",
@@ -64,9 +64,11 @@ TEMPLATE_TEST_CASE("random operations under a budget agree with a naive model", 
   const manager_config config{.model = {.layers = 3, .windows = windows},
                               .blocks = blocks * (block_size == 1 ? 3 : 1),
                               .block_size = block_size,
-                              .limits = {.sequences = 5, .rewind = static_cast<int>(seed / 6 % 4)}};
-  typename TestType::type subject(config, typename TestType::eviction(allowance));
-  naive_model(subject, config, {allowance.sinks, context - allowance.sinks}, seed, allowance).run(1500);
+                              .limits = {.sequences = 5, .rewind = static_cast<int>(seed / 6 % 4)},
+                              .staging_parts = static_cast<int>(seed / 24 % 4) / 2};
+  naive_model<typename TestType::type>(config, typename TestType::eviction(allowance),
+                                       {allowance.sinks, context - allowance.sinks}, seed, allowance)
+      .run(1500);
 }
 
 }  // namespace
