@@ -2,7 +2,7 @@
 
 #include <chrono>
 #include <kvcache/cpu/cpu_context.hpp>
-#include <kvcache/cpu/page_buffer.hpp>
+#include <kvcache/cpu/detail/page_buffer.hpp>
 
 namespace bench {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <kvcache/cpu/page_buffer.hpp>
+#include <kvcache/cpu/detail/page_buffer.hpp>
 #include <memory>
 #include <string_view>
 #include <vector>

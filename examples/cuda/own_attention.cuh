@@ -18,7 +18,7 @@ __global__ void own_attention(View cache, int layer_index, kvcache::batch_view b
   float largest = -INFINITY;
   float total = 0;
   float sums[8] = {};  // of channels lane, lane + 32, ...
-  const kvcache::position_range visible = kvcache::visible_from(row.position(0), layer.window).recent;
+  const kvcache::position_range visible = kvcache::visible_from(row.cache_position(0), layer.span()).recent;
   for (int position = visible.begin; position < visible.end; ++position) {
     const kvcache::token_place place = layer.find(row.table_row, position);
     if (!place.is_held()) continue;

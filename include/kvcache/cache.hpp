@@ -6,13 +6,13 @@
 #include <span>
 #include <utility>
 
-#include "kvcache/core/compiler.hpp"
-#include "kvcache/manager/awaited_plans.hpp"
+#include "kvcache/core/detail/compiler.hpp"
+#include "kvcache/manager/detail/pending_plans.hpp"
 #include "kvcache/manager/manager.hpp"
 #include "kvcache/storage/storage.hpp"
 #include "kvcache/view/backend.hpp"
 #include "kvcache/view/cache_view.hpp"
-#include "kvcache/view/pool_layout.hpp"
+#include "kvcache/view/detail/pool_layout.hpp"
 
 namespace kvcache {
 
@@ -113,7 +113,7 @@ class cache : private manager<Eviction, Allocator, Table> {
     requires requires(const Backend backend) { backend.padded(rows, tokens); }
   {
     batch_view batch = backend_.padded(rows, tokens);
-    batch.block_mass = {batch.block_mass.data(), base::most_masses(tokens)};
+    batch.block_mass = {batch.block_mass.data(), base::max_masses(tokens)};
     batch.mass_groups = plan().mass_groups;
     return batch;
   }
@@ -144,9 +144,9 @@ class cache : private manager<Eviction, Allocator, Table> {
             .table_words = base::table_words(),
             .places = groups().places(),
             .groups = groups().size(),
-            .most_rows = config.limits.sequences,
-            .most_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * layout.block_size(),
-            .most_masses = base::most_masses()}),
+            .max_rows = config.limits.sequences,
+            .max_tokens = static_cast<std::int64_t>(statistics().blocks) / groups().size() * layout.block_size(),
+            .max_masses = base::max_masses()}),
         view_({.first = layout.first_plane(backend_.pool()),
                .second = layout.second_plane(backend_.pool()),
                .table = base::table_in(backend_.table_words()),
@@ -163,7 +163,7 @@ class cache : private manager<Eviction, Allocator, Table> {
   /// If not, the latest batch may not have run yet.
   [[nodiscard]] bool reaches_latest_batch(sequence_id id, std::size_t end) const noexcept {
     return std::any_of(plan().rows.begin(), plan().rows.end(), [&](const batch_row& row) {
-      return row.table_row == id.index && std::cmp_greater(end, row.position(0)) &&
+      return row.table_row == id.index && std::cmp_greater(end, row.cache_position(0)) &&
              std::cmp_less_equal(end, row.length);
     });
   }

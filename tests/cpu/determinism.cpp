@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <kvcache/cpu/kernel/shared_prefixes.hpp>
+#include <kvcache/cpu/detail/kernel/shared_prefixes.hpp>
 #include <kvcache/table/foreign_tables.hpp>
 
 #include "support/session.hpp"

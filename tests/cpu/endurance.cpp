@@ -42,8 +42,8 @@ TEST_CASE("five million tokens stream through sinks and a window in flat memory,
 
   std::vector<float> tensors[4];  // keys, values, queries, sink queries
   std::vector<float> output(std::size_t{chunk} * width);
-  std::size_t most_blocks = 0;
-  int most_entries = 0;
+  std::size_t max_blocks = 0;
+  int max_entries = 0;
   const auto stream_to = [&](int end) {
     for (auto first = static_cast<int>(cache.length(id)); first < end && cache.reserve(id, chunk); first += chunk) {
       const kvcache::batch_view batch = cache.prepare();
@@ -56,22 +56,22 @@ TEST_CASE("five million tokens stream through sinks and a window in flat memory,
       }
       kvcache::write(cpu, cache.view().layer(0), batch, tensors[0], tensors[1]);
       kvcache::attend(cpu, cache.view().layer(0), batch, tensors[2], output, {.sink_queries = tensors[3]});
-      most_blocks = std::max(most_blocks, cache.statistics().blocks - cache.statistics().free_blocks);
-      most_entries = std::max(most_entries, cache.table().size(id.index));
+      max_blocks = std::max(max_blocks, cache.statistics().blocks - cache.statistics().free_blocks);
+      max_entries = std::max(max_entries, cache.table().size(id.index));
       cache.commit(id, run_of(chunk, first));
     }
   };
 
   stream_to(100'000);
-  const auto early = std::tuple(most_blocks, most_entries);
+  const auto early = std::tuple(max_blocks, max_entries);
   const std::size_t pages = resident_pages();
   const std::size_t heap = ::mallinfo2().uordblks;
   stream_to(length);
   const std::size_t later_heap = ::mallinfo2().uordblks;
   const std::size_t later_pages = resident_pages();
   REQUIRE(cache.length(id) == length);
-  CHECK(std::tuple(most_blocks, most_entries) == early);
-  CHECK(most_entries <= 9);
+  CHECK(std::tuple(max_blocks, max_entries) == early);
+  CHECK(max_entries <= 9);
   CHECK(later_heap <= heap + 4096);
   CHECK(later_pages <= pages + 16);
 

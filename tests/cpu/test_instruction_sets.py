@@ -56,12 +56,12 @@ class Avx512(Case):
             "x86_features.hpp": {"= find_x86_features()": "{true, true, true, true}"},
         }
         for name, replacements in changes.items():
-            text = (INCLUDE / "kvcache/cpu" / name).read_text(encoding="utf-8")
+            text = (INCLUDE / "kvcache/cpu/detail" / name).read_text(encoding="utf-8")
             for old, new in replacements.items():
                 self.assertIn(old, text)
                 text = text.replace(old, new)
-            (self.folder / "kvcache/cpu/simd").mkdir(parents=True, exist_ok=True)
-            (self.folder / "kvcache/cpu" / name).write_text(text, encoding="utf-8")
+            (self.folder / "kvcache/cpu/detail/simd").mkdir(parents=True, exist_ok=True)
+            (self.folder / "kvcache/cpu/detail" / name).write_text(text, encoding="utf-8")
         self.build(
             "g++",
             "-O0",

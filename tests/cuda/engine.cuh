@@ -7,19 +7,19 @@ namespace test::small_engine {
 inline const kvcache::model_shape model{
     .layers = 2, .query_heads = 4, .kv_heads = 2, .head_size = 64, .windows = {0, 20}};
 inline constexpr std::size_t query_size = std::size_t{4} * 64;
-inline constexpr std::size_t most_tokens = 48;
+inline constexpr std::size_t max_tokens = 48;
 
 /// A cache, with an engine's fixed tensors for a step.
 struct engine : cuda_device {
   cuda_cache<kvcache::f16> cache{{.model = model, .pool_bytes = 1 << 20, .limits = {.sequences = 8}}};
-  std::span<kvcache::half> inputs = upload(converted<kvcache::half>(noise(2 * most_tokens * query_size, 1)));
-  std::span<float> outputs = upload(std::vector<float>(2 * most_tokens * query_size));
+  std::span<kvcache::half> inputs = upload(converted<kvcache::half>(noise(2 * max_tokens * query_size, 1)));
+  std::span<float> outputs = upload(std::vector<float>(2 * max_tokens * query_size));
 
   void run_layers(const kvcache::batch_view& batch) {
     for (const int layer : {0, 1}) {
       kvcache::write(context, cache.view().layer(layer), batch, inputs.subspan(64), inputs.subspan(128));
       kvcache::attend(context, cache.view().layer(layer), batch, inputs,
-                      outputs.subspan(static_cast<std::size_t>(layer) * most_tokens * query_size));
+                      outputs.subspan(static_cast<std::size_t>(layer) * max_tokens * query_size));
     }
   }
 

@@ -32,7 +32,7 @@ struct exporting : cuda_device {
     std::vector<float> keys;
     for (const kvcache::batch_row& row : cache.plan().rows) {
       for (int token = 0; token < row.tokens; ++token)
-        keys.push_back(static_cast<float>(100 * row.table_row + row.position(token)));
+        keys.push_back(static_cast<float>(100 * row.table_row + row.cache_position(token)));
     }
     for (const int layer : {0, 1})
       kvcache::write(context, cache.view().layer(layer), batch, upload(keys), upload(keys));

@@ -22,7 +22,7 @@ TEST_CASE("a captured step replays rightly as sequences come and go") {
   const std::vector<float> expected = direct.serve([&](const kvcache::batch_view& batch) { direct.run_layers(batch); });
 
   engine run;
-  const captured step(run.stream(), [&] { run.run_layers(run.cache.padded_batch(6, most_tokens)); });
+  const captured step(run.stream(), [&] { run.run_layers(run.cache.padded_batch(6, max_tokens)); });
   const std::vector<float> found = run.serve([&](const kvcache::batch_view& /*batch*/) { step.replay(); });
 
   CHECK(std::count(expected.begin(), expected.end(), 0.0F) < std::ssize(expected) / 10);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <kvcache/manager/detail/block_transfers.hpp>
 #include <kvcache/manager/manager.hpp>
-#include <kvcache/manager/transfer_port.hpp>
 #include <map>
 #include <optional>
 #include <random>
@@ -120,8 +120,8 @@ class naive_model {
   /// A refusal must be needed, going by a generous bound, and must change nothing.
   void check_refusal(const kvcache::cache_statistics& before, int new_tokens) {
     REQUIRE(manager_.statistics() == before);
-    const int most_blocks = (new_tokens / config_.block_size + 2) * manager_.groups().size();
-    REQUIRE(before.free_blocks + before.idle_blocks < count(most_blocks));
+    const int max_blocks = (new_tokens / config_.block_size + 2) * manager_.groups().size();
+    REQUIRE(before.free_blocks + before.idle_blocks < count(max_blocks));
   }
 
   /// It may be less while copies are due, since a copy of a copy shares the first one's source.

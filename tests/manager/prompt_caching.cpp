@@ -236,7 +236,7 @@ TEST_CASE("expired blocks go first, then priorities in order, and none wedges th
 
 TEST_CASE("usage divides the prompt into read, written and neither") {
   manager_config config = pool_of(40);
-  config.prompts.least_tokens = 6;
+  config.prompts.min_tokens = 6;
   manager<> subject(config);
   const auto usage_of = [&](const tokens& prompt, const request_options& options = {}) {
     const sequence_id id = start(subject, prompt, options);

@@ -1,7 +1,7 @@
 // Which blocks of layers with a window stay cached when the pool is short.
 
 #include <kvcache/eviction/adaptive.hpp>
-#include <kvcache/manager/transfer_port.hpp>
+#include <kvcache/manager/detail/block_transfers.hpp>
 
 #include "manager/driving.hpp"
 

@@ -228,7 +228,7 @@ template <class Format, class Device>
 kvcache::plane_view<Format> plane_of_cells(Device& device, const cells_spec& spec) {
   using plane_type = kvcache::plane_view<Format>;
   plane_type plane{.width = spec.head_size};
-  const std::int64_t head = plane.units() * kvcache::detail::packing<Format>::unit_size;
+  const std::int64_t head = plane.packs() * kvcache::detail::packing<Format>::pack_size;
   const auto heads = static_cast<std::size_t>(spec.cells) * static_cast<std::size_t>(spec.kv_heads);
   plane.codes = device.upload(std::vector<typename plane_type::code>(heads * static_cast<std::size_t>(head))).data();
   plane.strides = {.block = head * spec.kv_heads, .head = head, .token = head * spec.kv_heads};

@@ -7,10 +7,10 @@
 namespace test {
 namespace {
 
-float to_precision(float value, int digits, int least_exponent, bool upward = false) {
+float to_precision(float value, int digits, int min_exponent, bool upward = false) {
   int exponent = 0;
   std::frexp(value, &exponent);
-  const double step = std::ldexp(1.0, std::max(exponent, least_exponent) - digits);
+  const double step = std::ldexp(1.0, std::max(exponent, min_exponent) - digits);
   return static_cast<float>((upward ? std::ceil(value / step) : std::nearbyint(value / step)) * step);
 }
 

@@ -41,8 +41,8 @@ TEMPLATE_TEST_CASE("interleaved codes are stored as a view reads them, and come 
 
   const auto differences = [](const auto& from, const auto& to, int count) {
     int found = 0;
-    for (int i = 0; i < 2 * 64 * from.units(); ++i) {
-      const auto code = [i](const auto& plane) { return *plane.unit(block_id{}, i % 2, i / 2 % 64, i / 128); };
+    for (int i = 0; i < 2 * 64 * from.packs(); ++i) {
+      const auto code = [i](const auto& plane) { return *plane.pack(block_id{}, i % 2, i / 2 % 64, i / 128); };
       found += code(to) == (i / 2 % 64 < count ? code(from) : 0) ? 0 : 1;
     }
     return found;

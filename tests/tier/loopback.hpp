@@ -9,8 +9,8 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
-#include <kvcache/tier/private_file.hpp>
-#include <kvcache/tier/work_queue.hpp>
+#include <kvcache/tier/detail/private_file.hpp>
+#include <kvcache/tier/detail/work_queue.hpp>
 #include <list>
 #include <stdexcept>
 #include <string>

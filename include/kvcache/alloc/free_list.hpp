@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "kvcache/alloc/block_allocator.hpp"
-#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/core/detail/fixed_array.hpp"
 
 namespace kvcache {
 

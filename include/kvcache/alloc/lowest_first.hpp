@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kvcache/alloc/block_allocator.hpp"
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 
 namespace kvcache {
 

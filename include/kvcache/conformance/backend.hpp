@@ -31,8 +31,8 @@ void check_backend(const copy_function& copy = [](void* to, const void* from, st
                               .table_words = std::int64_t{lines} * table_edit::line_words,
                               .places = places,
                               .groups = 2,
-                              .most_rows = 2,
-                              .most_tokens = 6});
+                              .max_rows = 2,
+                              .max_tokens = 6});
   const std::byte* const pool = first.pool();
   Backend backend = std::move(first);
   expect(backend.pool() == pool, "the pool moved with the back end");
@@ -65,7 +65,7 @@ void check_backend(const copy_function& copy = [](void* to, const void* from, st
     plan.rows = {{.table_row = 1, .first_token = 0, .tokens = 1 + dice.below(6), .length = 10 + step}};
     plan.sequences = {{.index = 1, .generation = 1}};
     for (std::int32_t token = 0; token < plan.rows[0].tokens; ++token) {
-      plan.positions.push_back(plan.rows[0].position(token));
+      plan.positions.push_back(plan.rows[0].cache_position(token));
       plan.sink_positions.push_back(token);
       plan.slots.insert(plan.slots.end(), {dice.below(100), dice.below(100)});
     }

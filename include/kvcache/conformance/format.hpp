@@ -4,7 +4,7 @@
 #include <string>
 
 #include "kvcache/conformance/support.hpp"
-#include "kvcache/storage/quantize.hpp"
+#include "kvcache/storage/detail/quantize.hpp"
 
 namespace kvcache::conformance {
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <span>
 
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/model_shape.hpp"
 
 namespace kvcache {
@@ -23,12 +24,13 @@ struct sequence_limits {
 };
 
 struct prompt_cache_config {
-  /// A shorter prompt is not cached, and a shorter prefix is not reused.
-  std::size_t least_tokens = 0;
+  std::size_t least_tokens = 0;  ///< The older name of `min_tokens`. The greater of the two counts.
   /// How many events can wait for `take_events`. 0 records none.
   std::size_t events = 0;
   /// The time, for times to live. It must not go back. Empty means `std::chrono::steady_clock`.
   std::function<std::chrono::nanoseconds()> clock{};
+  /// A shorter prompt is not cached, and a shorter prefix is not reused.
+  std::size_t min_tokens = 0;
 };
 
 struct manager_config {
@@ -69,7 +71,7 @@ struct cache_config {
 
 namespace detail {
 
-inline constexpr std::size_t most_blocks = std::size_t{1} << 26U;
+inline constexpr std::size_t max_blocks = std::size_t{1} << 26U;
 
 constexpr void validate(const sequence_limits& limits) {
   require_between("limits.sequences", limits.sequences, 1, 1 << 16);
@@ -77,14 +79,15 @@ constexpr void validate(const sequence_limits& limits) {
   require_between("limits.rewind", limits.rewind, 0, longest_sequence);
 }
 
-[[nodiscard]] inline manager_config validated(const manager_config& config) {
+[[nodiscard]] inline manager_config validated(manager_config config) {
   validate_layers(config.model);
   validate_block_size(config.block_size);
   require_between("staging_parts", config.staging_parts, 0, 8);
-  require_between("blocks", config.blocks, 1, most_blocks);
+  require_between("blocks", config.blocks, 1, max_blocks);
   require_between("block_bytes", config.block_bytes, 0, (std::size_t{1} << 62U) / config.blocks);
   validate(config.limits);
-  require_between("prompts.events", config.prompts.events, 0, most_blocks);
+  require_between("prompts.events", config.prompts.events, 0, max_blocks);
+  config.prompts.min_tokens = greater(config.prompts.min_tokens, config.prompts.least_tokens);
   return config;
 }
 

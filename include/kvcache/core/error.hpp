@@ -8,7 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 
 namespace kvcache {
 

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/model_shape.hpp"
 
 namespace kvcache {

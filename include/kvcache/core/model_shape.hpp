@@ -22,8 +22,8 @@ struct model_shape {
 
 namespace detail {
 
-inline constexpr int most_layers = 4096;
-inline constexpr int most_heads = 4096;
+inline constexpr int max_layers = 4096;
+inline constexpr int max_heads = 4096;
 inline constexpr int widest_head = 4096;
 inline constexpr int largest_block = 4096;
 /// Positions are 32-bit. The margin lets kernels round one up without overflow.
@@ -38,15 +38,15 @@ inline constexpr int longest_sequence = 2'000'000'000;
 }
 
 constexpr void validate_heads(int query_heads, int kv_heads) {
-  require_between("query_heads", query_heads, 1, most_heads);
-  require_between("kv_heads", kv_heads, 1, most_heads);
+  require_between("query_heads", query_heads, 1, max_heads);
+  require_between("kv_heads", kv_heads, 1, max_heads);
   require(query_heads % kv_heads == 0, "query_heads (", query_heads, ") must be a multiple of kv_heads (", kv_heads,
           ")");
 }
 
 /// The manager needs only this part of a shape.
 constexpr void validate_layers(const model_shape& model) {
-  require_between("layers", model.layers, 1, most_layers);
+  require_between("layers", model.layers, 1, max_layers);
   require(std::ssize(model.windows) <= model.layers, "windows has ", model.windows.size(),
           " entries, which is more than layers (", model.layers, ")");
   for (const int window : model.windows) require_between("a window", window, 0, longest_sequence);

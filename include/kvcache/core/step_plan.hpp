@@ -17,6 +17,10 @@ struct mass_span {
 };
 
 /// One sequence's part of a batch: a prefill chunk or a decode step.
+///
+/// A token has three positions, which are equal in plain text. Its *cache position* says where it is stored. Its
+/// *rotary position* is the engine's affair, and no kernel reads it. Its *mask position* is the last cache position
+/// that it sees: see `attend_options::mask_positions`.
 struct batch_row {
   std::int32_t table_row = 0;
   std::int32_t first_token = 0;  ///< Where its tokens start in the batch's tensors.
@@ -26,9 +30,13 @@ struct batch_row {
   bool has_holes = false;  ///< A budget has dropped blocks, so one that is missing is skipped and no error.
   mass_span mass{};
 
-  /// The position of the row's token number `token`.
-  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t position(std::int32_t token) const noexcept {
+  /// Where the row's token number `token` is in its sequence's block table.
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t cache_position(std::int32_t token) const noexcept {
     return length - tokens + token;
+  }
+  /// Its older name.
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t position(std::int32_t token) const noexcept {
+    return cache_position(token);
   }
 };
 
@@ -54,7 +62,7 @@ struct step_plan {
   std::vector<sequence_id> sequences;  ///< [row], in the order of their first reservation.
   std::vector<batch_row> rows;         ///< [row]
 
-  std::vector<std::int32_t> positions;       ///< [token]
+  std::vector<std::int32_t> positions;       ///< [token]: cache positions, and for plain text the rotary ones
   std::vector<std::int32_t> sink_positions;  ///< [token]
   std::vector<std::int64_t> slots;           ///< [token][group]: block × block_size + offset
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/host_device.hpp"
 
 namespace kvcache {
@@ -36,19 +36,49 @@ struct visible_keys {
   position_range recent;  ///< Scored with the query itself.
 };
 
-/// The one masking rule, shared by the manager and every kernel. `layer_window` is 0 for full
-/// attention; under retention it acts on the renumbered positions.
+/// How far back a layer's queries see. With both 0, they see every earlier key.
+struct attention_span {
+  std::int32_t window = 0;  ///< A sliding window of so many tokens, the query's own included.
+  std::int32_t chunk = 0;   ///< Positions are cut into chunks of so many, and a query sees only its own chunk.
+
+  /// The first position that the query at `position` sees.
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t first_needed(std::int32_t position) const noexcept {
+    const std::int32_t in_window = window == 0 || position < window ? 0 : position - window + 1;
+    return chunk == 0 ? in_window : detail::greater(in_window, position - position % chunk);
+  }
+
+  friend constexpr bool operator==(attention_span, attention_span) = default;
+};
+
+namespace detail {
+
+/// The masking rule of the manager and of every kernel. `limit` is an `attention_span` or a `keep_rule`. It applies to
+/// the sinks as if the query were at its sink position.
+#ifdef __NVCC__  // A keep rule is only for the host.
+#pragma nv_exec_check_disable
+#endif
+template <class Limit>
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr visible_keys visible_under(const Limit& limit, std::int32_t position,
+                                                                       token_retention retention) noexcept {
+  const std::int32_t first_recent =
+      greater(limit.first_needed(position), attention_span{retention.window}.first_needed(position));
+  const std::int32_t first_sink = limit.first_needed(retention.sink_position(position));
+  return {.sinks = {first_sink, lesser(retention.sinks, position + 1)},
+          .recent = {greater(first_recent, retention.sinks), position + 1}};
+}
+
+}  // namespace detail
+
+/// The keys that the query at `position` sees, in a layer with this `span()`.
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr visible_keys visible_from(std::int32_t position, attention_span span,
+                                                                      token_retention retention = {}) noexcept {
+  return detail::visible_under(span, position, retention);
+}
+
+/// The same for a layer that has no chunks. `layer_window` is 0 for full attention.
 [[nodiscard]] KVCACHE_HOST_DEVICE constexpr visible_keys visible_from(std::int32_t position, std::int32_t layer_window,
                                                                       token_retention retention = {}) noexcept {
-  using detail::greater;
-  const auto first_within = [](std::int32_t window, std::int32_t last) {
-    return window == 0 || last < window ? 0 : last - window + 1;
-  };
-  const std::int32_t first_recent =
-      greater(first_within(layer_window, position), first_within(retention.window, position));
-  return {.sinks = {first_within(layer_window, retention.sink_position(position)),
-                    detail::lesser(retention.sinks, position + 1)},
-          .recent = {greater(first_recent, retention.sinks), position + 1}};
+  return visible_from(position, attention_span{layer_window}, retention);
 }
 
 namespace detail {
@@ -57,8 +87,8 @@ namespace detail {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
-/// Attention runs over these in turn, under one softmax. With a staged format, the keys of the query's own
-/// block are the last two, so that a query sees the same values in a prefill chunk as it would in decoding.
+/// Attention reads these ranges one after another, under one softmax. With staged keys, the query's own block is
+/// read in f16, as the last two. A query then sees the same values in a prefill chunk as it would in decoding.
 enum class key_part : std::uint8_t { sinks, recent, staged_sinks, staged_recent };
 
 [[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool is_sinks(key_part part) noexcept {
@@ -68,14 +98,16 @@ enum class key_part : std::uint8_t { sinks, recent, staged_sinks, staged_recent 
   return part >= key_part::staged_sinks;
 }
 
+/// One part of the keys that a query sees, up to and including `last`. Windows and chunks count back from `position`.
 /// `staged_block` is the block size, or 0 if no key is staged. The range never moves backwards.
 [[nodiscard]] KVCACHE_HOST_DEVICE constexpr position_range visible_part(key_part part, std::int32_t position,
-                                                                        std::int32_t layer_window,
+                                                                        std::int32_t last, attention_span span,
                                                                         token_retention retention,
                                                                         std::int32_t staged_block) noexcept {
-  const visible_keys keys = visible_from(position, layer_window, retention);
-  const std::int32_t first_staged = staged_block == 0 ? INT32_MAX : position - position % staged_block;
-  return intersect(is_sinks(part) ? keys.sinks : keys.recent,
+  const visible_keys keys = visible_from(position, span, retention);
+  const std::int32_t first_staged = staged_block == 0 ? INT32_MAX : last - last % staged_block;
+  return intersect(is_sinks(part) ? position_range{keys.sinks.begin, lesser(retention.sinks, last + 1)}
+                                  : position_range{keys.recent.begin, last + 1},
                    is_staged(part) ? position_range{first_staged, INT32_MAX} : position_range{0, first_staged});
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "kvcache/core/compiler.hpp"
-#include "kvcache/cpu/checks.hpp"
-#include "kvcache/cpu/choose_dots.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
-#include "kvcache/cpu/kernel/collect_mass.hpp"
-#include "kvcache/cpu/simd/all.hpp"
+#include "kvcache/cpu/detail/checks.hpp"
+#include "kvcache/cpu/detail/choose_dots.hpp"
+#include "kvcache/cpu/detail/kernel/collect_mass.hpp"
+#include "kvcache/cpu/detail/simd/all.hpp"
 #include "kvcache/view/attend_options.hpp"
 
 namespace kvcache {
@@ -47,12 +47,12 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
       .group_size = layer.queries_per_kv_head(),
       .key_size = layer.key_size(),
       .value_size = layer.value_size(),
-      .window = layer.window,
+      .span = layer.span(),
       .block_size = layer.block_size,
       .staged_block = detail::staged_block_size(layer),
       .reports_mass = !mass.empty(),
       .is_token_major = detail::cpu::is_token_major(layer.first) && detail::cpu::is_token_major(layer.second),
-      .is_causal = arguments.is_causal,
+      .causality = arguments.causality,
       .has_bias = !arguments.bias.empty()};
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   const detail::cpu::plane_dots dots = detail::cpu::choose_dots(context.instructions(), layer, arguments);

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/fixed_array.hpp"
-#include "kvcache/cpu/page_buffer.hpp"
+#include "kvcache/core/detail/fixed_array.hpp"
+#include "kvcache/cpu/detail/page_buffer.hpp"
 #include "kvcache/view/backend.hpp"
 
 namespace kvcache {
@@ -26,7 +26,7 @@ class cpu_backend {
         words_(shape.table_words),
         places_(shape.places.begin(), shape.places.end()),
         groups_(shape.groups),
-        mass_(shape.most_masses) {}
+        mass_(shape.max_masses) {}
 
   [[nodiscard]] std::byte* pool() const noexcept { return pool_; }
   [[nodiscard]] const std::int32_t* table_words() const noexcept { return words_.data(); }

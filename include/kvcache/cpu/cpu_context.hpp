@@ -3,9 +3,9 @@
 #include <memory>
 
 #include "kvcache/core/error.hpp"
+#include "kvcache/cpu/detail/kernel/schedule.hpp"
 #include "kvcache/cpu/executor.hpp"
 #include "kvcache/cpu/instruction_set.hpp"
-#include "kvcache/cpu/kernel/schedule.hpp"
 #include "kvcache/cpu/thread_pool.hpp"
 
 namespace kvcache {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kvcache/cpu/checks.hpp"
-#include "kvcache/cpu/for_each_head.hpp"
+#include "kvcache/cpu/detail/checks.hpp"
+#include "kvcache/cpu/detail/for_each_head.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache {

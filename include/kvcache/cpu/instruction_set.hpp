@@ -7,7 +7,7 @@
 #include <sys/auxv.h>
 #endif
 
-#include "kvcache/cpu/x86_features.hpp"
+#include "kvcache/cpu/detail/x86_features.hpp"
 
 namespace kvcache {
 

@@ -13,9 +13,9 @@
 #include <sched.h>
 #endif
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
-#include "kvcache/cpu/task_board.hpp"
+#include "kvcache/cpu/detail/task_board.hpp"
 
 namespace kvcache {
 

@@ -4,7 +4,7 @@
 #include <concepts>
 #include <thread>
 
-#include "kvcache/cpu/task_board.hpp"
+#include "kvcache/cpu/detail/task_board.hpp"
 
 namespace kvcache {
 

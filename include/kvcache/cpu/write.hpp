@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/compiler.hpp"
-#include "kvcache/cpu/checks.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/cpu/cpu_context.hpp"
-#include "kvcache/cpu/simd/all.hpp"
+#include "kvcache/cpu/detail/checks.hpp"
+#include "kvcache/cpu/detail/simd/all.hpp"
 
 namespace kvcache {
 namespace detail::cpu {
@@ -21,10 +21,10 @@ struct writer {
   bool has_vectors;
   float* memory;
 
-  /// What `memory` must hold: a row of values, two of ranges and a strip of codes, each padded.
+  /// What `memory` must hold: a row of values, two of ranges and a subtile of codes, each padded.
   [[nodiscard]] static std::int64_t floats_for(const Layer& layer) noexcept {
     const int width = round_up(greater(layer.first.width, layer.second.width), widest_vector) + widest_vector;
-    return std::int64_t{3 + strip_tokens} * width;
+    return std::int64_t{3 + subtile_tokens} * width;
   }
 
   void write_tokens(std::int64_t first, std::int64_t end) const noexcept {
@@ -46,7 +46,7 @@ struct writer {
       if (has_vectors) return neon::seal_head(layer, batch, token, head, memory);
 #endif
     }
-    seal_units(layer, batch, token, head);
+    seal_packs(layer, batch, token, head);
   }
 
  private:
@@ -54,7 +54,7 @@ struct writer {
     const std::int64_t slot = batch.slot(token, layer.group);
     const std::int64_t offset = slot % layer.block_size;
     const int part_tokens = layer.staging.part_tokens;
-    return slot == batch.slot(token - 1, layer.group) + 1 && offset % strip_tokens != 0 &&
+    return slot == batch.slot(token - 1, layer.group) + 1 && offset % subtile_tokens != 0 &&
            (part_tokens == 0 || offset % part_tokens != 0);
   }
 
@@ -84,14 +84,15 @@ template <class Storage, class Table>
 void write(cpu_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor first,
            input_tensor second) {
   detail::validate(layer, memory_space::host);
+  detail::require_writable(layer);
   detail::cpu::check_slots(layer, batch);
   const auto planes = detail::check_planes(layer, batch.tokens(), first, second);
 
   using writer = detail::cpu::writer<layer_view<Storage, Table>>;
-  constexpr std::int64_t least_heads = 64;  // that are worth a thread
+  constexpr std::int64_t min_heads = 64;  // that are worth a thread
   const std::int64_t tokens = batch.tokens();
   const auto workers =
-      static_cast<int>(std::clamp<std::int64_t>(tokens * layer.kv_heads / least_heads, 1, context.threads()));
+      static_cast<int>(std::clamp<std::int64_t>(tokens * layer.kv_heads / min_heads, 1, context.threads()));
   auto* const memory = schedule_of(context).memory().template at_least<float>(workers * writer::floats_for(layer));
   const auto writer_of = [&](int worker) {
     return writer{layer, batch, planes, context.instructions() != instruction_set::portable,

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <numeric>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/cuda/cuda_context.cuh"
-#include "kvcache/cuda/kernel/collect_mass.cuh"
-#include "kvcache/cuda/kernel/launch_attention.cuh"
+#include "kvcache/cuda/detail/kernel/collect_mass.cuh"
+#include "kvcache/cuda/detail/kernel/launch_attention.cuh"
 #include "kvcache/view/batch_view.hpp"
 
 namespace kvcache {
@@ -21,7 +21,7 @@ template <class Layer>
   mass_cells cells{.mass = mass,
                    .query_heads = layer.query_heads,
                    .block_size = layer.block_size,
-                   .keys = std::gcd(layer.block_size, strip_keys)};
+                   .keys = std::gcd(layer.block_size, subtile_keys)};
   cells.logarithms = scratch_of(context, cells.size());
   check(cudaMemsetAsync(cells.logarithms, mass_cells::empty_byte,
                         static_cast<std::size_t>(cells.size()) * sizeof(float), context.stream()),
@@ -36,7 +36,7 @@ template <class Layer>
                                         const attend_options& options) {
   const workspace& work = workspace_of(context);
   check_layer(layer);
-  require_between("a batch's rows", batch.rows.size(), 0, workspace::most_rows);
+  require_between("a batch's rows", batch.rows.size(), 0, workspace::max_rows);
   const auto arguments = check_attend(layer, batch.positions.size(), queries, output, options);
   require(batch.block_mass.empty() || !lists_cells<decltype(Layer::table)>,
           "block_mass takes a table of blocks, and not one of cells");
@@ -49,12 +49,14 @@ template <class Layer>
   require_reachable(arguments.log_sum_exp, "log_sum_exp");
   require_reachable(arguments.bias.mask.data, "the mask");
   require_reachable(arguments.bias.slopes, "alibi_slopes");
+  require_reachable(arguments.causality.mask_positions, "mask_positions");
 
   // A batch of the engine's own may have only rows, which the kernels then check against the tensors.
   std::int64_t tokens =
       lesser(lesser(arguments.queries.tokens, arguments.sink_queries.tokens), arguments.output.tokens);
   if (!options.log_sum_exp.empty()) tokens = lesser(tokens, std::ssize(options.log_sum_exp) / layer.query_heads);
   if (arguments.bias.has_mask()) tokens = lesser(tokens, arguments.bias.mask.tokens);
+  if (!options.mask_positions.empty()) tokens = lesser(tokens, std::ssize(options.mask_positions));
   if (!batch.positions.empty()) tokens = batch.positions.size();
 
   return {.arguments = arguments,
@@ -70,7 +72,7 @@ template <class Layer>
           .query_heads = layer.query_heads,
           .kv_heads = layer.kv_heads,
           .value_size = layer.value_size(),
-          .window = layer.window,
+          .span = layer.span(),
           .staged_block = staged_block_size(layer)};
 }
 

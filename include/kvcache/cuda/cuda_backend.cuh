@@ -7,11 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/cuda/checks.cuh"
-#include "kvcache/cuda/kernel/apply_plan.cuh"
-#include "kvcache/cuda/mass_queue.cuh"
-#include "kvcache/cuda/staging_ring.cuh"
+#include "kvcache/cuda/detail/kernel/apply_plan.cuh"
+#include "kvcache/cuda/detail/mass_queue.cuh"
+#include "kvcache/cuda/detail/staging_ring.cuh"
 #include "kvcache/view/backend.hpp"
 
 namespace kvcache {
@@ -24,15 +24,15 @@ class cuda_backend {
   static constexpr block_layout native_layout = block_layout::head_major;
 
   explicit cuda_backend(const backend_shape& shape)
-      : fetched_(shape.most_masses),
+      : fetched_(shape.max_masses),
         block_chunks_(static_cast<std::int64_t>(shape.block_bytes / sizeof(uint4))),
         groups_(shape.groups),
         size_(detail::round_up(shape.table_words, line_words)),
-        rows_(append<batch_row>(shape.most_rows)),
-        slots_(append<std::int64_t>(shape.most_tokens * shape.groups)),
-        positions_(append<std::int32_t>(shape.most_tokens)),
-        sink_positions_(append<std::int32_t>(shape.most_tokens)),
-        mass_(append<float>(shape.most_masses)),
+        rows_(append<batch_row>(shape.max_rows)),
+        slots_(append<std::int64_t>(shape.max_tokens * shape.groups)),
+        positions_(append<std::int32_t>(shape.max_tokens)),
+        sink_positions_(append<std::int32_t>(shape.max_tokens)),
+        mass_(append<float>(shape.max_masses)),
         places_(append<layer_place>(std::ssize(shape.places))),
         words_(detail::cuda::allocate_on_device<std::int32_t>(size_)),
         pool_(shape.memory.data()) {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/cuda/kernel/workspace.cuh"
+#include "kvcache/cuda/detail/kernel/workspace.cuh"
 
 namespace kvcache {
 namespace detail::cuda {
@@ -17,16 +17,16 @@ struct kernel_fit {
   int resident_blocks = 0;  ///< On a multiprocessor. 0 if there is too little shared memory.
 };
 
-[[nodiscard]] inline kernel_fit fit_kernel(const void* kernel, int threads, std::size_t most_shared_bytes) {
+[[nodiscard]] inline kernel_fit fit_kernel(const void* kernel, int threads, std::size_t max_shared_bytes) {
   cudaFuncAttributes compiled{};
   check(cudaFuncGetAttributes(&compiled, kernel), "kvcache's kernels were not compiled for this GPU");
   kernel_fit fit{.architecture = compiled.ptxVersion};
   const int room =
       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_cast<int>(compiled.sharedSizeBytes);
-  if (std::cmp_greater(most_shared_bytes, room)) return fit;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(most_shared_bytes)),
+  if (std::cmp_greater(max_shared_bytes, room)) return fit;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(max_shared_bytes)),
         "could not give a kernel its shared memory");
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&fit.resident_blocks, kernel, threads, most_shared_bytes),
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&fit.resident_blocks, kernel, threads, max_shared_bytes),
         "could not size a launch");
   return fit;
 }
@@ -47,10 +47,10 @@ class cuda_context {
     found_[0] = fault::none;
     work_.found = found_.get();
     work_.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-    allocate(work_.arrivals, work_.most_blocks());
+    allocate(work_.arrivals, work_.max_blocks());
     allocate(work_.partials, work_.partial_floats());
     constexpr const char* failure = "could not set up a cuda_context";
-    check(cudaMemset(work_.arrivals, 0, static_cast<std::size_t>(work_.most_blocks()) * sizeof(unsigned)), failure);
+    check(cudaMemset(work_.arrivals, 0, static_cast<std::size_t>(work_.max_blocks()) * sizeof(unsigned)), failure);
     check(cudaStreamSynchronize(nullptr), failure);  // the engine's stream need not wait for the default one
   }
 
@@ -76,11 +76,11 @@ class cuda_context {
   /// Asks CUDA only the first time, so a kernel must always come with the same sizes.
   template <class... Parameters>
   friend detail::cuda::kernel_fit fit_of(cuda_context& context, void (*kernel)(Parameters...), int threads,
-                                         std::size_t most_shared_bytes) {
+                                         std::size_t max_shared_bytes) {
     const auto* address = reinterpret_cast<const void*>(kernel);
     const auto known = context.fits_.find(address);
     if (known != context.fits_.end()) return known->second;
-    return context.fits_[address] = detail::cuda::fit_kernel(address, threads, most_shared_bytes);
+    return context.fits_[address] = detail::cuda::fit_kernel(address, threads, max_shared_bytes);
   }
 
   /// Scratch memory that only grows. What it outgrows is kept, since a graph may still use it.

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "kvcache/cuda/cuda_context.cuh"
-#include "kvcache/cuda/kernel/threads.cuh"
+#include "kvcache/cuda/detail/kernel/threads.cuh"
 
 namespace kvcache {
 namespace detail::cuda {

@@ -6,7 +6,7 @@
 #include <cub/util_type.cuh>
 
 #include "kvcache/cuda/cuda_context.cuh"
-#include "kvcache/cuda/kernel/seal_block.cuh"
+#include "kvcache/cuda/detail/kernel/seal_block.cuh"
 
 namespace kvcache {
 namespace detail::cuda {
@@ -111,6 +111,7 @@ void write(cuda_context& context, const layer_view<Storage, Table>& layer, const
   using namespace detail::cuda;
   const workspace& work = workspace_of(context);
   check_layer(layer);
+  detail::require_writable(layer);
   detail::validate(batch, detail::last_group(layer));
   const std::int64_t tokens = batch.tokens();
   const auto planes = detail::check_planes(layer, tokens, first, second);

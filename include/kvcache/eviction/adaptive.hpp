@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <utility>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/fixed_array.hpp"
+#include "kvcache/eviction/detail/reuse_odds.hpp"
 #include "kvcache/eviction/eviction_policy.hpp"
-#include "kvcache/eviction/reuse_odds.hpp"
 
 namespace kvcache {
 
@@ -25,10 +25,10 @@ class adaptive {
     offered_ = detail::fixed_stack<candidate>(blocks_.size());
     // It looks back at least 16 fillings of the pool, and further for a small one, which empties in seconds.
     const std::size_t reach = std::bit_ceil(
-        detail::greater(detail::greater(16 * blocks, detail::lesser(128 * blocks, most_ghosts)), least_reach));
+        detail::greater(detail::greater(16 * blocks, detail::lesser(128 * blocks, max_ghosts)), min_reach));
     epoch_bits_ = std::countr_zero(reach / odds::horizon);
-    ghosts_ = detail::fixed_array<life>(static_cast<std::int64_t>(detail::lesser(reach, most_ghosts)));
-    sampling_ = static_cast<std::uint32_t>(reach / detail::lesser(reach, most_ghosts));
+    ghosts_ = detail::fixed_array<life>(static_cast<std::int64_t>(detail::lesser(reach, max_ghosts)));
+    sampling_ = static_cast<std::uint32_t>(reach / detail::lesser(reach, max_ghosts));
   }
 
   void introduce(block_id block, block_origin origin) noexcept {
@@ -106,8 +106,8 @@ class adaptive {
   using odds = detail::reuse_odds;
   using rank = std::pair<std::int32_t, std::uint64_t>;
 
-  static constexpr std::size_t least_reach = std::size_t{1} << 16U;
-  static constexpr std::size_t most_ghosts = std::size_t{1} << 17U;
+  static constexpr std::size_t min_reach = std::size_t{1} << 16U;
+  static constexpr std::size_t max_ghosts = std::size_t{1} << 17U;
   static constexpr std::int64_t sample_size = 64;
 
   /// What outlasts a block's eviction, as its *ghost*.

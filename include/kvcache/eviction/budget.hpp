@@ -37,7 +37,7 @@ class budget : public Order {
     detail::require_between("sinks", allowance.sinks, 0, longest_sequence - 1);
     detail::require_between("recent", allowance.recent, 1, longest_sequence - allowance.sinks);
     detail::require_between("half_life", allowance.half_life, 1, longest_sequence);
-    detail::require_between("a budget's layers", allowance.layers, 1, detail::most_layers);
+    detail::require_between("a budget's layers", allowance.layers, 1, detail::max_layers);
     if (allowance.context != 0)
       detail::require_between("context", allowance.context, allowance.sinks + allowance.recent, longest_sequence);
   }

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kvcache/core/block_heap.hpp"
+#include "kvcache/core/detail/block_heap.hpp"
 #include "kvcache/eviction/eviction_policy.hpp"
 
 namespace kvcache {

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "kvcache/interop/table_export.cuh"
+#include "kvcache/interop/detail/table_export.cuh"
 #include "kvcache/interop/table_forms.hpp"
 
 namespace kvcache {

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "kvcache/core/float16.hpp"
-#include "kvcache/storage/quantize.hpp"
+#include "kvcache/storage/detail/quantize.hpp"
 
 namespace kvcache {
 namespace detail {

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/core/model_shape.hpp"
 #include "kvcache/manager/requests.hpp"
-#include "kvcache/prefix/prefix_hash.hpp"
+#include "kvcache/prefix/detail/prefix_hash.hpp"
 
 namespace kvcache {
 

@@ -11,15 +11,15 @@
 #include <vector>
 
 #include "kvcache/alloc/free_list.hpp"
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/eviction/orders.hpp"
-#include "kvcache/manager/batch_builder.hpp"
-#include "kvcache/manager/budget_keeper.hpp"
-#include "kvcache/manager/holdings.hpp"
-#include "kvcache/manager/request_record.hpp"
-#include "kvcache/manager/sequence_slots.hpp"
-#include "kvcache/manager/token_trails.hpp"
+#include "kvcache/manager/detail/batch_builder.hpp"
+#include "kvcache/manager/detail/block_tables.hpp"
+#include "kvcache/manager/detail/budget_keeper.hpp"
+#include "kvcache/manager/detail/prefix_cursors.hpp"
+#include "kvcache/manager/detail/request_record.hpp"
+#include "kvcache/manager/detail/sequence_slots.hpp"
 #include "kvcache/table/flat_table.hpp"
 
 namespace kvcache {
@@ -60,7 +60,7 @@ class manager {
   [[nodiscard]] cache_miss explain(std::span<const token_id> prompt, const request_options& options = {}) const {
     const std::int64_t time = now();
     const detail::prefix_hit hit = longest_hit(prompt, options, time);
-    if (prompt.size() < config_.prompts.least_tokens) return {miss_reason::too_short, 0};
+    if (prompt.size() < config_.prompts.min_tokens) return {miss_reason::too_short, 0};
     return prefixes().explain(detail::prompt_of(prompt, options), hit.tokens, time);
   }
 
@@ -193,9 +193,11 @@ class manager {
   }
 
   /// The largest `masses` of a plan with up to `tokens`.
-  [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept {
-    return budgets_.most_masses(tokens);
+  [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept {
+    return budgets_.max_masses(tokens);
   }
+  /// Its older name.
+  [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept { return max_masses(tokens); }
 
   /// Declares that the sequence's next prepared tokens have these ids and are written in every layer.
   /// Full blocks become reusable by other requests, and blocks behind a window or over a budget are freed. While
@@ -443,7 +445,7 @@ class manager {
   /// The hit, or none if it is too short. The prompt's last token counts, since it may well be cached.
   [[nodiscard]] detail::prefix_hit if_long_enough(detail::prefix_hit hit, std::size_t prompt_tokens) const noexcept {
     const auto tokens = static_cast<std::size_t>(hit.tokens);
-    return tokens + (tokens + 1 == prompt_tokens ? 1 : 0) >= config_.prompts.least_tokens ? hit : detail::prefix_hit{};
+    return tokens + (tokens + 1 == prompt_tokens ? 1 : 0) >= config_.prompts.min_tokens ? hit : detail::prefix_hit{};
   }
 
   [[nodiscard]] detail::prefix_hit longest_hit(std::span<const token_id> prompt, const request_options& options,
@@ -488,7 +490,7 @@ class manager {
     held_.pool().prefixes().queue().expect(terms);
     read_clock();
     if (!options.media.empty()) tree().allow_media();
-    const bool is_cached = !options.do_not_cache && prompt_tokens >= config_.prompts.least_tokens;
+    const bool is_cached = !options.do_not_cache && prompt_tokens >= config_.prompts.min_tokens;
     return {.prompt_tokens = prompt_tokens,
             .read_tokens = static_cast<std::size_t>(hit.tokens),
             .cached_end = static_cast<std::size_t>(hit.tokens),

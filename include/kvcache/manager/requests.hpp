@@ -75,7 +75,7 @@ enum class miss_reason : std::uint8_t {
   expired,      ///< What followed outlived its time to live.
   evicted,      ///< What followed was reclaimed.
   invalidated,  ///< What followed was dropped by `invalidate`.
-  too_short,    ///< The prompt has fewer than `prompts.least_tokens`.
+  too_short,    ///< The prompt has fewer than `prompts.min_tokens`.
 };
 
 [[nodiscard]] constexpr std::string_view name_of(miss_reason reason) noexcept {

@@ -10,8 +10,8 @@
 #include <tuple>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/ids.hpp"
 
 namespace kvcache {

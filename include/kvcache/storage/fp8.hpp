@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kvcache/core/float8.hpp"
+#include "kvcache/core/detail/float8.hpp"
 #include "kvcache/storage/storage_format.hpp"
 
 namespace kvcache {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kvcache/core/float8.hpp"
+#include "kvcache/core/detail/float8.hpp"
 #include "kvcache/storage/storage_format.hpp"
 
 namespace kvcache {

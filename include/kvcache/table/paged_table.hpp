@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/core/host_device.hpp"
 #include "kvcache/table/block_table.hpp"
 

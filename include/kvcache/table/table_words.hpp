@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/fixed_array.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/core/step_plan.hpp"
 
 namespace kvcache {

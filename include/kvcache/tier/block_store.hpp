@@ -36,7 +36,10 @@ struct store_key {
   /// this much longer.
   std::chrono::milliseconds time_to_live{};
   /// For `get`: a store may cut a longer value to this size, rather than read it all.
-  std::size_t most_bytes = SIZE_MAX;
+  union {
+    std::size_t max_bytes = SIZE_MAX;
+    std::size_t most_bytes;  ///< Its older name.
+  };
   /// For `put`: if it is set, a full store may ask it, and leave this value out at the first no. That is no error: it
   /// is how a prefix larger than the store keeps its head.
   store_veto may_displace{};

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "kvcache/cuda/cuda_backend.cuh"
-#include "kvcache/tier/pool_io.hpp"
+#include "kvcache/tier/detail/pool_io.hpp"
 
 namespace kvcache {
 

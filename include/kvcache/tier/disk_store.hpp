@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "kvcache/core/error.hpp"
-#include "kvcache/tier/disk_upkeep.hpp"
-#include "kvcache/tier/private_file.hpp"
-#include "kvcache/tier/threaded_store.hpp"
+#include "kvcache/tier/detail/disk_upkeep.hpp"
+#include "kvcache/tier/detail/private_file.hpp"
+#include "kvcache/tier/detail/threaded_store.hpp"
 
 namespace kvcache {
 
@@ -115,7 +115,7 @@ class disk_medium {
       const file_status status = file.status(path);
       const block_file block = block_file::from(key.digest, is_timed, status);
       if (block.has_expired()) break;
-      const auto bytes = static_cast<std::size_t>(std::min<std::uint64_t>(status.bytes, key.most_bytes));
+      const auto bytes = static_cast<std::size_t>(std::min<std::uint64_t>(status.bytes, key.max_bytes));
       return {std::move(file), std::move(path), bytes, block};
     }
     return {};

@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
-#include "kvcache/cpu/page_buffer.hpp"
-#include "kvcache/tier/threaded_store.hpp"
+#include "kvcache/cpu/detail/page_buffer.hpp"
+#include "kvcache/tier/detail/threaded_store.hpp"
 
 namespace kvcache {
 

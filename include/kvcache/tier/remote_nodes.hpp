@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/tier/remote_connection.hpp"
-#include "kvcache/tier/threaded_store.hpp"
+#include "kvcache/tier/detail/remote_connection.hpp"
+#include "kvcache/tier/detail/threaded_store.hpp"
 
 namespace kvcache {
 

@@ -22,9 +22,9 @@
 #include <system_error>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
-#include "kvcache/tier/remote_tls.hpp"
+#include "kvcache/tier/detail/remote_tls.hpp"
 
 static_assert(HIREDIS_MAJOR >= 1, "kvcache's remote store needs hiredis 1.0 or later");
 

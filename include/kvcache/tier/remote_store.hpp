@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/tier/detail/threaded_store.hpp"
 #include "kvcache/tier/remote_nodes.hpp"
-#include "kvcache/tier/threaded_store.hpp"
 
 namespace kvcache {
 namespace detail {
@@ -44,7 +44,7 @@ class remote_medium {
       calls.push_back({.verb = "GET",
                        .key = key_of(keys[index]),
                        .index = index,
-                       .max_reply_bytes = lesser(keys[index].most_bytes, max_value_bytes)});
+                       .max_reply_bytes = lesser(keys[index].max_bytes, max_value_bytes)});
     run(std::move(calls), [&](const call& sent, const redisReply& reply) {
       if (sent.verb == "GET" && reply.type == REDIS_REPLY_STRING &&
           !read(sent.index, std::as_bytes(std::span(text_of(reply)))))

@@ -8,11 +8,11 @@
 #include <span>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/manager/transfer_port.hpp"
-#include "kvcache/tier/pool_io.hpp"
-#include "kvcache/tier/private_file.hpp"
-#include "kvcache/tier/record.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/manager/detail/block_transfers.hpp"
+#include "kvcache/tier/detail/pool_io.hpp"
+#include "kvcache/tier/detail/private_file.hpp"
+#include "kvcache/tier/detail/record.hpp"
 
 namespace kvcache {
 

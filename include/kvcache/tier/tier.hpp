@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/tier/block_store.hpp"
 
 namespace kvcache {

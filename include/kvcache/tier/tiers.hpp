@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/tier/load.hpp"
-#include "kvcache/tier/offload_queue.hpp"
-#include "kvcache/tier/tier_writer.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/tier/detail/load.hpp"
+#include "kvcache/tier/detail/offload_queue.hpp"
+#include "kvcache/tier/detail/tier_writer.hpp"
 
 namespace kvcache {
 

@@ -5,10 +5,11 @@
 #include <numbers>
 #include <span>
 
-#include "kvcache/core/arithmetic.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/error.hpp"
 #include "kvcache/core/float16.hpp"
 #include "kvcache/view/attention_mask.hpp"
+#include "kvcache/view/batch_view.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache {
@@ -29,8 +30,12 @@ struct attend_options {
   attention_mask mask{};
   /// [query head]: a logit loses its head's slope times the distance between the query's position and the key's.
   std::span<const float> alibi_slopes{};
-  /// If false, each token of a row sees all that the row's last token does. The layer must have no window.
+  /// If false, each token of a row sees all that the row's last token does. The layer must have no window or chunk.
   bool is_causal = true;
+  /// [token]: the last cache position that the token sees, if not its own. An image's tokens, which see each other, all
+  /// give the image's last. Within a row these must not decrease, or leave the range from a token's own position to the
+  /// row's last. Windows and chunks still count back from the token's own. CUDA clamps them, and does not check them.
+  std::span<const std::int32_t> mask_positions{};
 };
 
 namespace detail {
@@ -45,7 +50,7 @@ struct attend_arguments {
   const float* sink_logits = nullptr;
   float* log_sum_exp = nullptr;
   logit_bias bias{};
-  bool is_causal = true;
+  causal_rule causality{};
 };
 
 inline constexpr float log2_e = std::numbers::log2e_v<float>;
@@ -74,6 +79,10 @@ struct softmax_end {
   return {sum == 0 ? 0 : factor / sum, (maximum + ::log2f(sum)) * ln_2};
 }
 
+[[nodiscard]] inline causal_rule causality_of(const attend_options& options) noexcept {
+  return {options.is_causal, options.mask_positions.empty() ? nullptr : options.mask_positions.data()};
+}
+
 template <class Layer>
 [[nodiscard]] attend_arguments check_attend(const Layer& layer, std::int64_t tokens, const input_tensor& queries,
                                             const output_tensor& output, const attend_options& options) {
@@ -84,8 +93,11 @@ template <class Layer>
           options.sink_logits.size(), " values, but needs one for each of the ", heads, " query heads");
   require(options.log_sum_exp.empty() || std::ssize(options.log_sum_exp) >= tokens * heads, "log_sum_exp has ",
           options.log_sum_exp.size(), " elements, too few for ", tokens, " tokens of ", heads, " heads");
-  require(options.is_causal || layer.window == 0, "attention that is not causal takes a mask, and not a window (",
-          layer.window, ")");
+  require(options.is_causal || layer.span() == attention_span{},
+          "attention that is not causal takes a mask, and not a window (", layer.window, ") or a chunk (", layer.chunk,
+          ")");
+  require(options.mask_positions.empty() || std::ssize(options.mask_positions) >= tokens, "mask_positions has ",
+          options.mask_positions.size(), " elements, too few for ", tokens, " tokens");
 
   const float scale = options.scale != 0 ? options.scale : 1 / std::sqrt(static_cast<float>(layer.key_size()));
   const input_tensor& sink_queries = options.sink_queries.empty() ? queries : options.sink_queries;
@@ -97,7 +109,7 @@ template <class Layer>
           .sink_logits = options.sink_logits.empty() ? nullptr : options.sink_logits.data(),
           .log_sum_exp = options.log_sum_exp.empty() ? nullptr : options.log_sum_exp.data(),
           .bias = check_bias(options.mask, options.alibi_slopes, tokens, heads),
-          .is_causal = options.is_causal};
+          .causality = causality_of(options)};
 }
 
 }  // namespace detail

@@ -20,9 +20,19 @@ struct backend_shape {
   std::int64_t table_words = 0;
   std::span<const layer_place> places{};
   int groups = 0;
-  int most_rows = 0;             ///< In one batch.
-  std::int64_t most_tokens = 0;  ///< In one batch.
-  std::int64_t most_masses = 0;  ///< In one batch.
+  // The limits of one batch. Each has its older name beside it.
+  union {
+    int max_rows = 0;
+    int most_rows;
+  };
+  union {
+    std::int64_t max_tokens = 0;
+    std::int64_t most_tokens;
+  };
+  union {
+    std::int64_t max_masses = 0;
+    std::int64_t most_masses;
+  };
 };
 
 /// Owns the memory that kernels read, and applies each step's plan to it. Its addresses never change,

@@ -16,7 +16,7 @@ struct batch_view {
   array_ref<const std::int64_t> slots{};  ///< [token][group]: block × block_size + offset, or −1 for padding
   int groups = 1;
 
-  array_ref<const std::int32_t> positions{};       ///< [token]: rotate queries and keys to these
+  array_ref<const std::int32_t> positions{};       ///< [token]: for plain text, rotate queries and keys to these
   array_ref<const std::int32_t> sink_positions{};  ///< [token]: rotate `sink_queries` to these
 
   /// `attend` adds to this the share of a token's attention that each block got, averaged over the heads,
@@ -58,11 +58,29 @@ struct layer_mass {
                               span.first + std::int64_t{span.tokens} * span.entries <= masses);
 }
 
-/// The last position that a row's token sees: its own, or without the causal rule the row's last.
-[[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int32_t last_seen(const batch_row& row, std::int32_t token,
-                                                                   bool is_causal) noexcept {
-  return is_causal ? row.position(token) : row.length - 1;
-}
+/// Where each query's view of its row begins and ends.
+struct causal_rule {
+  bool is_causal = true;
+  const std::int32_t* mask_positions = nullptr;  ///< [token of the batch], or null
+
+  /// The position from which windows and chunks count back. Without causality, that of the row's last token.
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t origin(const batch_row& row, std::int32_t token) const noexcept {
+    return is_causal ? row.cache_position(token) : row.length - 1;
+  }
+
+  /// The last cache position that the token sees.
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t mask_position(const batch_row& row,
+                                                               std::int32_t token) const noexcept {
+    if (mask_positions == nullptr) return origin(row, token);
+    return lesser(greater(mask_positions[row.first_token + token], origin(row, token)), row.length - 1);
+  }
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE position_range visible(const batch_row& row, std::int32_t token, key_part part,
+                                                           attention_span span,
+                                                           std::int32_t staged_block) const noexcept {
+    return visible_part(part, origin(row, token), mask_position(row, token), span, row.retention, staged_block);
+  }
+};
 
 /// `group` is the last that the layer uses.
 inline void validate(const batch_view& batch, int group) {

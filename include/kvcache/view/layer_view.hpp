@@ -56,6 +56,10 @@ struct layer_view {
   int group = 0;   ///< Which of a token's slots belongs to this layer.
   memory_space space = memory_space::host;
   detail::key_staging staging{};  ///< Only a cache's own views have it.
+  int chunk = 0;                  ///< If not 0, a query sees only its own chunk of so many positions.
+  bool is_shared = false;         ///< The keys and values are an earlier layer's, so `write` refuses this one.
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE attention_span span() const noexcept { return {window, chunk}; }
 
   /// The plane that only keys use.
   [[nodiscard]] KVCACHE_HOST_DEVICE const auto& key_plane() const noexcept {
@@ -150,6 +154,11 @@ template <class Layer>
                                    : layer.value(place, kv_head, channel);
 }
 
+template <class Layer>
+void require_writable(const Layer& layer) {
+  require(!layer.is_shared, "this layer reads an earlier layer's keys and values: call attend for it, but not write");
+}
+
 template <class Format>
 void validate(const plane_view<Format>& plane, const char* name, bool is_of_cells) {
   require(plane.codes != nullptr, name, ".codes is null");
@@ -174,6 +183,7 @@ void validate(const layer_view<Storage, Table>& layer, memory_space space) {
   require_between("block_size", layer.block_size, 1, largest_block);
   require_between("group", layer.group, 0, INT32_MAX);
   require_between("window", layer.window, 0, longest_sequence);
+  require_between("chunk", layer.chunk, 0, longest_sequence);
   if constexpr (requires { layer.table.block_size; }) {
     require(layer.table.block_size == layer.block_size, "table.block_size (", layer.table.block_size,
             ") must equal the layer's block_size (", layer.block_size, ")");

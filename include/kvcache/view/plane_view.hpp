@@ -5,8 +5,8 @@
 
 #include "kvcache/core/host_device.hpp"
 #include "kvcache/core/ids.hpp"
-#include "kvcache/storage/interleaving.hpp"
-#include "kvcache/storage/packing.hpp"
+#include "kvcache/storage/detail/interleaving.hpp"
+#include "kvcache/storage/detail/packing.hpp"
 
 namespace kvcache {
 
@@ -45,18 +45,25 @@ struct plane_view {
     return codes + strides.at(block, head, offset) - pulled_back<false>(offset, strides.token);
   }
 
-  [[nodiscard]] KVCACHE_HOST_DEVICE int units() const noexcept { return detail::packing<Format>::units(width); }
-  [[nodiscard]] KVCACHE_HOST_DEVICE code* unit(block_id block, int head, int offset, int index) const noexcept {
-    return row(block, head, offset) + index * strides.channel * detail::packing<Format>::unit_size -
+  /// A *pack* is the smallest part of a head that can be written alone: one code, a byte of two 4-bit codes, or a
+  /// group.
+  [[nodiscard]] KVCACHE_HOST_DEVICE int packs() const noexcept { return detail::packing<Format>::packs(width); }
+  [[nodiscard]] KVCACHE_HOST_DEVICE code* pack(block_id block, int head, int offset, int index) const noexcept {
+    return row(block, head, offset) + index * strides.channel * detail::packing<Format>::pack_size -
            pulled_back<true>(index, strides.channel);
   }
+  // Their older names.
+  [[nodiscard]] KVCACHE_HOST_DEVICE int units() const noexcept { return packs(); }
+  [[nodiscard]] KVCACHE_HOST_DEVICE code* unit(block_id block, int head, int offset, int index) const noexcept {
+    return pack(block, head, offset, index);
+  }
 
-  /// All the channels of one unit of a `grouped_format`.
+  /// All the channels of one pack of a `grouped_format`.
   template <std::size_t Channels>
   KVCACHE_HOST_DEVICE void decode(block_id block, int head, int offset, int index,
                                   float (&values)[Channels]) const noexcept {
     typename Format::code group;
-    std::memcpy(static_cast<void*>(&group), unit(block, head, offset, index), sizeof group);
+    std::memcpy(static_cast<void*>(&group), pack(block, head, offset, index), sizeof group);
     Format::decode(group, values);
   }
 
@@ -69,7 +76,7 @@ struct plane_view {
   }
 
  private:
-  /// How far interleaving moves a token of values, or a unit of keys, from where its stride would put it.
+  /// How far interleaving moves a token of values, or a pack of keys, from where its stride would put it.
   template <bool IsOfKeys>
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t pulled_back([[maybe_unused]] int index,
                                                              [[maybe_unused]] std::int64_t stride) const noexcept {
@@ -85,10 +92,10 @@ struct plane_view {
       decode(block, head, offset, channel / Format::channels, values);
       return values[channel % Format::channels];
     } else if constexpr (detail::nibble_format<Format>) {
-      if (channel < units()) return static_cast<float>(detail::nibble<0>{*unit(block, head, offset, channel)});
-      return static_cast<float>(detail::nibble<1>{*unit(block, head, offset, channel - units())});
+      if (channel < packs()) return static_cast<float>(detail::nibble<0>{*pack(block, head, offset, channel)});
+      return static_cast<float>(detail::nibble<1>{*pack(block, head, offset, channel - packs())});
     } else {
-      return static_cast<float>(*unit(block, head, offset, channel));
+      return static_cast<float>(*pack(block, head, offset, channel));
     }
   }
 };

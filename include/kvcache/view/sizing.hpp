@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kvcache/core/arithmetic.hpp"
-#include "kvcache/core/compiler.hpp"
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/layer_groups.hpp"
-#include "kvcache/table/bookkeeping.hpp"
-#include "kvcache/view/pool_layout.hpp"
+#include "kvcache/table/detail/bookkeeping.hpp"
+#include "kvcache/view/detail/pool_layout.hpp"
 
 namespace kvcache {
 
@@ -78,7 +78,7 @@ template <storage_policy Storage>
   const layer_groups groups(model, layout.staging_parts());
   // A larger pool than one cache can have takes several.
   const std::uint64_t blocks = detail::greater(pool_bytes / layout.block_bytes(), 1);
-  const std::uint64_t caches = detail::ceil_div(blocks, detail::most_blocks);
+  const std::uint64_t caches = detail::ceil_div(blocks, detail::max_blocks);
   const detail::bookkeeping sizes{families_of(groups), static_cast<std::int64_t>(blocks / caches),
                                   static_cast<std::int64_t>(layout.block_bytes()), layout.block_size(), limits};
   return detail::add_product(0, caches, static_cast<std::uint64_t>(sizes.bytes()));

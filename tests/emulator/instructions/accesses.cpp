@@ -9,7 +9,7 @@
 namespace emulator {
 namespace {
 
-constexpr std::size_t most_elements = 4;
+constexpr std::size_t max_elements = 4;
 
 /// True if the access is ordered, and so may race.
 bool take_ordering(statement& from) {
@@ -41,7 +41,7 @@ action decode_load(statement& from) {
   return [=](warp& on, lane_mask active) {
     const std::size_t count = to.size();
     const std::size_t bytes = count * sizeof(T);
-    per_lane<T> values[most_elements];
+    per_lane<T> values[max_elements];
     for_each_lane(active, [&](std::size_t lane) {
       const place found = source.find(on, lane, bytes);
       if (found.races != nullptr && !is_ordered) found.races->read(found.data, bytes, on.lane(lane));

@@ -73,7 +73,7 @@ struct kernel {
   std::uint32_t shared_bytes = 0;
   std::uint32_t local_bytes = 0;
   std::uint32_t parameter_bytes = 0;
-  std::uint32_t most_threads = 1024;
+  std::uint32_t max_threads = 1024;
 };
 
 }  // namespace emulator

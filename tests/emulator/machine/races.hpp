@@ -13,7 +13,7 @@
 
 namespace emulator {
 
-inline constexpr std::size_t most_warps = 32;
+inline constexpr std::size_t max_warps = 32;
 
 /// For each warp of a thread block, the time before which its accesses are known to be over.
 class vector_clock {
@@ -28,12 +28,12 @@ class vector_clock {
   [[nodiscard]] std::uint32_t of(std::size_t warp) const { return times_[warp]; }
   void advance(std::size_t warp) { times_[warp] = ++now; }
   void join(const vector_clock& other) {
-    for (std::size_t warp = 0; warp < most_warps; ++warp) times_[warp] = std::max(times_[warp], other.times_[warp]);
+    for (std::size_t warp = 0; warp < max_warps; ++warp) times_[warp] = std::max(times_[warp], other.times_[warp]);
   }
 
  private:
   static inline std::uint32_t now = 0;
-  std::array<std::uint32_t, most_warps> times_{};
+  std::array<std::uint32_t, max_warps> times_{};
 };
 
 struct accessor {

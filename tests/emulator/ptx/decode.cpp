@@ -63,7 +63,7 @@ class decoder {
     std::uint64_t product = 1;
     for (; text.is_at_number(); text.take_if(",")) product *= text.take_number();
     if (word == ".maxntid") {
-      kernel_.most_threads = static_cast<std::uint32_t>(product);
+      kernel_.max_threads = static_cast<std::uint32_t>(product);
     } else if (word != ".minnctapersm" && word != ".maxnreg" && word != ".noreturn") {
       fail("unknown directive ", word);
     }

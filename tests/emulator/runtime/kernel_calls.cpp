@@ -29,15 +29,15 @@ class entry {
   }
 
   /// The limit on its dynamic shared memory, which each device keeps for itself.
-  std::size_t& most_dynamic_bytes() {
-    return most_dynamic_bytes_.try_emplace(caller.device, shared_bytes_unasked - code().shared_bytes).first->second;
+  std::size_t& max_dynamic_bytes() {
+    return max_dynamic_bytes_.try_emplace(caller.device, shared_bytes_unasked - code().shared_bytes).first->second;
   }
 
  private:
   ptx_module& source_;
   const char* name_;
   std::optional<kernel> code_;
-  std::map<int, std::size_t> most_dynamic_bytes_;
+  std::map<int, std::size_t> max_dynamic_bytes_;
 };
 
 struct program {
@@ -83,9 +83,9 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, vo
                       .device = caller.device,
                       .parameters = pack_parameters(launched.code(), arguments)};
     require(launch.blocks.size() != 0 && blocks.x <= 0x7FFF'FFFF && std::max(blocks.y, blocks.z) <= 0xFFFF &&
-                launch.threads.size() != 0 && launch.threads.size() <= launch.code->most_threads && threads.z <= 64,
+                launch.threads.size() != 0 && launch.threads.size() <= launch.code->max_threads && threads.z <= 64,
             cudaErrorInvalidConfiguration);
-    require(shared_bytes <= launched.most_dynamic_bytes());
+    require(shared_bytes <= launched.max_dynamic_bytes());
     stream& target = stream::named(handle);
     require(target.device == caller.device, cudaErrorInvalidResourceHandle);
     target.enqueue([launch] { run(launch, finished); });
@@ -114,8 +114,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* fu
     *attributes = {};
     attributes->sharedSizeBytes = described.code().shared_bytes;
     attributes->localSizeBytes = described.code().local_bytes;
-    attributes->maxThreadsPerBlock = static_cast<int>(described.code().most_threads);
-    attributes->maxDynamicSharedSizeBytes = static_cast<int>(described.most_dynamic_bytes());
+    attributes->maxThreadsPerBlock = static_cast<int>(described.code().max_threads);
+    attributes->maxDynamicSharedSizeBytes = static_cast<int>(described.max_dynamic_bytes());
     attributes->ptxVersion = settings().ptx_version;
     attributes->binaryVersion = 80;
   });
@@ -127,7 +127,7 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
     if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) return;
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) fail("unknown function attribute");
     require(0 <= value && value <= settings().shared_bytes_per_block - static_cast<int>(changed.code().shared_bytes));
-    changed.most_dynamic_bytes() = static_cast<std::size_t>(value);
+    changed.max_dynamic_bytes() = static_cast<std::size_t>(value);
   });
 }
 
@@ -142,7 +142,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
     const std::size_t each = sized.code().shared_bytes + shared_bytes + device.reservedSharedMemPerBlock;
     *blocks = std::min({device.maxBlocksPerMultiProcessor, device.maxThreadsPerMultiProcessor / threads,
                         static_cast<int>(device.sharedMemPerMultiprocessor / each)});
-    if (shared_bytes > sized.most_dynamic_bytes()) *blocks = 0;
+    if (shared_bytes > sized.max_dynamic_bytes()) *blocks = 0;
   });
 }
 

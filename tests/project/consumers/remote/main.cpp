@@ -1,4 +1,4 @@
-#include <kvcache/tier/record.hpp>
+#include <kvcache/tier/detail/record.hpp>
 #include <kvcache/tier/remote_store.hpp>
 
 /// Needs each of the libraries, and connects to nothing.

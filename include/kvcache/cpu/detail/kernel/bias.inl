@@ -1,0 +1,122 @@
+// Masks and ALiBi. Part of kernel.inl.
+
+/// Applies a call's `logit_bias` to the tiles of one work unit.
+class tile_bias {
+ public:
+  tile_bias(const logit_bias& bias, const attention_shape& shape) noexcept : bias_(bias), shape_(shape) {}
+
+  /// For the queries of `unit`, while they read one part of its keys.
+  [[KVCACHE_NOINLINE]] void start(const work_item& unit, key_part part) noexcept {
+    queries_ = unit.queries;
+    heads_ = unit.heads;
+    for (int query = 0; query < queries_; ++query) {
+      const auto [token, head] = unit.place_of(0, query, shape_.group_size);
+      const std::int32_t position = unit.row.cache_position(static_cast<std::int32_t>(token - unit.row.first_token));
+      places_[query] = {token, head, is_sinks(part) ? unit.row.retention.sink_position(position) : position};
+    }
+  }
+
+  /// Takes the keys that no query sees out of the tile, so that they are never read.
+  [[KVCACHE_NOINLINE]] void drop_hidden_keys(key_tile& tile, const position_range* visible) const noexcept {
+    std::uint64_t seen = 0;
+    std::uint64_t changed = 0;
+    mask_row row;
+    for (int index = 0; index < heads_; ++index) {
+      for (int query = 0; query < queries_; ++query) {
+        if (!read_mask(row, tile, index, query)) continue;
+        seen |= row.open & tile.columns(visible[query]);
+        changed |= columns_unlike(row.values, 0);
+      }
+    }
+    tile.keep(seen);
+    tile.is_masked = (changed & tile.present) != 0;
+  }
+
+  /// `logits` is [query][column], for the unit's head number `index`.
+  [[KVCACHE_NOINLINE]] void add_to(float* logits, const key_tile& tile, int index) const noexcept {
+    if (bias_.slopes != nullptr && !bias_.mask_holds_distances) add_distances(logits, tile, index);
+    if (!tile.is_masked) return;
+    mask_row row;
+    for (int query = 0; query < queries_; ++query, logits += tile_tokens) {
+      read_mask(row, tile, index, query);
+      const vec factor = splat(bias_.mask_factor(head_of(index, query)) * log2_e);
+      for (int column = 0; column < tile_tokens; column += lanes) {
+        const vec biased = multiply_add(load(row.values + column), factor, load(logits + column));
+        store(logits + column, select(row.open >> column, biased, splat(masked_logit)));
+      }
+    }
+  }
+
+ private:
+  struct place {
+    std::int64_t token;
+    int head;  // in the unit's first KV head
+    std::int32_t position;
+  };
+
+  /// The mask of one token and head, over one tile.
+  struct mask_row {
+    std::int64_t offset = -1;
+    std::uint64_t open = 0;  // a bit for each column that it does not hide
+    float values[tile_tokens];
+  };
+
+  [[nodiscard]] int head_of(int index, int query) const noexcept {
+    return places_[query].head + index * shape_.group_size;
+  }
+
+  [[nodiscard]] static std::uint64_t columns_unlike(const float* values, float plain) noexcept {
+    std::uint64_t columns = 0;
+#pragma GCC unroll 8
+    for (int column = 0; column < tile_tokens; column += lanes)
+      columns |= differing_lanes(load(values + column), splat(plain)) << column;
+    return columns;
+  }
+
+  /// False if `row` has these values already, as it does for the heads of a token that share a mask.
+  bool read_mask(mask_row& row, const key_tile& tile, int index, int query) const noexcept {
+    const shaped_tensor<const void>& mask = bias_.mask;
+    const std::int64_t offset = places_[query].token * mask.strides.token + head_of(index, query) * mask.strides.head;
+    if (std::exchange(row.offset, offset) == offset) return false;
+
+    if (~tile.present != 0) std::fill_n(row.values, tile_tokens, hiding_mask_value);
+    const tile_piece& first = tile.pieces()[0];
+    fetch_elements(mask, offset + first.position + tile_tokens, tile_tokens);  // each row is a stream of its own
+    const tile_piece& last = tile.pieces()[tile.piece_count - 1];
+    if (last.position - first.position == last.column - first.column) {
+      read_elements(mask, offset + first.position, last.column + last.tokens - first.column, row.values + first.column);
+    } else {
+      for (const tile_piece& piece : tile.pieces())
+        read_elements(mask, offset + piece.position, piece.tokens, row.values + piece.column);
+    }
+#pragma GCC unroll 8
+    for (int column = 0; column < tile_tokens; column += lanes)
+      store(row.values + column, maximum(splat(hiding_mask_value), load(row.values + column)));
+    row.open = columns_unlike(row.values, hiding_mask_value);
+    return true;
+  }
+
+  /// Positions count from the tile's own, so that they are exact as floats.
+  void add_distances(float* logits, const key_tile& tile, int index) const noexcept {
+    float positions[tile_tokens]{};
+    for (const tile_piece& piece : tile.pieces()) {
+      for (int token = 0; token < piece.tokens; ++token)
+        positions[piece.column + token] = static_cast<float>(piece.position + token - tile.first_position);
+    }
+    for (int query = 0; query < queries_; ++query, logits += tile_tokens) {
+      const vec own = splat(static_cast<float>(places_[query].position - tile.first_position));
+      const vec factor = splat(-bias_.distance_factor(head_of(index, query)) * log2_e);
+      for (int column = 0; column < tile_tokens; column += lanes) {
+        const vec key = load(positions + column);
+        const vec distance = maximum(subtract(own, key), subtract(key, own));
+        store(logits + column, multiply_add(distance, factor, load(logits + column)));
+      }
+    }
+  }
+
+  const logit_bias& bias_;
+  const attention_shape& shape_;
+  int queries_ = 0;
+  int heads_ = 0;
+  place places_[max_unit_queries];
+};

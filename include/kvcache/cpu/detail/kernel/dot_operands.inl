@@ -1,0 +1,126 @@
+// Describes one plane of a tile to a `dot_kernel`: in place if it is interleaved, and else as an interleaved copy. Part
+// of kernel.inl.
+
+/// Copies a tile's keys to [unit ÷ depth][column][depth]. Columns with no token hold anything.
+template <class Format>
+[[KVCACHE_NOINLINE]] void interleave_keys(const plane_view<Format>& plane, int head, int block_size,
+                                          const key_tile& tile, typename Format::code* to) noexcept {
+  using code = typename Format::code;
+  constexpr int depth = dot_depth<dot_code<Format>>;
+  const std::int64_t stride = plane.strides.channel;
+  for (const tile_piece& piece : tile.pieces()) {
+    const code* const first = plane.row(piece.block, head, piece.offset);
+    if (has_key_subtiles(plane, block_size)) {
+      const int place = piece.column % subtile_tokens;
+      for (std::int64_t unit = 0; unit < plane.packs(); unit += depth) {
+        interleave_rows<depth>(first - place + unit * stride, stride, subtile_tokens,
+                               to + unit * tile_tokens + (piece.column - place) * depth);
+      }
+    } else if (stride == 1) {
+      using group = code_group<depth * sizeof(code)>;
+      const group* rows[subtile_tokens];
+      for (int token = 0; token < piece.tokens; ++token)
+        rows[token] = reinterpret_cast<const group*>(first + token * plane.strides.token);
+      transpose_codes(rows, 1, piece.tokens, plane.packs() / depth, reinterpret_cast<group*>(to) + piece.column,
+                      tile_tokens);
+    } else {
+      for (int token = 0; token < piece.tokens; ++token) {
+        for (int unit = 0; unit < plane.packs(); ++unit) {
+          to[(unit / depth * tile_tokens + piece.column + token) * depth + unit % depth] =
+              first[token * plane.strides.token + unit * stride];
+        }
+      }
+    }
+  }
+}
+
+/// logits (+)= queries · keys. The queries have been multiplied by `scale`.
+template <element_format Format>
+void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, const float* queries,
+                   float scale, bool adds, const fetch_list& ahead, const attention_shape& shape,
+                   const scratch& memory) noexcept {
+  auto* const copy = static_cast<typename Format::code*>(memory.codes);
+  if (!plane.is_interleaved) interleave_keys(plane, step.head, shape.block_size, step.tile, copy);
+  dot_product task;
+  task.row_stride = plane.is_interleaved ? plane.strides.channel : tile_tokens;
+  task.units = plane.packs();
+  task.factor_unit = scale;
+  task.queries = step.queries;
+  task.query_stride = shape.key_stride();
+  task.factors = queries;
+  task.sums = memory.logits;
+  task.adds = adds;
+  task.memory = memory.converted;
+
+  // A panel with no token repeats the other.
+  const tile_piece* const pieces[tile_panels] = {step.tile.pieces().begin(), step.tile.pieces().end() - 1};
+  float* ranges = memory.ranges;
+  for (std::int64_t panel = 0; panel < tile_panels; ++panel) {
+    const tile_piece& piece = *pieces[panel];
+    task.starts[panel] = plane.is_interleaved
+                             ? plane.row(piece.block, step.head, piece.offset - piece.column % panel_columns)
+                             : copy + panel * panel_columns * dot_depth<dot_code<Format>>;
+    if constexpr (staged_format<Format>) {
+      const bool is_new = panel == 0 || piece.block != pieces[0]->block;
+      if (is_new) read_ranges(plane, piece.block, step.head, 1, ranges += panel * 2 * plane.width);
+    }
+    task.scales[panel] = ranges;
+  }
+  kernel(task, ahead);
+}
+
+/// Copies a tile's values to [column ÷ depth][unit][depth], with zeros where a column has no token.
+template <class Format>
+[[KVCACHE_NOINLINE]] void interleave_values(const plane_view<Format>& plane, int head, const key_tile& tile,
+                                            typename Format::code* to) noexcept {
+  constexpr int depth = dot_depth<dot_code<Format>>;
+  const std::int64_t units = plane.packs();
+  if (~tile.present != 0)
+    std::memset(static_cast<void*>(to), 0, sizeof(*to) * static_cast<std::size_t>(units * tile_tokens));
+  for (const tile_piece& piece : tile.pieces()) {
+    for (int token = 0; token < piece.tokens;) {
+      const auto* const from = plane.row(piece.block, head, piece.offset + token);
+      const int place = (piece.column + token) % depth;
+      auto* const group = to + (piece.column + token - place) * units;
+      if (plane.strides.channel == 1 && place == 0 && token + depth <= piece.tokens) {
+        interleave_rows<depth>(from, plane.strides.token, plane.packs(), group);
+        token += depth;
+      } else {
+        for (std::int64_t unit = 0; unit < units; ++unit)
+          group[unit * depth + place] = from[unit * plane.strides.channel];
+        ++token;
+      }
+    }
+  }
+}
+
+/// states = corrections × states + weights · values
+template <element_format Format>
+void accumulate_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, float* states,
+                        const fetch_list& ahead, const attention_shape& shape, const scratch& memory) noexcept {
+  dot_product task;
+  task.row_stride = plane.packs();
+  task.units = plane.packs();
+  task.scales[0] = scales_of(plane, step.head, step.tile, 1, memory.scales);
+  task.factor_unit = 1;
+  task.queries = step.queries;
+  task.query_stride = shape.state_stride();
+  task.factors = memory.logits;
+  task.sums = states;
+  task.corrections = memory.corrections;
+  task.memory = memory.converted;
+
+  auto* const copy = static_cast<typename Format::code*>(memory.codes);
+  for (std::int64_t subtile = 0; subtile < tile_subtiles; ++subtile)
+    task.starts[subtile] = copy + subtile * subtile_tokens * task.units;
+  if (plane.is_interleaved) {
+    // Any integer will do for a column with no token, whose weight is 0.
+    for (const tile_piece& piece : step.tile.pieces()) {
+      task.starts[piece.column / subtile_tokens] =
+          plane.row(piece.block, step.head, piece.offset - piece.column % subtile_tokens);
+    }
+  } else {
+    interleave_values(plane, step.head, step.tile, copy);
+  }
+  kernel(task, ahead);
+}

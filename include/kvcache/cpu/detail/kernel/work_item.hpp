@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/core/detail/compiler.hpp"
+#include "kvcache/core/step_plan.hpp"
+#include "kvcache/cpu/detail/kernel/key_tile.hpp"
+#include "kvcache/view/batch_view.hpp"
+
+namespace kvcache::detail::cpu {
+
+inline constexpr int widest_vector = 16;  // floats
+inline constexpr int max_unit_queries = 96;
+/// Up to this many queries read a tile in place, as fast as memory allows. More share one conversion of it.
+inline constexpr int max_direct_queries = 8;
+
+/// How many of the runs that start at multiples of `size` the range touches.
+[[nodiscard]] inline int runs_in(position_range range, int size) noexcept {
+  return range.empty() ? 0 : (range.end - 1) / size - range.begin / size + 1;
+}
+
+struct attention_shape {
+  int kv_heads;
+  int group_size;  ///< Query heads for each KV head.
+  int key_size;
+  int value_size;
+  attention_span span;
+  int block_size;
+  int staged_block;
+  bool reports_mass;
+  bool is_token_major = false;
+  causal_rule causality{};
+  bool has_bias = false;
+
+  /// As positions, or as key numbers if the row has holes, so that its tiles are full.
+  template <class Table>
+  [[nodiscard, KVCACHE_NOINLINE]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
+                                                         key_part part) const noexcept {
+    const position_range keys =
+        causality.visible(row, static_cast<std::int32_t>(query / group_size), part, span, staged_block);
+    return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
+  }
+
+  /// For attention mass, weights are summed over cells of this many keys.
+  [[nodiscard]] int cell_size() const noexcept { return lesser(block_size & -block_size, subtile_tokens); }
+  [[nodiscard]] int cells_in(position_range range) const noexcept {
+    return runs_in(range, tile_tokens) * (tile_tokens / cell_size());
+  }
+
+  /// A query's cells are those of each part in turn: a key's is this plus key / cell size.
+  [[nodiscard, KVCACHE_NOINLINE]] int cell_shift(const std::array<position_range, 4>& keys,
+                                                 key_part part) const noexcept {
+    const auto index = static_cast<std::size_t>(part);
+    int shift = -(keys[index].begin - keys[index].begin % tile_tokens) / cell_size();
+    for (std::size_t earlier = 0; earlier < index; ++earlier) shift += cells_in(keys[earlier]);
+    return shift;
+  }
+
+  [[nodiscard]] int key_stride() const noexcept { return round_up(key_size, widest_vector); }
+  [[nodiscard]] int value_stride() const noexcept { return round_up(value_size, widest_vector); }
+
+  // One query's running softmax: the weighted values, a vector of partial sums of the weights, and
+  // the largest logit in every lane of another.
+  [[nodiscard]] int sum_offset() const noexcept { return value_stride(); }
+  [[nodiscard]] int maximum_offset() const noexcept { return value_stride() + widest_vector; }
+  [[nodiscard]] int state_stride() const noexcept { return value_stride() + 2 * widest_vector; }
+};
+
+[[nodiscard]] inline int segments_in(position_range range) noexcept { return runs_in(range, segment_tokens); }
+
+/// The softmaxes of a row's queries over a prefix that it shares: [head][query][state_stride].
+struct carried_states {
+  float* totals = nullptr;  ///< Over its whole segments.
+  float* open = nullptr;    ///< Over the start of the next.
+  std::int64_t head_stride = 0;
+
+  [[nodiscard]] carried_states moved(std::int64_t floats) const noexcept {
+    return totals == nullptr ? *this : carried_states{totals + floats, open + floats, head_stride};
+  }
+  [[nodiscard]] carried_states of_head(int head) const noexcept { return moved(head * head_stride); }
+};
+
+/// A query of one of the rows that share a prefix.
+struct sharing_query {
+  std::int32_t token;  ///< In the batch.
+  int place;           ///< In its group.
+  carried_states carried;
+};
+
+struct query_place {
+  std::int64_t token;
+  int head;
+};
+
+/// Queries of one sequence that read each key together, in each of a few adjacent KV heads. A head's
+/// queries are numbered token × group size + place in the group.
+struct work_item {
+  batch_row row;
+  int first_head = 0;
+  int heads = 0;
+  std::int64_t first_query = 0;
+  int queries = 0;                       ///< In each head.
+  std::array<position_range, 4> keys{};  ///< [key_part]: all that any of them sees
+
+  const sharing_query* sharers = nullptr;  ///< If the keys are a shared prefix: the queries, which are of several rows.
+  carried_states carried{};                ///< If the keys follow one: where the softmaxes start.
+
+  // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
+  int tasks = 1;
+  std::int64_t first_partial = 0;
+
+  // Its last queries may report attention mass. Each leaves the sum of every cell's weights,
+  // and then the maxima that they are relative to: [head][observed query][sum or maximum][cell].
+  int observed = 0;
+  int cells = 0;
+  std::int64_t first_cell = 0;
+
+  [[nodiscard]] int states() const noexcept { return heads * queries; }
+  /// Those of each part in turn.
+  [[nodiscard, KVCACHE_NOINLINE]] int segments() const noexcept {
+    int count = 0;
+    for (const position_range part : keys) count += segments_in(part);
+    return count;
+  }
+  /// A prefix may end inside a segment, which each row then completes.
+  [[nodiscard]] int closed_segments() const noexcept {
+    return sharers == nullptr ? segments() : keys[static_cast<std::size_t>(key_part::recent)].end / segment_tokens;
+  }
+  [[nodiscard, KVCACHE_NOINLINE]] query_place place_of(int head_index, int query, int group_size) const noexcept {
+    const std::int64_t number = first_query + query;
+    const int first = (first_head + head_index) * group_size;
+    if (sharers != nullptr) return {sharers[number].token, first + sharers[number].place};
+    return {row.first_token + number / group_size, first + static_cast<int>(number % group_size)};
+  }
+  [[nodiscard]] std::int64_t cost() const noexcept {
+    std::int64_t tokens = tile_tokens;
+    for (const position_range part : keys) tokens += part.empty() ? 0 : part.end - part.begin;
+    return tokens * heads * (queries + 4);  // reading a key costs about 4 queries' arithmetic
+  }
+};
+
+}  // namespace kvcache::detail::cpu

@@ -1,0 +1,157 @@
+#pragma once
+
+#include "kvcache/core/detail/compiler.hpp"
+
+#ifdef KVCACHE_X86_64
+
+#include "kvcache/cpu/detail/simd/avx2.hpp"
+#include "kvcache/cpu/detail/simd/x86_intrinsics.hpp"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#elif defined(__GNUC__)
+#pragma GCC push_options
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+/// The operations that dots.inl is written in. Each instruction set supplies the same names; the comments here hold
+/// for all of them.
+namespace kvcache::detail::cpu::avx2 {
+
+/// A 32-bit word for each lane.
+using words = __m256i;
+
+inline vec to_floats(words a) noexcept { return _mm256_cvtepi32_ps(a); }
+inline vec magnitude(vec a) noexcept { return _mm256_andnot_ps(splat(-0.0F), a); }
+/// Of two magnitudes. NaN is the largest.
+inline vec larger(vec a, vec b) noexcept {
+  return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+}
+
+// Sums have the type of their lanes. As `words`, g++ copies each to another register after every addition.
+#if defined(__GNUC__) || defined(__clang__)
+using int_sums [[gnu::vector_size(32)]] = std::uint32_t;
+using short_sums [[gnu::vector_size(32)]] = std::uint16_t;
+#else
+struct int_sums {
+  words lanes;
+};
+struct short_sums {
+  words lanes;
+};
+#endif
+
+/// Computed here, as by `settled`.
+inline int_sums added(int_sums before, words more) noexcept {
+  before = __builtin_bit_cast(int_sums, _mm256_add_epi32(__builtin_bit_cast(words, before), more));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+x"(before)));
+  return before;
+}
+inline short_sums added(short_sums before, words more) noexcept {
+  before = __builtin_bit_cast(short_sums, _mm256_add_epi16(__builtin_bit_cast(words, before), more));
+  KVCACHE_GNU_ONLY(asm volatile("" : "+x"(before)));
+  return before;
+}
+
+inline words load_32(const void* bytes) noexcept { return _mm256_loadu_si256(static_cast<const words*>(bytes)); }
+inline int word_at(const std::byte* bytes, std::int64_t index) noexcept {
+  int word = 0;
+  std::memcpy(&word, bytes + 4 * index, sizeof word);
+  return word;
+}
+
+/// How one kind of code is multiplied.
+template <class Code>
+struct codec;
+
+/// Bytes are widened, and meet factors of 16 bits. Factors of 8 would add more error than the format has.
+template <>
+struct codec<std::int8_t> {
+  using operand = words;
+  using part = int_sums;
+  using sum = int_sums;
+
+  /// The rows that one `dot` takes, which are a *step*.
+  static constexpr int step_rows = 2;
+  static constexpr float largest_factor = 127 * 256;
+  /// What `load_codes` adds to each code.
+  static constexpr float code_offset = 0;
+
+  /// How many sums stay in registers, beside codes that are unpacked already or are not.
+  static constexpr int max_sums(bool are_unpacked) noexcept { return are_unpacked ? 12 : 8; }
+
+  /// One step of a vector of columns. If a byte holds two codes, it takes the low (0) or the high (1) `half`.
+  static operand load_codes(const std::int8_t* codes, std::int64_t /*row_stride*/, int /*half*/) noexcept {
+    return _mm256_cvtepi8_epi16(load_16(codes));
+  }
+
+  /// Rounds them into at most 32 bytes, in any order. With a `code_offset`, it also adds them to `total`.
+  static void store_factors(std::byte* to, const subtile& factors, words& /*total*/) noexcept {
+    _mm256_store_si256(reinterpret_cast<words*>(to),
+                       _mm256_packs_epi32(_mm256_cvtps_epi32(factors.part[0]), _mm256_cvtps_epi32(factors.part[1])));
+  }
+  /// Those of one step of a subtile, in every lane.
+  static words load_factor(const std::byte* factors, int step) noexcept {
+    return _mm256_set1_epi32(word_at(factors, step % 2 + step / 2 % 2 * 4 + step / 4 * 2));
+  }
+
+  /// A turn of up to 8 steps sums into what `open` gives, which `close` then joins to the total.
+  static part open(sum total) noexcept { return total; }
+  static part dot(part before, operand codes, words factor) noexcept {
+    return added(before, _mm256_madd_epi16(codes, factor));
+  }
+  static sum close(sum /*total*/, part last) noexcept { return last; }
+  static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
+};
+
+/// Nibbles become unsigned bytes, and meet factors of 8 bits. A turn's sums fit 16 bits: 8 × 2 × 15 × 127.
+template <>
+struct codec<nibble_pair> {
+  using operand = words;
+  using part = short_sums;
+  using sum = int_sums;
+
+  static constexpr int step_rows = 4;
+  static constexpr float largest_factor = 127;
+  static constexpr float code_offset = 8;
+
+  static constexpr int max_sums(bool are_unpacked) noexcept { return are_unpacked ? 12 : 8; }
+
+  static operand load_codes(const nibble_pair* codes, std::int64_t /*row_stride*/, int half) noexcept {
+    const words raised = _mm256_xor_si256(load_32(codes), _mm256_set1_epi8(-0x78));
+    return _mm256_and_si256(half == 0 ? raised : _mm256_srli_epi16(raised, 4), _mm256_set1_epi8(0xF));
+  }
+
+  static void store_factors(std::byte* to, const subtile& factors, words& total) noexcept {
+    const words front = _mm256_cvtps_epi32(factors.part[0]);
+    const words back = _mm256_cvtps_epi32(factors.part[1]);
+    total = _mm256_add_epi32(total, _mm256_add_epi32(front, back));
+    const words shorts = _mm256_packs_epi32(front, back);
+    _mm256_store_si256(reinterpret_cast<words*>(to), _mm256_packs_epi16(shorts, shorts));
+  }
+  static words load_factor(const std::byte* factors, int step) noexcept {
+    return _mm256_set1_epi32(word_at(factors, step % 2 * 4 + step / 2));
+  }
+
+  static part open(sum /*total*/) noexcept { return part{}; }
+  static part dot(part before, operand codes, words factor) noexcept {
+    return added(before, _mm256_maddubs_epi16(codes, factor));
+  }
+  static sum close(sum total, part last) noexcept {
+    const words pairs = _mm256_madd_epi16(__builtin_bit_cast(words, last), _mm256_set1_epi16(1));
+    return __builtin_bit_cast(sum, _mm256_add_epi32(__builtin_bit_cast(words, total), pairs));
+  }
+  static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
+};
+
+#include "kvcache/cpu/detail/kernel/dots.inl"
+
+}  // namespace kvcache::detail::cpu::avx2
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#elif defined(__GNUC__)
+#pragma GCC pop_options
+#endif
+
+#endif

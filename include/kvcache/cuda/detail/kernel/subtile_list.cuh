@@ -1,0 +1,135 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kvcache/cuda/detail/kernel/bias.cuh"
+#include "kvcache/cuda/detail/kernel/schedule.cuh"
+
+namespace kvcache::detail::cuda {
+
+/// Which of a step's keys the queries of a tile see.
+enum class coverage : std::uint8_t {
+  none,  ///< The step is neither fetched nor computed.
+  some,
+  all,    ///< Each is seen by some query.
+  plain,  ///< Each is seen by every query, with no bias.
+};
+
+/// Where a subtile is stored, and who sees it.
+struct alignas(16) subtile {
+  block_id block;         ///< Unused with a table of cells.
+  block_id staged;        ///< Holds its keys, if the part is staged.
+  std::int32_t position;  ///< Of its first key.
+  std::uint16_t present;  ///< A bit for each key that some query of the tile sees. The others may be stale.
+  key_part part;
+  coverage seen;  ///< Of its whole step.
+
+  [[nodiscard]] __device__ bool has(int key) const noexcept { return (present >> key & 1) != 0; }
+};
+
+/// Where a subtile's keys are, under a table of cells. Lanes i and i + 16 have the cell of key i, or 0 if it is absent.
+struct subtile_cells {
+  block_id own;
+};
+
+/// The whole warp must call it.
+template <class Layer>
+[[nodiscard]] __device__ auto place_of(const Layer& layer, [[maybe_unused]] const query_tile& tile,
+                                       const subtile& keys) noexcept {
+  if constexpr (lists_cells<decltype(Layer::table)>) {
+    const int key = lane_index() % subtile_keys;
+    return subtile_cells{block_id{keys.has(key) ? layer.table.cells_of(tile.row.table_row)[keys.position + key] : 0}};
+  } else {
+    return token_place{keys.block, keys.position & (layer.block_size - 1)};
+  }
+}
+
+/// The subtiles of the steps to come. They are looked up 32 at a time, so that a step neither waits for the block table
+/// nor spends instructions on it. `Warps` warps use the list.
+template <int StepKeys, int Warps, bool TakesBias = true>
+class subtile_list {
+ public:
+  static constexpr int subtiles = StepKeys / subtile_keys;
+  /// A step's subtiles stay until this many more steps have been looked up.
+  static constexpr int batch = warp_threads / subtiles;
+
+  /// All the warps look up the steps from turn `first_turn` on. Turn i takes step steps.begin + i × stride.
+  template <class Layer>
+  __device__ void look_up(const Layer& layer, const attention_job& job, const piece& part, position_range steps,
+                          int stride, int first_turn) noexcept {
+    // A subtile takes one lane, but there is enough of a mask to read for every thread.
+    const logit_bias& bias = job.arguments.bias;
+    const bool has_mask = TakesBias && bias.has_mask();
+    const int sharers = has_mask ? Warps : 1;
+    const int thread = Warps == 1 ? lane_index() : thread_index();
+    const int index = has_mask ? thread / Warps : thread;
+    if (index >= warp_threads) return;
+
+    const query_tile& tile = part.tile;
+    const int number = steps.begin + (first_turn + index / subtiles) * stride;
+    subtile keys{};
+    if (number < steps.end) keys = find(layer, job, tile, part.template step<StepKeys>(number), index % subtiles);
+    bool is_plain = (bias.slopes == nullptr || bias.mask_holds_distances) &&
+                    job.visible_to(tile, tile.queries - 1, keys.part).begin <= keys.position &&
+                    keys.position + subtile_keys <= job.visible_to(tile, 0, keys.part).end;
+    if (has_mask) {
+      auto [seen, is_zero] =
+          summarize_mask<subtile_keys>(job, tile, keys.part, keys.position, keys.present, thread % Warps, Warps);
+#pragma unroll
+      for (int bit = 1; bit < Warps; bit *= 2) seen |= __shfl_xor_sync(all_lanes, seen, bit);
+      keys.present = static_cast<std::uint16_t>(seen);
+      is_plain &= is_zero;
+    }
+    keys.seen = coverage_of(keys.present, is_plain, subtiles * sharers);
+    if (thread == index * sharers) of(first_turn)[index] = keys;
+  }
+
+  [[nodiscard]] __device__ subtile* of(int turn) noexcept { return subtiles_ + (turn & (2 * batch - 1)) * subtiles; }
+
+ private:
+  template <class Layer>
+  [[nodiscard]] __device__ static subtile find(const Layer& layer, const attention_job& job, const query_tile& tile,
+                                               const key_step& step, int index) noexcept {
+    const int first = step.first + index * subtile_keys;
+    const unsigned wanted = bits_within<subtile_keys>(step.keys, first);
+    subtile keys{.block = {}, .staged = {}, .position = first, .present = 0, .part = step.part, .seen = {}};
+    if constexpr (lists_cells<decltype(Layer::table)>) {
+      const std::int32_t* const cells = layer.table.cells_of(tile.row.table_row) + first;
+      bool is_outside = false;
+#pragma unroll
+      for (int key = 0; key < subtile_keys; ++key) {
+        const std::int32_t cell = (wanted >> key & 1U) != 0 ? cells[key] : -1;
+        if (layer.has(block_id{cell})) keys.present |= 1U << key;
+        is_outside |= cell >= layer.blocks;
+      }
+      if (is_outside) *job.work.found = fault::bad_cell;
+    } else {
+      // A subtile that nobody sees borrows the nearest block that is seen.
+      const int nearest = lesser(greater(first, step.keys.begin), step.keys.end - 1) & -subtile_keys;
+      const key_run run = locate(layer, job, tile.row.table_row, nearest,
+                                 staged_storage<typename Layer::storage> && is_staged(step.part));
+      if (!run.place.is_held()) return keys;
+      keys.block = run.place.block;
+      keys.staged = run.place.staged;
+      keys.position = run.position;
+      keys.present = static_cast<std::uint16_t>(wanted);
+    }
+    return keys;
+  }
+
+  /// Each step has `lanes` adjacent lanes.
+  [[nodiscard]] __device__ static coverage coverage_of(unsigned present, bool is_plain, int lanes) noexcept {
+    static_assert(subtiles * Warps < warp_threads);
+    const unsigned step_lanes = ((1U << lanes) - 1) << (lane_index() & -lanes);
+    const auto anywhere = [&](bool holds) { return (__ballot_sync(all_lanes, holds ? 1 : 0) & step_lanes) != 0; };
+    const bool has_some = anywhere(present != 0);
+    const bool lacks_some = anywhere(present != UINT16_MAX);
+    const bool needs_mask = anywhere(!is_plain);
+    if (lacks_some) return has_some ? coverage::some : coverage::none;
+    return needs_mask ? coverage::all : coverage::plain;
+  }
+
+  subtile subtiles_[2 * warp_threads];
+};
+
+}  // namespace kvcache::detail::cuda

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <queue>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/tier/detail/file_status.hpp"
+
+namespace kvcache::detail {
+
+/// A value on disk is one file, `<digest>.kv`, whose modification time is its last use. One with a time to live is
+/// `.kvt`: that time is then its deadline, and the access time its last use.
+struct block_file {
+  block_digest digest{};
+  std::uint64_t room = 0;  ///< What it takes of the disk, which is never 0.
+  file_time used{};
+  std::optional<file_time> deadline{};
+
+  [[nodiscard]] static std::uint64_t room_for(std::uint64_t bytes) noexcept {
+    return round_up(bytes == 0 ? 1 : bytes, 4096);
+  }
+  [[nodiscard]] static std::string name_of(const block_digest& digest, bool is_timed) {
+    return hex_of(digest) + (is_timed ? ".kvt" : ".kv");
+  }
+  [[nodiscard]] static block_file from(const block_digest& digest, bool is_timed, const file_status& status) noexcept {
+    if (is_timed) return {digest, room_for(status.bytes), status.accessed, status.modified};
+    return {digest, room_for(status.bytes), status.modified};
+  }
+
+  [[nodiscard]] bool has_expired() const noexcept { return deadline && *deadline <= file_time::clock::now(); }
+};
+
+/// Files as they were last seen, in order of use and of deadline.
+class file_catalog {
+ public:
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] std::uint64_t room() const noexcept { return room_; }
+
+  void add(const block_file& file) {
+    files_.push_back(file);
+    by_use_.emplace(file.used, files_.size() - 1);
+    if (file.deadline) by_deadline_.emplace(*file.deadline, files_.size() - 1);
+    room_ += file.room;
+    ++size_;
+  }
+
+  [[nodiscard]] std::optional<block_file> take_expired() { return take(by_deadline_, file_time::clock::now()); }
+  [[nodiscard]] std::optional<block_file> take_oldest() { return take(by_use_, std::nullopt); }
+
+ private:
+  using place = std::pair<file_time, std::size_t>;
+  using order = std::priority_queue<place, std::vector<place>, std::greater<>>;
+
+  /// A file that was taken stays in the other order, with no room.
+  std::optional<block_file> take(order& from, std::optional<file_time> until) {
+    while (!from.empty() && (!until || from.top().first <= *until)) {
+      block_file& file = files_[from.top().second];
+      from.pop();
+      if (file.room == 0) continue;
+      room_ -= file.room;
+      --size_;
+      return std::exchange(file, {});
+    }
+    return std::nullopt;
+  }
+
+  std::vector<block_file> files_;
+  order by_use_;
+  order by_deadline_;
+  std::size_t size_ = 0;
+  std::uint64_t room_ = 0;
+};
+
+}  // namespace kvcache::detail

@@ -1,0 +1,360 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/tier/detail/record.hpp"
+#include "kvcache/tier/detail/transfer.hpp"
+#include "kvcache/tier/tier.hpp"
+
+namespace kvcache::detail {
+
+/// Brings a prefix into the pool. It asks every tier what it has, takes blocks for the longest prefix that they can
+/// complete, and reads each from the first tier that has it, or else from the next. The thread that drives the cache
+/// moves it along; the stores' threads fill the blocks.
+class load : public transfer {
+  using clock = std::chrono::steady_clock;
+  using pause = tier_health::pause;
+
+ public:
+  load(std::shared_ptr<const pool_io> pool, const prompt_ref& asked, caching_terms terms, std::size_t tiers)
+      : transfer(std::move(pool), asked), terms_(terms), calls_(tiers) {
+    for (const layer_place& place : io->places()) {
+      auto found = std::find_if(kinds_.begin(), kinds_.end(),
+                                [&](const layer_kind& kind) { return kind.window == place.window; });
+      if (found == kinds_.end()) found = kinds_.insert(found, {place.window});
+      found->groups += place.index == 0 ? 1 : 0;
+    }
+  }
+
+  /// What `advance` works with.
+  struct surroundings {
+    prefix_port& port;
+    std::span<const tier> tiers;
+    std::span<const std::shared_ptr<load>> loads;
+    bool may_publish;
+  };
+
+  std::weak_ptr<load> itself;  ///< For its callbacks to share.
+  std::size_t loaded_tokens = 0;
+  bool is_done = false;
+
+  /// False if no store was asked.
+  [[nodiscard]] bool start(prefix_port& port, std::span<const tier> tiers) {
+    const std::vector<block_digest> prefixes = prefix_digests();
+    items_ = std::vector<item>(prefixes.size() * kinds_.size());
+    had_ = pin(port);
+
+    std::vector<item*> missing;
+    for (std::size_t index = 0; index < items_.size() && had_ < prefixes.size(); ++index) {
+      item& each = items_[index];
+      if (each.is_pinned) continue;
+      each.target = {.position = static_cast<std::int32_t>(index / kinds_.size()) * io->block_size(),
+                     .window = kinds_[index % kinds_.size()].window};
+      each.digest = record_digest(prefixes[index / kinds_.size()], each.target.window);
+      missing.push_back(&each);
+    }
+    std::reverse(missing.begin(), missing.end());  // so that a store drops a prefix's tail before its head
+    bool has_asked = false;
+    for (std::size_t index = 0; index < tiers.size() && !missing.empty(); ++index) {
+      if (!tiers[index].health->may_read()) continue;
+      has_asked = true;
+      tiers[index].contains(
+          keys_of(missing),
+          [self = itself.lock(), missing, index](std::size_t found) { missing[found]->holders |= 1U << index; },
+          start_call(tiers[index], index));
+    }
+    return has_asked;
+  }
+
+  [[nodiscard]] bool holds_blocks() const noexcept { return is_reading_ || !pinned.empty(); }
+
+  /// True when there is nothing more to wait for.
+  [[nodiscard]] bool advance(const surroundings& around, std::chrono::milliseconds timeout,
+                             std::chrono::milliseconds longest_load) {
+    const std::span<const tier> tiers = around.tiers;
+    if (is_cancelled) return true;
+    if (age() > longest_load) {
+      for (std::size_t index = 0; index < calls_.size(); ++index) {
+        if (is_waiting(tiers[index], index, timeout))
+          tiers[index].health->report("too slow: a load took over " + std::to_string(longest_load.count()) + " ms",
+                                      pause::none);
+      }
+      return true;
+    }
+    for (std::size_t index = 0; index < calls_.size(); ++index) {
+      if (!is_waiting(tiers[index], index, timeout)) continue;
+      // A slower tier's answer is not needed if the faster ones have everything.
+      const unsigned faster = (1U << index) - 1;
+      if (is_reading_ ||
+          longest([&](const item& each) { return each.is_pinned || (each.holders & faster) != 0; }) < blocks())
+        return false;
+      for (; index < calls_.size(); ++index) calls_[index].is_given_up = true;
+    }
+    if (!is_reading_ && !begin_reading(around)) return false;
+    return !read_missing(tiers);
+  }
+
+  /// After `close`.
+  void finish(prefix_port& port, bool publishes) {
+    is_done = true;
+    leader_ = nullptr;
+    try {
+      if (publishes) publish(port);
+    } catch (...) {
+      give_back(port);
+      throw;
+    }
+    give_back(port);
+  }
+
+ private:
+  struct layer_kind {
+    std::int32_t window;
+    std::int64_t groups = 0;
+  };
+
+  struct item {
+    lease target;
+    block_digest digest{};
+    bool is_pinned = false;
+    unsigned tried = 0;                 // a bit for each tier
+    std::atomic<unsigned> holders = 0;  // the same
+    std::atomic<bool> has_arrived = false;
+  };
+
+  struct call {
+    std::atomic<bool> is_pending = false;
+    std::atomic<bool> is_given_up = false;
+    clock::time_point asked{};
+  };
+
+  [[nodiscard]] std::size_t blocks() const noexcept { return items_.size() / kinds_.size(); }
+
+  /// The first block that a query after `end` blocks sees.
+  [[nodiscard]] std::size_t first_needed(std::size_t end, std::size_t kind) const noexcept {
+    return static_cast<std::size_t>(
+        visible_from(static_cast<std::int32_t>(end) * io->block_size(), kinds_[kind].window).recent.begin /
+        io->block_size());
+  }
+
+  /// The most blocks, up to `limit`, after which a query would find all that it sees.
+  [[nodiscard]] std::size_t longest(const std::function<bool(const item&)>& is_there,
+                                    std::size_t limit = SIZE_MAX) const {
+    std::vector<std::size_t> run_starts(kinds_.size());
+    std::size_t best = 0;
+    for (std::size_t end = 1; end <= lesser(limit, blocks()); ++end) {
+      bool is_whole = true;
+      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+        if (!is_there(items_[(end - 1) * kinds_.size() + kind])) run_starts[kind] = end;
+        is_whole = is_whole && run_starts[kind] <= lesser(end - 1, first_needed(end, kind));
+      }
+      if (is_whole) best = end;
+    }
+    return best;
+  }
+
+  /// What to read so that the pool has `end` blocks. A prompt that ends there is admitted short of its last token, or
+  /// block, so its windows reach a block further back.
+  [[nodiscard]] std::vector<item*> to_read(std::size_t end) {
+    const bool ends_prompt = end * static_cast<std::size_t>(io->block_size()) == prompt().tokens.size();
+    std::vector<item*> wanted;
+    for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+      for (std::size_t block = lesser(end - 1, first_needed(ends_prompt ? end - 1 : end, kind)); block < end; ++block) {
+        item& each = items_[block * kinds_.size() + kind];
+        if (each.holders != 0 && !each.is_pinned) wanted.push_back(&each);
+      }
+    }
+    return wanted;
+  }
+
+  [[nodiscard]] static bool is_offered(const item& each) noexcept { return each.is_pinned || each.holders != 0; }
+
+  /// Holds what the pool has of the prompt now, and returns the blocks that it can serve.
+  std::size_t pin(prefix_port& port) {
+    const std::size_t before = pinned.size();
+    port.pin(prompt(), pinned);
+    port.give_back(std::span(pinned).first(before));
+    pinned.erase(pinned.begin(), pinned.begin() + static_cast<std::ptrdiff_t>(before));
+    for (const lease& held : pinned) {
+      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
+        if (kinds_[kind].window == held.window)
+          items_[static_cast<std::size_t>(held.position / io->block_size()) * kinds_.size() + kind].is_pinned = true;
+      }
+    }
+    return longest([](const item& each) { return each.is_pinned; });
+  }
+
+  /// False while another load is reading blocks that this one needs. Once they are there, that load publishes them
+  /// early, and this one reads only the rest.
+  [[nodiscard]] bool begin_reading(const surroundings& around) {
+    if (leader_ && !leader_->is_done && !leader_->items_[awaited_].has_arrived) return false;
+    if (std::exchange(leader_, nullptr)) {
+      // A store that failed the leader would cost each follower a timeout in turn.
+      for (std::size_t index = 0; index < calls_.size(); ++index) {
+        if (!around.tiers[index].health->may_read()) calls_[index].is_given_up = true;
+      }
+    }
+    if (longest(is_offered) > had_ && around.may_publish) {
+      pin(around.port);
+      const std::vector<item*> wanted = to_read(longest(is_offered));
+      for (const std::shared_ptr<load>& other : around.loads) {
+        if (other->is_reading_ && !share(other, wanted, around.port)) return false;
+      }
+      take_blocks(around.port);
+    }
+    return is_reading_ = true;
+  }
+
+  /// False if some of the wanted blocks are still on their way to the other load.
+  [[nodiscard]] bool share(const std::shared_ptr<load>& other, std::span<item* const> wanted, prefix_port& port) {
+    std::vector<const lease*> shared;
+    for (const item* each : wanted) {
+      const auto index = static_cast<std::size_t>(each - items_.data());
+      if (index >= other->items_.size()) continue;
+      const item& same = other->items_[index];
+      if (same.target.bundles.empty() || same.digest != each->digest) continue;
+      shared.push_back(&same.target);
+      if (same.has_arrived) continue;
+      leader_ = other;
+      awaited_ = index;
+    }
+    if (leader_ || shared.empty()) return !leader_;
+    std::sort(shared.begin(), shared.end(), std::less<>());  // by position, as they lie in one array
+    port.publish(other->prompt(), other->media, other->terms_, shared);
+    pin(port);
+    return true;
+  }
+
+  void take_blocks(prefix_port& port) {
+    const std::size_t held = longest([](const item& each) { return each.is_pinned; });
+    for (std::size_t end = longest(is_offered); end > held;) {
+      const std::vector<item*> items = to_read(end);
+      std::int64_t wanted = 0;
+      for (const item* each : items)
+        wanted += kinds_[static_cast<std::size_t>(each - items_.data()) % kinds_.size()].groups;
+      if (wanted <= port.available_blocks()) {
+        after = io->mark();
+        for (item* each : items) port.fill(each->target);
+        return;
+      }
+      end = longest(is_offered, held + static_cast<std::size_t>(static_cast<std::int64_t>(end - held) *
+                                                                port.available_blocks() / wanted));
+    }
+  }
+
+  void publish(prefix_port& port) {
+    const std::size_t end = longest([](const item& each) { return each.is_pinned || each.has_arrived; });
+    std::vector<const lease*> loaded;
+    for (const item& each : std::span(items_).first(end * kinds_.size())) {
+      if (each.has_arrived) loaded.push_back(&each.target);
+    }
+    if (!loaded.empty()) port.publish(prompt(), media, terms_, loaded);
+    loaded_tokens = (end - had_) * static_cast<std::size_t>(io->block_size());
+  }
+
+  void give_back(prefix_port& port) {
+    for (auto each = items_.rbegin(); each != items_.rend(); ++each) {
+      if (!each->target.bundles.empty()) port.give_back({&each->target, 1});
+    }
+    port.give_back(pinned);
+  }
+
+  [[nodiscard]] std::vector<store_key> keys_of(std::span<item* const> items) const {
+    std::vector<store_key> keys;
+    for (const item* each : items)
+      keys.push_back({.digest = each->digest, .max_bytes = envelope_bytes + record_bytes(each->target.window)});
+    return keys;
+  }
+
+  [[nodiscard]] store_done start_call(const tier& asked, std::size_t index) {
+    calls_[index].asked = clock::now();
+    calls_[index].is_pending = true;
+    return [self = itself.lock(), health = asked.health, index](const std::string& error) {
+      health->hear();
+      health->report(error, pause::all);
+      self->calls_[index].is_pending = false;
+    };
+  }
+
+  [[nodiscard]] bool is_waiting(const tier& asked, std::size_t index, std::chrono::milliseconds timeout) {
+    call& made = calls_[index];
+    if (!made.is_pending || made.is_given_up) return false;
+    if (clock::now() - asked.health->silent_from(made.asked) < timeout) return true;
+    made.is_given_up = true;
+    asked.health->report_silence(timeout);
+    return false;
+  }
+
+  /// False if no tier is left to ask.
+  bool read_missing(std::span<const tier> tiers) {
+    std::vector<std::vector<item*>> wanted(calls_.size());
+    for (item& each : items_) {
+      if (each.target.bundles.empty() || each.has_arrived) continue;
+      for (std::size_t index = 0; index < wanted.size(); ++index) {
+        if (((each.holders & ~each.tried) >> index & 1U) == 0 || calls_[index].is_given_up) continue;
+        each.tried |= 1U << index;
+        wanted[index].push_back(&each);
+        break;
+      }
+    }
+    bool has_asked = false;
+    for (std::size_t index = 0; index < wanted.size(); ++index) {
+      if (wanted[index].empty()) continue;
+      has_asked = true;
+      const tier& source = tiers[index];
+      source.get(
+          keys_of(wanted[index]),
+          [self = itself.lock(), items = wanted[index], health = source.health, is_trusted = source.is_trusted](
+              std::size_t number, std::span<const std::byte> bytes) {
+            health->hear();
+            return self->is_cancelled || self->receive(*items[number], bytes, is_trusted, *health);
+          },
+          start_call(source, index));
+    }
+    return has_asked;
+  }
+
+  /// False if the record is damaged.
+  bool receive(item& each, std::span<const std::byte> bytes, bool is_trusted, tier_health& health) {
+    const auto report = [&](const std::exception& error) {
+      health.report("block " + hex_of(each.digest).substr(0, 16) + ": " + error.what(), pause::none);
+    };
+    try {
+      const record_view record = read_record(bytes, record_kind::block, each.digest, is_trusted);
+      require<store_error>(record.payload.size() == record_bytes(each.target.window), "the record has the wrong size");
+      const std::scoped_lock lock(mutex);
+      if (is_cancelled || each.has_arrived) return true;
+      io->unpack(after, record.payload, each.target.blocks);
+      each.target.time_to_live = record.time_to_live_ms * 1'000'000;
+      each.has_arrived = true;
+      health.count(&tier_statistics::loaded_blocks, 1);
+    } catch (const newer_format& error) {
+      report(error);
+      return has_its_checksum(bytes);
+    } catch (const store_error& error) {
+      report(error);
+      return false;
+    } catch (const std::exception& error) {
+      report(error);
+    }
+    return true;
+  }
+
+  caching_terms terms_;
+  std::vector<layer_kind> kinds_;
+  std::vector<item> items_;  // [block][kind]
+  std::vector<call> calls_;  // [tier]
+  std::size_t had_ = 0;      // the blocks that the pool could serve before
+  bool is_reading_ = false;
+  std::shared_ptr<const load> leader_;  // the load that this one waits for
+  std::size_t awaited_ = 0;             // and the last of its items that it needs
+};
+
+}  // namespace kvcache::detail

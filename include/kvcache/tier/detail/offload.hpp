@@ -1,0 +1,126 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kvcache/tier/detail/record.hpp"
+#include "kvcache/tier/detail/transfer.hpp"
+
+namespace kvcache::detail {
+
+/// A prefix on its way to the stores, each of which has a `tier_writer`. Its blocks start pinned, but need not stay so
+/// while the pool is tight: they are pinned again, if they are still cached, when a writer is ready for them.
+class offload : public transfer {
+ public:
+  using transfer::transfer;
+
+  std::atomic<unsigned> unfinished = 0;  ///< A bit for each tier.
+  std::atomic<int> ready_writers = 0;
+
+  // For the thread that drives the cache.
+
+  void start(prefix_port& port) {
+    shortages_ = port.shortages();
+    pin(port);
+    for (const lease& held : pinned) {
+      blocks_.push_back({.position = held.position, .window = held.window, .time_to_live = held.time_to_live});
+      bytes_ += record_bytes(held.window);
+    }
+  }
+
+  [[nodiscard]] bool is_pinned() const noexcept { return is_pinned_; }
+
+  [[nodiscard]] std::int64_t pinned_blocks() const noexcept { return is_pinned_ ? pinned_blocks_ : 0; }
+  /// Whether a call has found too little room since the start.
+  [[nodiscard]] bool has_seen_shortage(const prefix_port& port) const { return port.shortages() != shortages_; }
+
+  /// After `unpin` has succeeded.
+  void pin(prefix_port& port) {
+    const std::scoped_lock lock(mutex);
+    port.pin_to_store(prompt(), pinned);
+    after = io->mark();
+    pinned_blocks_ = 0;
+    for (const lease& held : pinned) pinned_blocks_ += std::ssize(held.blocks);
+    is_pinned_ = true;
+    changed_.notify_all();
+  }
+
+  /// False while a block is still being copied.
+  bool unpin(prefix_port& port) {
+    is_pinned_ = false;
+    if (pinned.empty()) return true;
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (lock) port.give_back(std::exchange(pinned, {}));
+    return lock.owns_lock();
+  }
+
+  /// Unless it `waits` for a block that is being copied, it may have to be called again.
+  void cancel(prefix_port& port, bool waits = false) {
+    is_pinned_ = false;
+    if (!close(waits)) return;
+    changed_.notify_all();
+    port.give_back(std::exchange(pinned, {}));
+  }
+
+  // For the writers.
+
+  [[nodiscard]] std::size_t size() const noexcept { return blocks_.size(); }
+  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+
+  /// One for each block that was cached at the start, head first.
+  [[nodiscard]] std::vector<store_key> keys() const {
+    const std::vector<block_digest> prefixes = prefix_digests();
+    std::vector<store_key> all;
+    all.reserve(blocks_.size());
+    for (const lease& block : blocks_) {
+      const std::chrono::milliseconds time(lesser(ceil_div(block.time_to_live, 1'000'000), longest_stored_ms));
+      all.push_back(
+          {record_digest(prefixes[static_cast<std::size_t>(block.position / io->block_size())], block.window), time});
+    }
+    return all;
+  }
+
+  /// The record of one of those keys. It waits until the prefix is pinned, so the caller counts itself among
+  /// `ready_writers` first. Null if the block has left the pool, or the transfer is cancelled.
+  [[nodiscard]] std::shared_ptr<const std::vector<std::byte>> pack(std::size_t index, const store_key& key) {
+    std::unique_lock lock(mutex);
+    changed_.wait(lock, [this] { return is_pinned_ || is_cancelled; });
+    const lease* const held = is_cancelled ? nullptr : find(blocks_[index]);
+    if (held == nullptr) return nullptr;
+    const record_header header{.kind = record_kind::block,
+                               .payload_bytes = record_bytes(held->window),
+                               .time_to_live_ms = key.time_to_live.count(),
+                               .digest = key.digest};
+    return std::make_shared<const std::vector<std::byte>>(make_record(header, [&](std::span<std::byte> payload) {
+      io->pack(after, held->blocks, io->block_size(), payload);
+      lock.unlock();  // before the checksum
+    }));
+  }
+
+ private:
+  [[nodiscard]] const lease* find(const lease& block) const noexcept {
+    auto next = std::partition_point(pinned.begin(), pinned.end(),
+                                     [&](const lease& held) { return held.position < block.position; });
+    for (; next != pinned.end() && next->position == block.position; ++next) {
+      if (next->window == block.window) return &*next;
+    }
+    return nullptr;
+  }
+
+  std::vector<lease> blocks_;  // which hold nothing
+  std::size_t bytes_ = 0;
+  std::int64_t pinned_blocks_ = 0;
+  std::uint64_t shortages_ = 0;  // at the start
+  std::atomic<bool> is_pinned_ = false;
+  std::condition_variable changed_;
+};
+
+}  // namespace kvcache::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kvcache/manager/detail/block_transfers.hpp"
+#include "kvcache/tier/detail/pool_io.hpp"
+
+namespace kvcache::detail {
+
+/// What loading a prefix and storing one have in common: a copy of the prompt, and leases on blocks. Another thread
+/// touches those blocks only under `mutex`, and not once it is cancelled, so they can be given back as soon as `close`
+/// succeeds.
+class transfer {
+ public:
+  transfer(std::shared_ptr<const pool_io> pool, const prompt_ref& asked)
+      : io(std::move(pool)),
+        media(own(asked.media)),
+        salt_(std::get<0>(asked.scope)),
+        adapter_(std::get<1>(asked.scope)),
+        tokens_(asked.tokens.begin(), asked.tokens.end()) {}
+
+  [[nodiscard]] prompt_ref prompt() const noexcept {
+    return {{salt_, adapter_},
+            tokens_,
+            media ? std::span<const media_range>(media->ranges) : std::span<const media_range>()};
+  }
+
+  [[nodiscard]] std::chrono::nanoseconds age() const noexcept { return std::chrono::steady_clock::now() - started_; }
+
+  /// One for each of the prompt's full blocks.
+  [[nodiscard]] std::vector<block_digest> prefix_digests() const {
+    std::vector<block_digest> digests(tokens_.size() / static_cast<std::size_t>(io->block_size()));
+    block_digest last = scope_digest(io->digest(), prompt().scope);
+    for (std::int32_t position = 0; block_digest& digest : digests) {
+      digest = last = prefix_digest(last, prompt().block_at(position, io->block_size()));
+      position += io->block_size();
+    }
+    return digests;
+  }
+
+  [[nodiscard]] std::size_t record_bytes(std::int32_t window) const noexcept {
+    return io->stored_bytes(static_cast<int>(std::count_if(
+        io->places().begin(), io->places().end(), [&](const layer_place& place) { return place.window == window; })));
+  }
+
+  /// Cancels the transfer. False while a block is still being copied, unless it `waits` for that.
+  [[nodiscard]] bool close(bool waits = false) {
+    is_cancelled = true;
+    std::unique_lock lock(mutex, std::defer_lock);
+    if (waits) lock.lock();
+    return waits || lock.try_lock();
+  }
+
+  std::shared_ptr<const pool_io> io;
+  media_owner media;
+  fence after;
+  std::vector<lease> pinned;  ///< What the pool had of the prompt.
+  std::atomic<bool> is_cancelled = false;
+
+ protected:
+  std::mutex mutex;
+
+ private:
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  std::string salt_;
+  std::string adapter_;
+  std::vector<token_id> tokens_;
+};
+
+}  // namespace kvcache::detail

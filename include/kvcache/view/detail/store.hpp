@@ -1,0 +1,135 @@
+#pragma once
+
+// The steps of `write` that the back ends share. Each stores one pack, and touches no other's bytes.
+
+#include <cstring>
+
+#include "kvcache/storage/detail/quantize.hpp"
+#include "kvcache/view/batch_view.hpp"
+#include "kvcache/view/layer_view.hpp"
+#include "kvcache/view/tensor.hpp"
+
+namespace kvcache::detail {
+
+/// `values` are one token and head, and `scale` is theirs if the format has one.
+template <class Format, class T>
+KVCACHE_HOST_DEVICE void store_pack(const plane_view<Format>& plane, token_place place, int head, int pack,
+                                    const T* values, [[maybe_unused]] float scale) noexcept {
+  const auto value = [&](int channel) { return channel < plane.width ? static_cast<float>(values[channel]) : 0.0F; };
+  auto* target = plane.pack(place.block, head, place.offset, pack);
+  if constexpr (grouped_format<Format>) {
+    float group[std::size_t{Format::channels}];
+    for (int i = 0; i < Format::channels; ++i) group[i] = value(pack * Format::channels + i);
+    const typename Format::code code = Format::encode(group);
+    std::memcpy(target, &code, sizeof code);
+  } else if constexpr (nibble_format<Format>) {
+    *target = join_nibbles(quantize<Format>(value(pack), scale), quantize<Format>(value(pack + plane.packs()), scale));
+  } else {
+    *target = quantize<Format>(static_cast<float>(values[pack]), scale);
+  }
+}
+
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE token_place place_of_slot(const Layer& layer, std::int64_t slot) noexcept {
+  return {static_cast<block_id>(slot / layer.block_size), static_cast<int>(slot % layer.block_size)};
+}
+
+/// Where the batch's `token` is staged, or would be at another `offset` of its block.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE token_place staged_place(const Layer& layer, const batch_view& batch,
+                                                           std::int64_t token, int offset) noexcept {
+  const int part_tokens = layer.staging.part_tokens;
+  const std::int64_t slot = batch.slot(token, layer.staging.group + offset / part_tokens);
+  return {static_cast<block_id>(slot / layer.block_size), offset % part_tokens};
+}
+
+/// The plane that `write` puts keys in.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE decltype(auto) written_key_plane(const Layer& layer) noexcept {
+  if constexpr (staged_storage<typename Layer::storage>) {
+    const auto& keys = layer.staging.keys;
+    return plane_view<saturating_f16>{.codes = keys.codes, .width = keys.width, .strides = keys.strides};
+  } else {
+    return layer.key_plane();
+  }
+}
+
+/// Calls `write(plane, place, tensor)` for each plane that a token is written to.
+template <class Layer, class Write>
+void for_each_plane(const Layer& layer, const batch_view& batch, const plane_tensors<const void>& planes,
+                    std::int64_t token, const Write& write) {
+  constexpr bool is_latent = Layer::storage::is_latent;
+  const token_place place = place_of_slot(layer, batch.slot(token, layer.group));
+  write(layer.value_plane(), place, is_latent ? planes.first : planes.second);
+  write(written_key_plane(layer),
+        staged_storage<typename Layer::storage> ? staged_place(layer, batch, token, place.offset) : place,
+        is_latent ? planes.second : planes.first);
+}
+
+/// Whether all the slots that the layer has for a token are in its blocks. A padding token's are not.
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE bool has_slots(const Layer& layer, const batch_view& batch,
+                                                 std::int64_t token) noexcept {
+  const auto is_inside = [&](int group) {
+    const std::int64_t slot = batch.slot(token, group);
+    return 0 <= slot && slot < std::int64_t{layer.blocks} * layer.block_size;
+  };
+  bool all = is_inside(layer.group);
+  if constexpr (staged_storage<typename Layer::storage>) {
+    for (int part = 0; part < layer.block_size / layer.staging.part_tokens; ++part)
+      all = all && is_inside(layer.staging.group + part);
+  }
+  return all;
+}
+
+template <class Layer>
+[[nodiscard]] KVCACHE_HOST_DEVICE bool fills_block(const Layer& layer, const batch_view& batch,
+                                                   std::int64_t token) noexcept {
+  return batch.slot(token, layer.group) % layer.block_size == layer.block_size - 1 && has_slots(layer, batch, token);
+}
+
+/// Of one channel of a block's keys, which are added in order.
+struct key_bounds {
+  float least = 1e5F;
+  float most = -1e5F;
+  bool are_finite = true;
+
+  KVCACHE_HOST_DEVICE void add(float key) noexcept {
+    least = lesser(least, key);
+    most = greater(most, key);
+    are_finite = are_finite && is_finite_rank(magnitude_rank(key));
+  }
+};
+
+/// Quantizes the staged keys of the block that the batch's `token` fills. If a truncation reopens the
+/// block, that happens again from the same staged keys.
+template <class Layer>
+KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
+                                   int pack) noexcept {
+  using format = key_format_of<typename Layer::storage>;
+  const plane_view<format>& plane = layer.key_plane();
+  const auto& staged = layer.staging.keys;
+  const auto block = static_cast<block_id>(batch.slot(token, layer.group) / layer.block_size);
+  for (int channel = pack; channel < plane.width; channel += plane.packs()) {
+    const auto for_each_key = [&](const auto& visit) {
+      for (int first = 0; first < layer.block_size; first += layer.staging.part_tokens) {
+        const half* key = staged.row(staged_place(layer, batch, token, first).block, head, 0) + channel;
+        for (int i = 0; i < layer.staging.part_tokens; ++i)
+          visit(first + i, static_cast<float>(key[i * staged.strides.token]));
+      }
+    };
+    key_bounds bounds;
+    for_each_key([&](int /*offset*/, float key) { bounds.add(key); });
+
+    const auto range = channel_range<format>::covering(bounds.least, bounds.most, bounds.are_finite);
+    const std::int64_t index = plane.scale_strides.at(block, head, 0) + channel;
+    plane.scales[index] = range.step;
+    plane.centres[index] = range.centre;
+    for_each_key([&](int offset, float key) {
+      auto& code = *plane.pack(block, head, offset, pack);
+      code = channel == pack ? range.quantize(key) : join_nibbles(code, range.quantize(key));
+    });
+  }
+}
+
+}  // namespace kvcache::detail
