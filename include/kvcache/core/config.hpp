@@ -34,16 +34,20 @@ struct prompt_cache_config {
 };
 
 struct manager_config {
-  model_shape model{};  ///< Only `layers` and `windows` are read.
+  model_shape model{};  ///< Its heads and widths may be left 0, if they are the same in all layers.
   std::size_t blocks = 0;
   int block_size = 16;  ///< Tokens in a block: a power of two.
   sequence_limits limits{};
-  /// For a format that stages its keys: the further blocks that each of a sequence's newest takes. A
-  /// cache sets it. Hits and deep truncations then round down to a block.
+  /// For a format that stages its keys: how many more blocks the f16 keys of a sequence's newest block take. A cache
+  /// sets it. Hits and deep truncations then round down to a block.
   int staging_parts = 0;
   prompt_cache_config prompts{};
-  /// The tables are kept small beside a pool of such blocks. A cache sets it, and 0 assumes a small model in f16.
+  /// The bytes of one block, by which the tables are kept under 3% of the pool. A cache sets it, and 0 assumes a small
+  /// model in f16.
   std::size_t block_bytes = 0;
+  /// Neighbouring layers go to different groups. Any run of layers then has an even share of every group, so that the
+  /// pool of a pipeline stage wastes little.
+  bool interleaves_layers = false;
 };
 
 /// The order of one layer's values inside a block.
@@ -80,7 +84,6 @@ constexpr void validate(const sequence_limits& limits) {
 }
 
 [[nodiscard]] inline manager_config validated(manager_config config) {
-  validate_layers(config.model);
   validate_block_size(config.block_size);
   require_between("staging_parts", config.staging_parts, 0, 8);
   require_between("blocks", config.blocks, 1, max_blocks);

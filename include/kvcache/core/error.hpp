@@ -43,6 +43,13 @@ void append(std::string& message, Number number) {
                 static_cast<unsigned long long>(number));
 }
 
+/// The names, with commas between them.
+[[nodiscard]] std::string joined(const auto& names) {
+  std::string list;
+  for (const std::string_view name : names) list.append(list.empty() ? "" : ", ").append(name);
+  return list;
+}
+
 template <class Error = usage_error, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   std::string message;

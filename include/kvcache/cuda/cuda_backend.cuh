@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "kvcache/core/detail/arithmetic.hpp"
@@ -13,6 +15,7 @@
 #include "kvcache/cuda/detail/mass_queue.cuh"
 #include "kvcache/cuda/detail/staging_ring.cuh"
 #include "kvcache/view/backend.hpp"
+#include "kvcache/view/detail/pool_description.hpp"
 
 namespace kvcache {
 
@@ -116,7 +119,26 @@ class cuda_backend {
             .block_mass = {data(mass_), mass_.capacity}};
   }
 
-  /// Holds any plan.
+  /// For the tiers. Their copies run on a stream of their own, behind a `mark`. Only the thread that asked for a copy
+  /// waits for it.
+  friend detail::device_link link_to(cuda_backend& backend) {
+    namespace cuda = detail::cuda;
+    const int device = cuda::current_device();
+    cudaStream_t made = nullptr;
+    cuda::check(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking), "could not create a stream for transfers");
+    const std::shared_ptr<std::remove_pointer_t<cudaStream_t>> stream(made, cuda::releaser<cudaStreamDestroy>());
+    const auto copy = [device, stream](const detail::fence& after, std::byte* to, const std::byte* from, std::size_t bytes) {
+      constexpr const char* failure = "could not transfer a block";
+      const cuda::relaxed_capture engine_may_be_capturing;
+      cuda::check(cudaSetDevice(device), failure);
+      cuda::check(cudaStreamWaitEvent(stream.get(), static_cast<cudaEvent_t>(after.get()), 0), failure);
+      cuda::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()), failure);
+      cuda::check(cudaStreamSynchronize(stream.get()), failure);
+    };
+    return {[&backend] { return detail::fence(backend.mark()); }, copy};
+  }
+
+  /// A padded batch that is large enough for any plan.
   friend batch_view largest_batch(const cuda_backend& backend) {
     return backend.padded(static_cast<int>(backend.rows_.capacity), backend.positions_.capacity);
   }

@@ -59,6 +59,13 @@ concept budget_policy = requires(const Policy& policy) {
   policy.ranking().worth(held_block{});
 };
 
+/// `any_eviction` is a `budget_policy` that may have none.
+template <class Policy>
+[[nodiscard]] bool has_budget([[maybe_unused]] const Policy& policy) noexcept {
+  if constexpr (budget_policy<Policy> && requires { policy.has_budget(); }) return policy.has_budget();
+  return budget_policy<Policy>;
+}
+
 template <class Policy>
 [[nodiscard]] bool watches_attention(const Policy& policy) noexcept {
   if constexpr (requires { policy.ranking().watches_attention(); }) return policy.ranking().watches_attention();

@@ -44,7 +44,7 @@ template <class Cache>
 void export_table(cuda_context& context, const Cache& cache, int layer, const vllm_table& table) {
   detail::cuda::table_export job(context, cache, layer, "vLLM");
   job.refuse_unless(
-      !decltype(job)::storage::is_latent || detail::cache_parts::layout(cache) == block_layout::joined_rows,
+      !decltype(job)::storage::is_latent || cache.pool().layout() == block_layout::joined_rows,
       "latent storage, unless the layout is joined_rows");
   const auto origin = cache.view().layer(0).first;
   const auto block_bytes = static_cast<std::uintptr_t>(origin.strides.block) * sizeof(*origin.codes);

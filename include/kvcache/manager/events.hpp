@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/core/model_shape.hpp"
 #include "kvcache/manager/requests.hpp"
 #include "kvcache/prefix/detail/prefix_hash.hpp"
@@ -41,30 +40,28 @@ struct cache_event {
 
 namespace detail {
 
-/// Once it is full, it counts the events that it cannot keep.
+/// Holds events until a router takes them. Once it is full, it only counts those that it loses.
 class event_queue {
  public:
-  explicit event_queue(std::size_t capacity) : events_(static_cast<std::int64_t>(capacity)), capacity_(capacity) {}
+  explicit event_queue(std::size_t capacity) : capacity_(capacity) { events_.reserve(capacity); }
 
   [[nodiscard]] bool is_on() const noexcept { return capacity_ != 0; }
   [[nodiscard]] std::uint64_t lost() const noexcept { return lost_; }
 
   void push(const cache_event& event) noexcept {
-    if (std::cmp_less(events_.size(), capacity_)) {
-      events_.push(event);
-    } else {
-      ++lost_;
-    }
+    lost_ += events_.size() == capacity_ ? 1U : 0U;
+    if (events_.size() < capacity_) events_.push_back(event);
   }
 
+  /// False if any were lost since the last call.
   [[nodiscard]] bool take(std::vector<cache_event>& events) {
-    events.assign(events_.begin(), events_.end());
-    events_.shrink(0);
+    events = events_;
+    events_.clear();
     return std::exchange(reported_, lost_) == lost_;
   }
 
  private:
-  fixed_stack<cache_event> events_;
+  std::vector<cache_event> events_;
   std::size_t capacity_;
   std::uint64_t lost_ = 0;
   std::uint64_t reported_ = 0;

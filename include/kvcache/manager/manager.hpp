@@ -2,31 +2,22 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "kvcache/alloc/free_list.hpp"
-#include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/manager/detail/batch_builder.hpp"
-#include "kvcache/manager/detail/block_tables.hpp"
-#include "kvcache/manager/detail/budget_keeper.hpp"
-#include "kvcache/manager/detail/prefix_cursors.hpp"
-#include "kvcache/manager/detail/request_record.hpp"
-#include "kvcache/manager/detail/sequence_slots.hpp"
+#include "kvcache/manager/detail/lookup.hpp"
+#include "kvcache/manager/detail/manager_transfers.hpp"
 #include "kvcache/table/flat_table.hpp"
 
 namespace kvcache {
-namespace detail {
-template <class Manager>
-class transfer_port;
-}  // namespace detail
 
 /// Decides which block holds which tokens, and never sees their bytes. A token is *reserved*, then
 /// *prepared* into a batch, and *committed* once every layer has written it.
@@ -34,64 +25,54 @@ class transfer_port;
 /// Having no room is a result; misuse throws `usage_error`. Either way nothing has changed. One
 /// thread at a time may call a manager.
 template <eviction_policy Eviction = lru, block_allocator Allocator = free_list, block_table Table = flat_table>
-class manager {
+class manager : private detail::manager_state<Eviction, Allocator, Table> {
+  using state = detail::manager_state<Eviction, Allocator, Table>;
+  using state::budgets, state::limits, state::requests, state::sequences, state::tables;
+  using state::committed_length, state::has_room, state::prefixes, state::read_clock;
+
  public:
   using table_type = detail::group_table_of<Table>;
 
-  [[KVCACHE_COLD]] explicit manager(const manager_config& config, Eviction eviction = {})
-      : config_(detail::validated(config)),
-        groups_(config.model, config.staging_parts, detail::layers_apart(eviction)),
-        rules_(eviction, config),
-        budgets_(eviction, config, families_of(groups_), rules_.usual()),
-        held_(config, detail::bookkeeping::of(config, groups_), std::move(eviction)),
-        sequences_(config.limits.sequences),
-        trails_(config.limits.sequences, config.block_size),
-        requests_(static_cast<std::size_t>(config.limits.sequences)) {
-    plan_.mass_groups = budgets_.mass_groups();
+  explicit manager(const manager_config& config, Eviction eviction = {}) : state(config, std::move(eviction)) {
+    plan_.mass_groups = budgets.mass_groups();
   }
 
   /// How many tokens of the prompt are cached. Never all: the last is needed for its logits.
   [[nodiscard]] std::size_t probe(std::span<const token_id> prompt, const request_options& options = {}) const {
-    return static_cast<std::size_t>(lookup(prompt, options).tokens);
+    return static_cast<std::size_t>(detail::look_up(as_state(), prompt, options).tokens);
   }
 
   /// Why no more of the prompt is cached. Ask before `admit`. It tells only of requests with the same salt and
   /// adapter.
   [[nodiscard]] cache_miss explain(std::span<const token_id> prompt, const request_options& options = {}) const {
-    const std::int64_t time = now();
-    const detail::prefix_hit hit = longest_hit(prompt, options, time);
-    if (prompt.size() < config_.prompts.min_tokens) return {miss_reason::too_short, 0};
-    return prefixes().explain(detail::prompt_of(prompt, options), hit.tokens, time);
+    const std::int64_t now = state::now();
+    const detail::prefix_hit hit = detail::longest_hit(as_state(), prompt, options, now);
+    if (prompt.size() < config().prompts.min_tokens) return {miss_reason::too_short, 0};
+    return prefixes().explain(detail::prompt_of(prompt, options), hit.tokens, now);
   }
 
   /// Starts a sequence on the longest cached prefix of `prompt`, and reserves the rest or a chunk of
   /// it. Empty if there is no room.
   [[nodiscard]] std::optional<admission> admit(std::span<const token_id> prompt, const request_options& options = {}) {
     detail::require(options.chunk > 0, "chunk (0) must be at least 1");
-    const auto end_of = [&](detail::prefix_hit hit) {
-      return extended(hit.tokens, detail::lesser(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
+    const auto chunk_end = [&](detail::prefix_hit hit) {
+      return detail::extended(hit.tokens, detail::lesser(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
     };
-    detail::prefix_hit hit = lookup(prompt, options);
-    // A hit that ends inside a block needs room for a copy, and a window's blocks may outweigh a cold
-    // start. Reuse must not keep out a request that fits without it.
-    for (bool is_granted = grant(held_.to_adopt(hit, end_of(hit))); !is_granted;) {
-      if (hit.tokens == 0) return std::nullopt;
-      const std::int32_t partial = hit.tokens % config_.block_size;
-      hit = lookup(prompt.first(partial != 0 ? static_cast<std::size_t>(hit.tokens - partial) + 1 : 0), options);
-      const detail::demand wanted = held_.to_adopt(hit, end_of(hit));
-      is_granted = within_token_limit(wanted) && held_.can_meet(wanted);
-    }
-    if (sequences_.full()) return std::nullopt;
 
-    const std::int32_t end = options.is_deferred ? hit.tokens : end_of(hit);
-    budgets_.make_room(sequences_.next_index(), detail::ceil_div(end, config_.block_size));
-    detail::request_record request = record_of(prompt.size(), hit, options);
-    const sequence_id id = start(hit, options, request.terms);
-    requests_[static_cast<std::size_t>(id.index)] = std::move(request);
-    held_.rule(id.index) = rules_.rule_for(options.budget);
-    held_.grow(id.index, {hit.tokens, end});
-    follow(id);
-    sequences_.update(id, {.committed = hit.tokens, .prepared = hit.tokens, .reserved = end});
+    // Look up the prompt, and work out the cost. A hit can cost more than a cold start: a partly hit block needs a copy,
+    // and a first chunk may be shorter than the hit. So if it doesn't fit, try its whole blocks, and then no hit.
+    detail::prefix_hit hit = detail::look_up(as_state(), prompt, options);
+    bool fits = has_room(detail::cost_to_admit(tables, hit, chunk_end(hit)));
+    while (!fits && hit.tokens > 0) {
+      const std::int32_t whole = tables.block_start(hit.tokens);
+      hit = detail::look_up(as_state(), prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + 1 : 0), options);
+      fits = detail::cost_to_admit(tables, hit, chunk_end(hit)).fits(tables);
+    }
+    if (!fits || sequences.full()) return std::nullopt;
+
+    // Apply it.
+    const std::int32_t end = options.is_deferred ? hit.tokens : chunk_end(hit);
+    const sequence_id id = start(prompt.size(), hit, end, options);
     if (!options.is_resumed) {
       ++totals_.requests;
       totals_.prompt_tokens += prompt.size();
@@ -104,74 +85,75 @@ class manager {
   /// and returns its new length. All its tokens must be committed. One that has stopped caching stays where it is.
   std::size_t catch_up(sequence_id id, std::span<const token_id> prompt) {
     const std::int32_t length = committed_length(id, "cannot catch up sequence ");
-    detail::request_record& request = request_of(id.index);
+    detail::request_record& request = requests[id.index];
     detail::require(prompt.size() == request.prompt_tokens, "the prompt has ", prompt.size(), " tokens, but sequence ",
                     id.index, " was admitted with ", request.prompt_tokens);
     const auto done = static_cast<std::size_t>(length);
-    if (done >= prompt.size() || !trails_.is_open(id.index)) return done;
-    detail::require(trails_.ends_like(tree(), id.index, prompt.first(done)), "the prompt does not begin with the ",
-                    length, " tokens of sequence ", id.index);
+    if (done >= prompt.size() || !requests.cursors.is_open(id.index)) return done;
+    detail::require(requests.cursors.ends_like(prefixes().tree(), id.index, prompt.first(done)),
+                    "the prompt does not begin with the ", length, " tokens of sequence ", id.index);
 
-    const detail::prefix_hit hit = hit_ahead(id.index, prompt, length);
+    const detail::prefix_hit hit = detail::look_ahead(as_state(), id.index, prompt, length);
     if (hit.tokens <= length) return done;
-    const detail::demand wanted = held_.to_skip(id.index, hit);
-    if (!within_token_limit(wanted) || !held_.can_meet(wanted)) return done;
-    budgets_.make_room(id.index, wanted.longest_row);
+    const detail::block_cost cost = detail::cost_to_catch_up(tables, id.index, hit);
+    if (!cost.fits(tables)) return done;
+
+    budgets.make_room(id.index, cost.longest_row);
     read_clock();
-    request.terms = inherited(request.terms, hit);
-    held_.skip(id.index, length, hit);
-    follow(id);
-    adopt(id.index, hit, request.terms, request.is_resumed);
-    follow(id);
-    totals_.written_tokens += request.note_cached(detail::lesser(done, request.cache_up_to));
-    totals_.cached_tokens += request.note_read(static_cast<std::size_t>(hit.tokens));
-    sequences_.update(id, {hit.tokens, hit.tokens, hit.tokens});
+    request.hints = prefixes().inherit(request.hints, hit);
+    tables.clear_for(id.index, length, hit);
+    budgets.sync(tables, id.index);
+    attach(id.index, hit);
+    budgets.sync(tables, id.index);
+    requests.written_tokens += request.extend_cached(detail::lesser(done, request.cache_up_to));
+    const std::size_t skipped = request.extend_cached(static_cast<std::size_t>(hit.tokens));
+    request.cached_tokens += skipped;
+    totals_.cached_tokens += skipped;
+    sequences.update(id, {hit.tokens, hit.tokens, hit.tokens});
     return static_cast<std::size_t>(hit.tokens);
   }
 
   /// Adds `tokens` to the sequence's part of the next batch, even while an earlier batch is still to
   /// be committed. False if there is no room.
   [[nodiscard]] bool reserve(sequence_id id, std::size_t tokens) {
-    detail::sequence_progress progress = sequences_.at(id);
-    const position_range added{progress.reserved, extended(progress.reserved, tokens)};
-    const detail::demand wanted = held_.to_grow(id.index, added);
-    if (!grant(wanted)) return false;
-    budgets_.make_room(id.index, wanted.longest_row);
-    if (wanted.blocks > 0) read_clock();
-    held_.grow(id.index, added);
-    if (wanted.blocks > 0) follow(id);
+    detail::sequence_progress progress = sequences.at(id);
+    const position_range added{progress.reserved, detail::extended(progress.reserved, tokens)};
+    const detail::block_cost cost = detail::cost_to_grow(tables, id.index, added);
+    if (!has_room(cost)) return false;
+    budgets.make_room(id.index, cost.longest_row);
+    if (cost.blocks > 0) {
+      read_clock();
+      tables.grow(id.index, added);
+      budgets.sync(tables, id.index);
+    }
     progress.reserved = added.end;
-    sequences_.update(id, progress);
+    sequences.update(id, progress);
     return true;
   }
 
   /// The same for several different sequences, in this order: for all of them, or for none.
   [[nodiscard]] bool reserve(std::span<const reservation> wanted) {
-    sequences_.require_distinct(wanted);
+    sequences.check(wanted);
     const auto added = [&](const reservation& each) {
-      const std::int32_t reserved = sequences_.at(each.id).reserved;
-      return position_range{reserved, extended(reserved, each.tokens)};
+      const std::int32_t reserved = sequences.at(each.id).reserved;
+      return position_range{reserved, reserved + static_cast<std::int32_t>(each.tokens)};
     };
-    for (const reservation& each : wanted) static_cast<void>(added(each));  // which throws, if it is going to
-    if (!grant(held_.to_grow_all(wanted, added))) return false;
+    if (!has_room(detail::cost_to_grow_all(tables, wanted, added))) return false;
     for (const reservation& each : wanted)
-      budgets_.make_room(each.id.index, held_.to_grow(each.id.index, added(each)).longest_row);
-    return std::all_of(wanted.begin(), wanted.end(),
-                       [&](const reservation& each) { return reserve(each.id, each.tokens); });
+      budgets.make_room(each.id.index, detail::cost_to_grow(tables, each.id.index, added(each)).longest_row);
+    return std::all_of(wanted.begin(), wanted.end(), [&](const reservation& each) { return reserve(each.id, each.tokens); });
   }
 
   /// Makes a batch of all tokens reserved since the last one, and frees the blocks that have expired. The plan is
   /// valid until the next call.
   const step_plan& prepare() {
-    read_clock();
-    while (held_.pool().expire_one()) {
-    }
-    detail::list_tokens(plan_, sequences_, held_.rules());
-    budgets_.ask(held_, plan_);
-    detail::list_slots(plan_, held_.tables().view(0), groups_.size(), config_.block_size);
-    held_.tables().take_edits(plan_.table_edits);
-    held_.pool().take_copies(plan_.copies);
-    sequences_.mark_all_prepared();
+    state::free_expired();
+    detail::list_tokens(plan_, sequences, tables.retention);
+    budgets.ask_for_mass(tables, plan_);
+    detail::list_slots(plan_, tables.store.view(0), groups().size(), tables.block_size);
+    tables.store.take_edits(plan_.table_edits);
+    tables.pool.take_copies(plan_.copies);
+    sequences.mark_all_prepared();
     totals_.copied_blocks += plan_.copies.size();
     return plan_;
   }
@@ -187,15 +169,13 @@ class manager {
     std::span<const std::int32_t> starts = plan.mass_positions;
     for (std::size_t index = 0; index < plan.rows.size() && plan.masses > 0; ++index) {
       const batch_row& row = plan.rows[index];
-      if (sequences_.is_live(plan.sequences[index])) budgets_.observe(held_, row, starts, block_mass);
+      if (sequences.is_live(plan.sequences[index])) budgets.observe(tables, row, starts, block_mass);
       starts = starts.subspan(static_cast<std::size_t>(std::int64_t{row.mass.entries} * plan.mass_groups));
     }
   }
 
   /// The largest `masses` of a plan with up to `tokens`.
-  [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept {
-    return budgets_.max_masses(tokens);
-  }
+  [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept { return budgets.max_masses(tokens); }
   /// Its older name.
   [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept { return max_masses(tokens); }
 
@@ -203,113 +183,99 @@ class manager {
   /// Full blocks become reusable by other requests, and blocks behind a window or over a budget are freed. While
   /// over a thousand blocks are still to be committed, that freeing may lag by an eighth of them.
   void commit(sequence_id id, std::span<const token_id> tokens) {
-    detail::sequence_progress progress = sequences_.at(id);
-    detail::require(std::ssize(tokens) <= progress.prepared - progress.committed, "cannot commit ", tokens.size(),
-                    " tokens: sequence ", id.index, " has ", progress.prepared - progress.committed,
-                    " prepared and not yet committed");
-    read_clock();
-    std::int32_t position = progress.committed - progress.committed % config_.block_size;
+    detail::sequence_progress progress = sequences.at(id);
     const std::int32_t before = progress.committed;
+    detail::require(std::ssize(tokens) <= progress.prepared - before, "cannot commit ", tokens.size(),
+                    " tokens: sequence ", id.index, " has ", progress.prepared - before, " prepared and not yet committed");
+    read_clock();
+    requests.commit(tables, id.index, before, tokens);
     progress.committed += static_cast<std::int32_t>(tokens.size());
-    for (; trails_.is_open(id.index); position += config_.block_size) {
-      tokens = trails_.fill_tail(id.index, tokens);
-      if (std::ssize(trails_.tail(id.index)) < config_.block_size) break;
-      publish_tail(id.index, position);
-    }
     if (const std::int32_t step = trim_interval(progress); step == 0 || before / step != progress.committed / step)
-      trim(id, progress.committed);
-    sequences_.update(id, progress);
+      trim(id.index, progress.committed);
+    sequences.update(id, progress);
   }
 
   /// A new sequence with the same tokens, all of which must be committed. The two share every block
   /// until one writes to it. Empty if there is no room for another sequence.
   [[nodiscard]] std::optional<sequence_id> fork(sequence_id parent) {
     const std::int32_t length = committed_length(parent, "cannot fork sequence ");
-    const detail::demand wanted = held_.to_fork(parent.index);
-    if (sequences_.full() || !grant(wanted)) return std::nullopt;
-    budgets_.make_room(sequences_.next_index(), wanted.longest_row);
-    const sequence_id child = sequences_.open(length);
-    held_.fork(parent.index, child.index);
-    budgets_.fork(parent.index, child.index);
-    request_of(child.index) = request_of(parent.index);
-    request_of(child.index).is_fork = true;
-    trails_.move_to(tree(), child.index, trails_.tip(parent.index), trails_.tail(parent.index));
+    const detail::block_cost cost = detail::cost_to_fork(tables, parent.index);
+    if (sequences.full() || !has_room(cost)) return std::nullopt;
+    budgets.make_room(sequences.next_index(), cost.longest_row);
+    const sequence_id child = sequences.open(length);
+    tables.fork(parent.index, child.index);
+    budgets.fork(parent.index, child.index);
+    (requests[child.index] = requests[parent.index]).is_fork = true;
+    detail::prefix_cursors& cursors = requests.cursors;
+    cursors.move_to(prefixes().tree(), child.index, cursors.node(parent.index), cursors.tail(parent.index));
     return child;
   }
 
   /// Keeps the first `length` tokens and drops the rest, whether committed or only reserved. Returns the
   /// new length: with staged keys, going back further than `limits.rewind` may round down to a block.
   std::size_t truncate(sequence_id id, std::size_t length) {
-    const detail::sequence_progress progress = sequences_.at(id);
+    const detail::sequence_progress progress = sequences.at(id);
     detail::require(std::cmp_less_equal(length, progress.reserved), "cannot truncate sequence ", id.index, " to ",
                     length, " tokens: it has ", progress.reserved);
-    const std::int32_t end = held_.cut_point(id.index, static_cast<std::int32_t>(length));
-    detail::require(held_.can_cut(id.index, end, end), "cannot truncate sequence ", id.index, " from ",
-                    progress.committed, " to ", length,
-                    " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
-                    config_.limits.rewind, ")");
+    auto end = static_cast<std::int32_t>(length);
+    if (!tables.has_uncached_blocks(id.index, end)) end = tables.block_start(end);
+    detail::require(can_resume(id.index, end, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
+                    " to ", length, " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
+                    tables.rewind, ")");
     read_clock();
-    held_.cut(id.index, end);
-    request_of(id.index).note_cut(progress.committed, end);
-    follow(id);
-    if (end < progress.committed) trails_.rewind(tree(), id.index, progress.committed, end);
-    if (trim_interval(progress) != 0) trim(id, detail::lesser(progress.committed, end));
-    sequences_.update(id, {detail::lesser(progress.committed, end), detail::lesser(progress.prepared, end), end});
+    tables.truncate(id.index, end);
+    budgets.sync(tables, id.index);
+    requests.truncate(prefixes().tree(), id.index, progress.committed, end);
+    if (trim_interval(progress) != 0) trim(id.index, detail::lesser(progress.committed, end));
+    sequences.update(id, {detail::lesser(progress.committed, end), detail::lesser(progress.prepared, end), end});
     return static_cast<std::size_t>(end);
   }
 
   /// Ends the sequence. Its committed tokens stay cached until their blocks are needed.
   prompt_usage release(sequence_id id) {
-    const std::int32_t committed = sequences_.at(id).committed;
+    const std::int32_t committed = sequences.at(id).committed;
     read_clock();
-    const std::int32_t position = committed - committed % config_.block_size;
-    if (config_.staging_parts == 0 && !trails_.tail(id.index).empty() && held_.owns(id.index, position))
-      publish_tail(id.index, position);
-    const detail::request_record request = std::exchange(request_of(id.index), {});
+    const detail::request_record request = requests.finish(tables, id.index, committed);
     const std::size_t prompt_tokens = detail::lesser(request.prompt_tokens, static_cast<std::size_t>(committed));
-    held_.finish(id.index, committed - static_cast<std::int32_t>(prompt_tokens));
-    stop_publishing(id.index);
-    held_.clear(id.index);
-    follow(id);
-    sequences_.close(id);
+    tables.clear(id.index, committed - static_cast<std::int32_t>(prompt_tokens));
+    budgets.sync(tables, id.index);
+    sequences.close(id);
     return request.usage();
   }
 
   /// Forgets every cached token, for when the weights have changed. Live sequences go on, but cache nothing more.
   void invalidate() noexcept {
-    for (int sequence = 0; sequence < config_.limits.sequences; ++sequence) trails_.close(tree(), sequence);
-    held_.pool().unpublish_all();
-    ++invalidations_;
+    for (int sequence = 0; sequence < config().limits.sequences; ++sequence) requests.cursors.close(prefixes().tree(), sequence);
+    tables.pool.unpublish_all();
+    ++state::invalidations;
   }
 
   /// The sequence's usage so far. A last block that is not full is cached only by `release`. A fork has none.
   [[nodiscard]] prompt_usage usage(sequence_id id) const {
-    static_cast<void>(sequences_.at(id));
-    return requests_[static_cast<std::size_t>(id.index)].usage();
+    sequences.require_live(id);
+    return requests[id.index].usage();
   }
 
   /// Replaces `events` with those since the last call. If more came than `prompts.events`, it returns false, and
   /// `events` instead has one for each block that is cached now, in no order: a router should start again from those.
   [[nodiscard]] bool take_events(std::vector<cache_event>& events) {
     detail::require(prefixes().events().is_on(), "take_events needs prompts.events, which is 0");
-    if (held_.pool().prefixes().events().take(events)) return true;
+    if (prefixes().events().take(events)) return true;
     events.clear();
     prefixes().list_stored(events);
     return false;
   }
 
   /// The sequence's committed tokens, dropped ones included.
-  [[nodiscard]] std::size_t length(sequence_id id) const {
-    return static_cast<std::size_t>(sequences_.at(id).committed);
-  }
+  [[nodiscard]] std::size_t length(sequence_id id) const { return static_cast<std::size_t>(sequences.at(id).committed); }
 
   /// How far back `truncate` can go: to this length or any above, it is exact and does not throw.
   [[nodiscard]] std::size_t min_length(sequence_id id) const {
-    const std::int32_t reserved = sequences_.at(id).reserved;
+    const std::int32_t reserved = sequences.at(id).reserved;
     std::int32_t low = 0;
     for (std::int32_t high = reserved; low < high;) {
       const std::int32_t middle = low + (high - low) / 2;
-      if (held_.can_cut(id.index, middle, reserved)) {
+      if (can_resume(id.index, middle, reserved)) {
         high = middle;
       } else {
         low = middle + 1;
@@ -323,105 +289,134 @@ class manager {
   [[nodiscard]] std::size_t blocks_needed(std::span<const token_id> prompt, std::size_t length,
                                           const request_options& options = {}) const {
     detail::require(options.chunk > 0, "chunk (0) must be at least 1");
-    const detail::prefix_hit hit = lookup(prompt, options);
-    const std::int32_t end = detail::greater(extended(0, length), hit.tokens);
+    const detail::prefix_hit hit = detail::look_up(as_state(), prompt, options);
+    const std::int32_t end = detail::greater(detail::extended(0, length), hit.tokens);
     const auto prompt_end = static_cast<std::int32_t>(detail::lesser(prompt.size(), static_cast<std::size_t>(end)));
     const auto chunk =
         static_cast<std::int32_t>(detail::lesser(options.chunk, static_cast<std::size_t>(prompt_end - hit.tokens)));
-    const detail::retention_rule rule = rules_.rule_for(options.budget);
-    const std::int64_t to_admit = held_.to_adopt(hit, hit.tokens + chunk).blocks;
-    const std::int64_t to_read = held_.blocks_to_reach(hit, rule, prompt_end, detail::greater(chunk, 1));
-    const std::int64_t to_decode = held_.blocks_to_reach(hit, rule, end, 1);
+    const detail::sequence_retention retention = limits.for_budget(options.budget);
+    const std::int64_t to_admit = detail::cost_to_admit(tables, hit, hit.tokens + chunk).blocks;
+    const std::int64_t to_read = detail::peak_blocks(tables, hit, retention, prompt_end, detail::greater(chunk, 1));
+    const std::int64_t to_decode = detail::peak_blocks(tables, hit, retention, end, 1);
     return static_cast<std::size_t>(detail::greater(to_admit, detail::greater(to_read, to_decode)));
   }
 
-  /// The most that a live sequence takes besides what it has, on its way to `length`, if it commits before it reserves
-  /// each `chunk`.
+  /// The most blocks that a live sequence takes besides those that it has, on its way to `length`, if it commits before
+  /// it reserves each `chunk`.
   [[nodiscard]] std::size_t blocks_needed(sequence_id id, std::size_t length, std::size_t chunk = SIZE_MAX) const {
     detail::require(chunk > 0, "chunk (0) must be at least 1");
-    const position_range added{sequences_.at(id).reserved, extended(0, length)};
+    const position_range added{sequences.at(id).reserved, detail::extended(0, length)};
     if (added.empty()) return 0;
     chunk = detail::lesser(chunk, static_cast<std::size_t>(added.end - added.begin));
-    return static_cast<std::size_t>(held_.blocks_to_reach(id.index, added, static_cast<std::int64_t>(chunk)));
+    return static_cast<std::size_t>(detail::peak_blocks(tables, id.index, added, static_cast<std::int64_t>(chunk)));
   }
 
   /// The blocks that `release` would make free or idle: those that nothing else uses. Until `prepare` has made the
   /// copies that are due, it may be a few more.
   [[nodiscard]] std::size_t blocks_freed_by(sequence_id id) const {
-    static_cast<void>(sequences_.at(id));
-    return static_cast<std::size_t>(held_.own_blocks(id.index));
+    sequences.require_live(id);
+    std::int64_t blocks = 0;
+    for (const detail::layer_kind& kind : tables.kinds) blocks += detail::unshared_entries(tables, id.index, kind) * kind.groups;
+    return static_cast<std::size_t>(blocks);
   }
 
   /// Whether one sequence, alone in the pool, can reach `tokens` if it commits after every `chunk`.
   /// `budget` is that of its request.
   [[nodiscard]] bool fits(std::size_t tokens, std::size_t chunk = SIZE_MAX, std::int32_t budget = 0) const {
     detail::require(chunk > 0, "chunk (0) must be at least 1");
-    const detail::retention_rule rule = rules_.rule_for(budget);
+    const detail::sequence_retention retention = limits.for_budget(budget);
     if (tokens > detail::longest_sequence) return false;
-    const detail::demand peak =
-        held_.peak(rule, static_cast<std::int64_t>(tokens), static_cast<std::int64_t>(detail::lesser(chunk, tokens)));
-    return std::cmp_less_equal(peak.blocks, config_.blocks) && within_token_limit(peak);
+    const detail::block_cost peak = detail::peak_cost(tables, retention, static_cast<std::int64_t>(tokens),
+                                              static_cast<std::int64_t>(detail::lesser(chunk, tokens)));
+    return std::cmp_less_equal(peak.blocks, config().blocks) && state::is_within_token_limit(peak);
   }
 
   [[nodiscard]] cache_statistics statistics() const noexcept {
     cache_statistics all = totals_;
-    all.blocks = config_.blocks;
-    all.free_blocks = static_cast<std::size_t>(held_.pool().free_blocks());
-    all.idle_blocks = static_cast<std::size_t>(held_.pool().prefixes().idle_blocks());
+    all.blocks = config().blocks;
+    all.free_blocks = static_cast<std::size_t>(tables.pool.free_blocks());
+    all.idle_blocks = static_cast<std::size_t>(prefixes().idle_blocks());
     all.used_blocks = all.blocks - all.free_blocks - all.idle_blocks;
-    all.sequences = static_cast<std::size_t>(sequences_.live());
-    all.reclaimed_blocks = held_.pool().reclaimed_blocks();
-    all.expired_blocks = held_.pool().expired_blocks();
+    all.sequences = static_cast<std::size_t>(sequences.live());
+    all.written_tokens = requests.written_tokens;
+    all.reclaimed_blocks = tables.pool.reclaimed_blocks();
+    all.expired_blocks = tables.pool.expired_blocks();
     all.lost_events = prefixes().events().lost();
     return all;
   }
 
-  [[nodiscard]] const layer_groups& groups() const noexcept { return groups_; }
+  [[nodiscard]] const manager_config& config() const noexcept { return state::config; }
+  [[nodiscard]] const layer_groups& groups() const noexcept { return state::groups; }
 
   /// A group's block table as it is now. A sequence's row is its `index`.
   [[nodiscard]] table_type table(int group = 0) const {
-    detail::require_between("group", group, 0, groups_.size() - 1);
-    return held_.tables().view(group);
+    detail::require_between("group", group, 0, groups().size() - 1);
+    return tables.store.view(group);
   }
 
   /// For a back end that keeps its own copy of the tables: the words it needs, zero at first, and
   /// group 0's table in such a copy, to which it applies each plan's `table_edits`.
-  [[nodiscard]] std::int64_t table_words() const noexcept { return held_.tables().words(); }
-  [[nodiscard]] table_type table_in(const std::int32_t* words) const noexcept { return held_.tables().view(0, words); }
+  [[nodiscard]] std::int64_t table_words() const noexcept { return tables.store.words(); }
+  [[nodiscard]] table_type table_in(const std::int32_t* words) const noexcept { return tables.store.view(0, words); }
+
+  /// The interface that the tiers use. It refers to this manager, which must not be moved while it is in use.
+  [[nodiscard]] std::unique_ptr<detail::block_transfers> transfers() {
+    return std::make_unique<detail::manager_transfers<state>>(static_cast<state&>(*this));
+  }
 
  private:
-  friend class detail::transfer_port<manager>;
+  [[nodiscard]] const state& as_state() const noexcept { return *this; }
 
-  [[nodiscard]] const detail::prefix_cache<Eviction>& prefixes() const noexcept { return held_.pool().prefixes(); }
-  [[nodiscard]] detail::request_record& request_of(int sequence) noexcept {
-    return requests_[static_cast<std::size_t>(sequence)];
+  /// Opens a sequence on a hit for which there is room, and reserves its tokens up to `end`.
+  sequence_id start(std::size_t prompt_tokens, detail::prefix_hit hit, std::int32_t end, const request_options& options) {
+    // All that can throw comes first.
+    const auto cached_tokens = static_cast<std::size_t>(hit.tokens);
+    const bool is_cached = !options.do_not_cache && prompt_tokens >= config().prompts.min_tokens;
+    detail::request_record request{.prompt_tokens = prompt_tokens,
+                                   .cached_tokens = cached_tokens,
+                                   .cached_end = cached_tokens,
+                                   .cache_up_to = is_cached ? options.cache_up_to : 0,
+                                   .do_not_cache = options.do_not_cache,
+                                   .is_resumed = options.is_resumed,
+                                   .hints = prefixes().inherit({options.time_to_live.count(), options.priority}, hit),
+                                   .media = detail::own(options.media)};
+    budgets.make_room(sequences.next_index(), tables.blocks_for(end));
+    prefixes().queue().allow(request.hints);
+    read_clock();
+    if (request.media) prefixes().tree().allow_media();
+    detail::node_id root = detail::no_node;
+    if (hit.tokens == 0 && !options.do_not_cache) {
+      tables.pool.make_room_for_node();
+      root = prefixes().tree().root({options.salt, options.adapter});
+    }
+
+    const sequence_id id = sequences.open(hit.tokens);
+    requests[id.index] = std::move(request);
+    requests.cursors.move_to(prefixes().tree(), id.index, root);
+    tables.retention[id.index] = limits.for_budget(options.budget);
+    if (hit.tokens > 0) attach(id.index, hit);
+    tables.grow(id.index, {hit.tokens, end});
+    budgets.sync(tables, id.index);
+    sequences.update(id, {.committed = hit.tokens, .prepared = hit.tokens, .reserved = end});
+    return id;
   }
-  [[nodiscard]] detail::prefix_tree& tree() noexcept { return held_.pool().prefixes().tree(); }
 
-  void follow(sequence_id id) noexcept { budgets_.follow(held_, id.index); }
-
-  /// The clock is not read until a request has asked for a time to live.
-  [[nodiscard, KVCACHE_NOINLINE]] std::int64_t now() const {
-    if (!prefixes().queue().needs_time()) return 0;
-    const auto& clock = config_.prompts.clock;
-    return std::chrono::nanoseconds(clock ? clock() : std::chrono::steady_clock::now().time_since_epoch()).count();
-  }
-  void read_clock() { held_.pool().prefixes().queue().set_time(now()); }
-
-  /// The sequence's length. Throws `refusal` unless all its tokens are committed.
-  [[nodiscard]] std::int32_t committed_length(sequence_id id, const char* refusal) const {
-    const detail::sequence_progress& progress = sequences_.at(id);
-    detail::require(progress.reserved == progress.committed, refusal, id.index, ": commit or truncate its ",
-                    progress.reserved - progress.committed, " uncommitted tokens first");
-    return progress.committed;
+  void attach(int sequence, detail::prefix_hit hit) noexcept {
+    tables.attach(sequence, hit, requests[sequence].hints, requests[sequence].is_resumed);
+    requests.cursors.move_into(prefixes().tree(), sequence, hit.last, (hit.tokens - 1) % tables.block_size + 1);
   }
 
-  /// Frees the blocks that are behind a window or over a budget.
-  void trim(sequence_id id, std::int32_t length) noexcept {
-    held_.slide(id.index, length);
-    follow(id);
-    if (const std::int64_t dropped = budgets_.trim(held_, id.index, length); dropped > 0) {
-      stop_publishing(id.index);
+  [[nodiscard]] bool can_resume(int sequence, std::int32_t first, std::int32_t last) const noexcept {
+    const auto holds = [&](const detail::layer_kind& kind, position_range range) { return tables.holds(sequence, kind, range); };
+    return tables.retention[sequence].can_resume(tables, first, last, holds);
+  }
+
+  /// Frees the blocks that the keep rules no longer need, and those that are over a budget.
+  void trim(int sequence, std::int32_t length) noexcept {
+    tables.release_passed(sequence, length);
+    budgets.sync(tables, sequence);
+    if (const std::int64_t dropped = budgets.trim(tables, sequence, length); dropped > 0) {
+      requests.stop(prefixes(), sequence);
       totals_.dropped_blocks += static_cast<std::uint64_t>(dropped);
     }
   }
@@ -429,161 +424,10 @@ class manager {
   /// The tokens between two trims, or 0 for one at every commit. A trim moves the whole table row, so one for each
   /// small commit of a huge chunk would take quadratic time.
   [[nodiscard]] std::int32_t trim_interval(const detail::sequence_progress& progress) const noexcept {
-    const std::int32_t uncommitted = progress.reserved - progress.committed;
-    return uncommitted <= 1024 * config_.block_size
-               ? 0
-               : static_cast<std::int32_t>(std::bit_floor(static_cast<std::uint32_t>(uncommitted)) / 8);
+    const auto uncommitted = static_cast<std::uint32_t>(progress.reserved - progress.committed);
+    return std::cmp_less_equal(uncommitted, 1024 * tables.block_size) ? 0 : static_cast<std::int32_t>(std::bit_floor(uncommitted) / 8);
   }
 
-  /// The part of a prompt that a hit may cover.
-  [[nodiscard]] std::span<const token_id> reusable(std::span<const token_id> prompt,
-                                                   const detail::retention_rule& rule) const noexcept {
-    return prompt.first(detail::lesser(detail::greater(prompt.size(), 1) - 1,
-                                       static_cast<std::size_t>(rule.longest_hit(config_.block_size))));
-  }
-
-  /// The hit, or none if it is too short. The prompt's last token counts, since it may well be cached.
-  [[nodiscard]] detail::prefix_hit if_long_enough(detail::prefix_hit hit, std::size_t prompt_tokens) const noexcept {
-    const auto tokens = static_cast<std::size_t>(hit.tokens);
-    return tokens + (tokens + 1 == prompt_tokens ? 1 : 0) >= config_.prompts.min_tokens ? hit : detail::prefix_hit{};
-  }
-
-  [[nodiscard]] detail::prefix_hit longest_hit(std::span<const token_id> prompt, const request_options& options,
-                                               std::int64_t time) const {
-    const detail::prompt_ref asked = detail::prompt_of(reusable(prompt, rules_.rule_for(options.budget)), options);
-    return prefixes().longest_hit(asked, {.last = prefixes().tree().find_root(asked.scope)}, time);
-  }
-
-  [[nodiscard]] detail::prefix_hit lookup(std::span<const token_id> prompt, const request_options& options) const {
-    return if_long_enough(longest_hit(prompt, options, now()), prompt.size());
-  }
-
-  /// The longest hit that goes on from a sequence's full blocks. It ends inside a block only if there is room to copy
-  /// that and read the rest, since the sequence may have no room later to give way.
-  [[nodiscard]] detail::prefix_hit hit_ahead(int sequence, std::span<const token_id> prompt, std::int32_t length) {
-    const detail::request_record& request = request_of(sequence);
-    detail::prompt_ref asked{{}, reusable(prompt, held_.rule(sequence)), {}};
-    if (request.media) asked.media = request.media->ranges;
-    const detail::prefix_hit from{length - length % config_.block_size, trails_.tip(sequence)};
-    detail::prefix_hit hit = prefixes().longest_hit(asked, from, now());
-    if (const std::int32_t partial = hit.tokens % config_.block_size;
-        partial != 0 && hit.tokens > length &&
-        held_.to_adopt(hit, extended(0, prompt.size())).blocks > held_.pool().available_blocks()) {
-      asked.tokens = asked.tokens.first(static_cast<std::size_t>(hit.tokens - partial));
-      hit = prefixes().longest_hit(asked, from, now());
-    }
-    return if_long_enough(hit, prompt.size());
-  }
-
-  /// A request that asks for no time to live takes that of the last block which it shares whole.
-  [[nodiscard]] detail::caching_terms inherited(detail::caching_terms terms, detail::prefix_hit hit) const noexcept {
-    if (terms.time_to_live != 0 || hit.tokens == 0) return terms;
-    const block_id last = prefixes().bundle_at(prefixes().last_whole(hit), held_.families().front());
-    if (last != detail::no_block) terms.time_to_live = prefixes().queue().terms_of(last).time_to_live;
-    return terms;
-  }
-
-  /// Does all that can throw in taking on a request's terms and media.
-  [[nodiscard, KVCACHE_NOINLINE]] detail::request_record record_of(std::size_t prompt_tokens, detail::prefix_hit hit,
-                                                                   const request_options& options) {
-    const detail::caching_terms terms = inherited({options.time_to_live.count(), options.priority}, hit);
-    held_.pool().prefixes().queue().expect(terms);
-    read_clock();
-    if (!options.media.empty()) tree().allow_media();
-    const bool is_cached = !options.do_not_cache && prompt_tokens >= config_.prompts.min_tokens;
-    return {.prompt_tokens = prompt_tokens,
-            .read_tokens = static_cast<std::size_t>(hit.tokens),
-            .cached_end = static_cast<std::size_t>(hit.tokens),
-            .cache_up_to = is_cached ? options.cache_up_to : 0,
-            .do_not_cache = options.do_not_cache,
-            .is_resumed = options.is_resumed,
-            .terms = terms,
-            .media = detail::own(options.media)};
-  }
-
-  [[nodiscard]] static std::int32_t extended(std::int32_t length, std::size_t tokens) {
-    detail::require(std::cmp_less_equal(tokens, detail::longest_sequence - length), "cannot add ", tokens,
-                    " tokens to ", length, ": a sequence's positions end at ", detail::longest_sequence);
-    return length + static_cast<std::int32_t>(tokens);
-  }
-
-  [[nodiscard]] bool within_token_limit(const detail::demand& wanted) const noexcept {
-    return config_.limits.tokens == 0 ||
-           wanted.longest_row <= detail::ceil_div(config_.limits.tokens, config_.block_size);
-  }
-
-  [[nodiscard]] bool grant(const detail::demand& wanted) {
-    detail::require(within_token_limit(wanted), "the sequence would hold ", wanted.longest_row, " blocks of ",
-                    config_.block_size, " tokens, which is more than limits.tokens (", config_.limits.tokens, ")");
-    const bool has_room = held_.can_meet(wanted);
-    if (!has_room) ++shortages_;
-    return has_room;
-  }
-
-  void adopt(int sequence, detail::prefix_hit hit, detail::caching_terms terms, bool is_resumed) noexcept {
-    held_.adopt(sequence, hit, terms, is_resumed);
-    trails_.move_into(tree(), sequence, hit.last, (hit.tokens - 1) % config_.block_size + 1);
-  }
-
-  sequence_id start(detail::prefix_hit hit, const request_options& options, detail::caching_terms terms) {
-    if (hit.tokens > 0) {
-      const sequence_id id = sequences_.open(hit.tokens);
-      adopt(id.index, hit, terms, options.is_resumed);
-      return id;
-    }
-    if (options.do_not_cache) return sequences_.open(0);
-    held_.pool().make_room_for_node();
-    const detail::node_id root = tree().root({options.salt, options.adapter});
-    const sequence_id id = sequences_.open(0);
-    trails_.move_to(tree(), id.index, root);
-    return id;
-  }
-
-  /// Publishes the block that starts at `position`, and moves the sequence's trail past it.
-  void publish_tail(int sequence, std::int32_t position) noexcept {
-    const auto tail = trails_.tail(sequence);
-    detail::request_record& request = request_of(sequence);
-    const std::size_t end = static_cast<std::size_t>(position) + tail.size();
-    // No hit goes past the policy's budget, so later blocks would only crowd the tree.
-    const std::int32_t useful =
-        detail::lesser(held_.rule(sequence).exact_length(), rules_.usual().longest_hit(config_.block_size) + 1);
-    if (end > request.cache_up_to || std::cmp_greater(end, useful)) return stop_publishing(sequence);
-
-    auto& cached = held_.pool().prefixes();
-    const detail::node_id parent = trails_.tip(sequence);
-    const detail::block_key key = request.key_at(position, tail);
-    // Tokens that the sequence itself took back are no other request's.
-    if (position >= request.truncated_from && cached.note_branch(parent, key, request.is_resumed))
-      request.rewrites_answers = true;
-    if (!request.is_resumed &&
-        request.prompt_tokens - static_cast<std::size_t>(position) < static_cast<std::size_t>(config_.block_size))
-      cached.mark(parent, request.rewrites_answers ? detail::rewritten_prompt_end : detail::prompt_end);
-
-    const detail::node_id node = held_.pool().node_to_publish(parent, key, request.media, request.terms);
-    if (node == detail::no_node) return stop_publishing(sequence);
-    if (tree().tokens(node).size() == tail.size()) {
-      held_.publish(sequence, position, node, request.terms);
-      totals_.written_tokens += request.note_cached(end);
-    }
-    trails_.move_to(tree(), sequence, node);
-  }
-
-  /// The conversation's next turn will go on from the last block that the sequence has published.
-  void stop_publishing(int sequence) noexcept {
-    held_.pool().prefixes().mark(trails_.tip(sequence), detail::sequence_end);
-    trails_.close(tree(), sequence);
-  }
-
-  manager_config config_;
-  layer_groups groups_;
-  detail::retention_rules rules_;
-  detail::budget_keeper<Eviction> budgets_;
-  detail::holdings<Eviction, Allocator, Table> held_;
-  detail::sequence_slots sequences_;
-  detail::token_trails trails_;
-  std::vector<detail::request_record> requests_;  // [sequence]
-  std::uint64_t invalidations_ = 0;
-  std::uint64_t shortages_ = 0;  // which tell the tiers to give blocks back
   step_plan plan_;
   cache_statistics totals_;
 };

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "kvcache/core/error.hpp"
 #include "kvcache/core/ids.hpp"
+#include "kvcache/core/keep_rule.hpp"
 #include "kvcache/prefix/block_key.hpp"
 
 namespace kvcache {
@@ -23,8 +25,8 @@ struct request_options {
   /// In order and without overlap. Requests share the tokens from a range on only if they have the same range.
   std::span<const media_range> media{};
 
-  /// How long its blocks stay cached once they are unused, so every hit starts it again. A block keeps the longest
-  /// that was asked of it. 0 asks for none, and then a hit's own passes to the blocks that follow it.
+  /// How long its blocks stay cached after their last use. A block keeps the longest time that was asked of it. With 0,
+  /// new blocks take the time of the request's hit, or have no limit.
   std::chrono::nanoseconds time_to_live{};
   /// A block keeps the highest that was asked of it.
   cache_priority priority = cache_priority::normal;
@@ -43,7 +45,7 @@ struct request_options {
   /// nothing to the totals of requests and tokens, has no usage, and is no hit to the reclaim order.
   bool is_resumed = false;
   /// `admit` checks that there is room for the first chunk, but reserves nothing. The sequence holds its hit while it
-  /// waits for its turn, and can `catch_up` with what others compute meanwhile.
+  /// waits to be scheduled, and can `catch_up` with what others compute meanwhile.
   bool is_deferred = false;
 };
 
@@ -59,13 +61,17 @@ struct admission {
   std::size_t reserved_tokens = 0;  ///< The tokens after them, which the next batch computes.
 };
 
-/// What became of a prompt's tokens. The three add up to all of them.
+/// What became of a prompt's tokens. The cached, written and uncached ones add up to all of them.
 struct prompt_usage {
-  std::size_t read_tokens = 0;     ///< From the cache: the admission's `cached_tokens`, and what `catch_up` skipped.
+  std::size_t read_tokens = 0;     ///< The older name of `cached_tokens`.
   std::size_t written_tokens = 0;  ///< Computed, and then cached.
   std::size_t uncached_tokens = 0;
+  std::size_t cached_tokens = read_tokens;  ///< Reused: the admission's `cached_tokens`, and what `catch_up` skipped.
 
-  friend bool operator==(const prompt_usage&, const prompt_usage&) = default;
+  friend constexpr bool operator==(const prompt_usage& a, const prompt_usage& b) noexcept {
+    return detail::greater(a.read_tokens, a.cached_tokens) == detail::greater(b.read_tokens, b.cached_tokens) &&
+           a.written_tokens == b.written_tokens && a.uncached_tokens == b.uncached_tokens;
+  }
 };
 
 enum class miss_reason : std::uint8_t {
@@ -112,6 +118,13 @@ struct cache_statistics {
 };
 
 namespace detail {
+
+/// The length after `tokens` more. Throws if positions would overflow.
+inline std::int32_t extended(std::int32_t length, std::size_t tokens) {
+  require(std::cmp_less_equal(tokens, longest_sequence - length), "cannot add ", tokens, " tokens to ", length,
+          ": a sequence's positions end at ", longest_sequence);
+  return length + static_cast<std::int32_t>(tokens);
+}
 
 /// Throws if the options are wrong.
 [[nodiscard]] inline prompt_ref prompt_of(std::span<const token_id> tokens, const request_options& options) {

@@ -16,7 +16,9 @@ namespace kvcache {
 class table_words {
  public:
   explicit table_words(std::int64_t size)
-      : words_(detail::round_up(size, line)), is_dirty_(words_.size() / line), dirty_(is_dirty_.size()) {}
+      : words_(detail::round_up(size, line)), is_dirty_(words_.size() / line) {
+    dirty_.reserve(static_cast<std::size_t>(is_dirty_.size()));
+  }
 
   [[nodiscard]] const std::int32_t* data() const noexcept { return words_.data(); }
   [[nodiscard]] std::int64_t size() const noexcept { return words_.size(); }
@@ -27,14 +29,15 @@ class table_words {
     const auto changed = static_cast<std::int64_t>(static_cast<std::uint64_t>(index) / line);
     if (is_dirty_[changed]) return;
     is_dirty_[changed] = true;
-    dirty_.push(changed);
+    dirty_.push_back(changed);
   }
 
   /// Replaces `edits` with the lines that changed since the last call.
   void take_edits(std::vector<table_edit>& edits) {
-    edits.resize(static_cast<std::size_t>(dirty_.size()));
+    edits.resize(dirty_.size());
     for (table_edit& edit : edits) {
-      const std::int64_t changed = dirty_.pop();
+      const std::int64_t changed = dirty_.back();
+      dirty_.pop_back();
       is_dirty_[changed] = false;
       edit.first_word = changed * line;
       std::copy_n(data() + edit.first_word, line, edit.words);
@@ -46,7 +49,7 @@ class table_words {
 
   detail::fixed_array<std::int32_t> words_;
   detail::fixed_array<bool> is_dirty_;  // [line]
-  detail::fixed_stack<std::int64_t> dirty_;
+  std::vector<std::int64_t> dirty_;
 };
 
 }  // namespace kvcache

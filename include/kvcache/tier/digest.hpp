@@ -10,11 +10,9 @@
 #include <string_view>
 
 #include "kvcache/core/error.hpp"
+#include "kvcache/core/keep_window.hpp"
 #include "kvcache/prefix/block_key.hpp"
-#include "kvcache/storage/floats.hpp"
-#include "kvcache/storage/fp8.hpp"
-#include "kvcache/storage/int4.hpp"
-#include "kvcache/storage/int8.hpp"
+#include "kvcache/storage/format_names.hpp"
 #include "kvcache/tier/block_store.hpp"
 
 static_assert(std::endian::native == std::endian::little, "kvcache's stored format is little-endian");
@@ -69,38 +67,18 @@ class digest_of {
   return fields.finish();
 }
 
-/// Names one block of the layers that have this window.
-[[nodiscard]] inline block_digest record_digest(const block_digest& prefix, int window) {
-  return digest_of().add("block").add(prefix).add(window).finish();
+[[nodiscard]] constexpr bool is_window_or_all(const keep_rule& keeps) noexcept {
+  return keeps.name() == keep_all::name || keeps.name() == keep_window::name;
 }
 
-template <class Format>
-inline constexpr std::string_view format_name = [] {
-  static_assert(requires { Format::name; }, "to be stored, a format needs `static constexpr std::string_view name`");
-  return std::string_view(Format::name);
-}();
-template <>
-inline constexpr std::string_view format_name<f32> = "f32";
-template <>
-inline constexpr std::string_view format_name<f16> = "f16";
-template <>
-inline constexpr std::string_view format_name<bf16> = "bf16";
-template <>
-inline constexpr std::string_view format_name<fp8_e4m3> = "fp8-e4m3";
-template <>
-inline constexpr std::string_view format_name<fp8_e5m2> = "fp8-e5m2";
-template <>
-inline constexpr std::string_view format_name<unscaled<fp8_e4m3>> = "fp8-e4m3-unscaled";
-template <>
-inline constexpr std::string_view format_name<unscaled<fp8_e5m2>> = "fp8-e5m2-unscaled";
-template <>
-inline constexpr std::string_view format_name<int8> = "int8";
-template <>
-inline constexpr std::string_view format_name<int8::key_format> = "int8-keys";
-template <>
-inline constexpr std::string_view format_name<int4> = "int4";
-template <>
-inline constexpr std::string_view format_name<int4::key_format> = "int4-keys";
+/// Names one block of the layers that have this keep rule. Format 1 began with windows, and knows those by their size
+/// alone, which is 0 for full attention.
+[[nodiscard]] inline block_digest record_digest(const block_digest& prefix, const keep_rule& keeps) {
+  digest_of fields;
+  fields.add("block").add(prefix).add(keeps.tokens());
+  if (!is_window_or_all(keeps)) fields.add(keeps.name());
+  return fields.finish();
+}
 
 }  // namespace detail
 }  // namespace kvcache

@@ -5,9 +5,31 @@
 #include <span>
 
 #include "kvcache/core/layer_groups.hpp"
+#include "kvcache/view/detail/layer_layout.hpp"
 #include "kvcache/view/layer_view.hpp"
 
 namespace kvcache {
+namespace detail {
+
+struct pool_memory {
+  std::byte* bytes = nullptr;
+  std::int64_t block_bytes = 0;
+  block_layout layout = block_layout::head_major;
+
+  /// Gives the view these heads, and the planes that such a layer has at the start of a block.
+  template <class Layer>
+  KVCACHE_HOST_DEVICE void shape(Layer& view, const head_shape& heads) const noexcept {
+    const layer_layout<typename Layer::storage> own(heads, view.block_size, layout);
+    view.query_heads = heads.query_heads;
+    view.kv_heads = heads.kv_heads;
+    view.first = own.first_plane(bytes, block_bytes);
+    view.second = own.second_plane(bytes, block_bytes);
+    if constexpr (staged_storage<typename Layer::storage>)
+      view.staging.keys = own.staged_keys(bytes, block_bytes, view.staging.part_tokens);
+  }
+};
+
+}  // namespace detail
 
 /// A whole cache, as kernels see it: a few pointers and strides, to be passed by value. It stays valid
 /// for the cache's life, and its tables are those of the latest `prepare`.
@@ -16,11 +38,13 @@ class cache_view {
  public:
   using layer_type = layer_view<Storage, Table>;
 
-  /// `origin` describes the first part of a block in group 0. `places` is the same list as the host
-  /// and the back end's kernels can each read it.
+  /// `origin` describes a layer at the start of a block in group 0. Each layer is `offset + index × layer_bytes` past
+  /// that. `places` and `kernel_places` are one list, in the host's memory and in the back end's. `mixed` is given if
+  /// the layers' heads differ.
   cache_view(const layer_type& origin, std::int64_t layer_bytes, std::span<const layer_place> places,
-             const layer_place* kernel_places) noexcept
+             const layer_place* kernel_places, detail::pool_memory mixed = {}) noexcept
       : origin_(origin),
+        mixed_(mixed),
         layer_bytes_(layer_bytes),
         host_places_(places.data()),
         kernel_places_(kernel_places),
@@ -36,13 +60,17 @@ class cache_view {
     const layer_place place = host_places_[index];
 #endif
     layer_type view = origin_;
-    advance(view.first, place.index * layer_bytes_);
-    advance(view.second, place.index * layer_bytes_);
+    if (mixed_.bytes != nullptr) mixed_.shape(view, place.heads);
+    const std::int64_t offset = place.offset + place.index * layer_bytes_;
+    advance(view.first, offset);
+    advance(view.second, offset);
     view.table = origin_.table.of_group(place.group);
     view.window = place.window;
+    view.chunk = place.chunk;
     view.group = place.group;
+    view.is_shared = place.keys_from >= 0;
     if constexpr (detail::staged_storage<Storage>) {
-      advance(view.staging.keys, place.index * layer_bytes_);
+      advance(view.staging.keys, offset);
       view.staging.group += place.group * (view.block_size / view.staging.part_tokens);
     }
     return view;
@@ -57,6 +85,7 @@ class cache_view {
   }
 
   layer_type origin_;
+  detail::pool_memory mixed_;
   std::int64_t layer_bytes_;
   const layer_place* host_places_;
   [[maybe_unused]] const layer_place* kernel_places_;

@@ -46,23 +46,31 @@ template <storage_policy Storage>
   const auto count = [](auto number) { return static_cast<std::uint64_t>(number); };
   detail::require_between("tokens", tokens, 1, detail::longest_sequence);
   detail::require_between("rewind", options.rewind, 0, detail::longest_sequence);
-  const detail::pool_layout<Storage> layout(model, 1, options.block_size, block_layout::head_major);
+  const detail::pool_layout<Storage> layout(layer_groups(model).places(), options.block_size, block_layout::head_major);
   const layer_groups groups(model, layout.staging_parts());
   const std::uint64_t block_size = count(layout.block_size());
-  const std::uint64_t layer_bytes = count(layout.layer_bytes());
+  const auto tokens_kept = [&](const detail::layer_kind& kind) {
+    return kind.keeps.tokens() != 0 ? count(kind.keeps.tokens()) : tokens;
+  };
 
-  std::uint64_t seen = 0;  // tokens, summed over the layers
-  std::uint64_t blocks = 0;
-  for (const detail::layer_family& family : families_of(groups)) {
-    const std::uint64_t window = family.window != 0 ? count(family.window) : tokens;
-    seen += count(family.layers) * detail::lesser(tokens, window);
-    blocks += count(family.groups) * detail::lesser(ceil_div(tokens, block_size),
-                                                    ceil_div(window + count(options.rewind) - 1, block_size) + 1);
+  std::uint64_t block_of_tokens = 0;  // the bytes of one in all layers
+  std::uint64_t whole_blocks = 0;     // the bytes of those that the next query sees
+  std::uint64_t rest = 0;             // the bytes of the tokens left over, times the block size
+  for (const layer_place& place : layout.places()) {
+    const std::uint64_t bytes = place.keys_from < 0 ? count(layout.layer(place).bytes()) : 0;
+    const std::uint64_t seen = detail::lesser(tokens, tokens_kept(kinds_of(groups)[static_cast<std::size_t>(place.kind)]));
+    block_of_tokens += bytes;
+    whole_blocks = detail::add_product(whole_blocks, seen / block_size, bytes);
+    rest += seen % block_size * bytes;
   }
-  return {.bytes_per_token = ceil_div(count(model.layers) * layer_bytes, block_size),
-          .bytes = detail::add_product(ceil_div(seen % block_size * layer_bytes, block_size), seen / block_size,
-                                       layer_bytes),
-          .pool_bytes = detail::add_product(0, blocks, count(groups.layers_per_group()) * layer_bytes)};
+  std::uint64_t blocks = 0;
+  for (const detail::layer_kind& kind : kinds_of(groups)) {
+    blocks += count(kind.groups) * detail::lesser(ceil_div(tokens, block_size),
+                                                  ceil_div(tokens_kept(kind) + count(options.rewind) - 1, block_size) + 1);
+  }
+  return {.bytes_per_token = ceil_div(block_of_tokens, block_size),
+          .bytes = detail::add_product(whole_blocks, 1, ceil_div(rest, block_size)),
+          .pool_bytes = detail::add_product(0, blocks, layout.block_bytes())};
 }
 
 /// What a cache with the default policies allocates besides its pool: the block tables, the prefix tree and a batch's
@@ -73,13 +81,13 @@ template <storage_policy Storage>
   const sequence_limits limits{options.sequences, options.tokens, options.rewind};
   detail::validate(limits);
   detail::require_between("pool_bytes", pool_bytes, 0, std::uint64_t{1} << 62U);
-  const detail::pool_layout<Storage> layout(model, layer_groups(model).layers_per_group(), options.block_size,
+  const detail::pool_layout<Storage> layout(layer_groups(model).places(), options.block_size,
                                             block_layout::head_major);
   const layer_groups groups(model, layout.staging_parts());
   // A larger pool than one cache can have takes several.
   const std::uint64_t blocks = detail::greater(pool_bytes / layout.block_bytes(), 1);
   const std::uint64_t caches = detail::ceil_div(blocks, detail::max_blocks);
-  const detail::bookkeeping sizes{families_of(groups), static_cast<std::int64_t>(blocks / caches),
+  const detail::bookkeeping sizes{kinds_of(groups), static_cast<std::int64_t>(blocks / caches),
                                   static_cast<std::int64_t>(layout.block_bytes()), layout.block_size(), limits};
   return detail::add_product(0, caches, static_cast<std::uint64_t>(sizes.bytes()));
 }

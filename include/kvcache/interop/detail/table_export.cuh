@@ -21,7 +21,7 @@ class table_export {
   /// Refuses what none of the forms can express.
   table_export(cuda_context& context, const Cache& cache, int layer_index, const char* form)
       : layer(cache.view().layer(layer_index)),
-        batch_(largest_batch(cache_parts::backend(cache))),
+        batch_(largest_batch(cache.pool().backend())),
         stream_(context.stream()),
         found_(workspace_of(context).found),
         form_(form) {

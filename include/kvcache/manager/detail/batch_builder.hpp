@@ -11,8 +11,8 @@
 
 namespace kvcache::detail {
 
-/// Fills a plan's rows and positions from the sequences that wait.
-inline void list_tokens(step_plan& plan, const sequence_slots& sequences, const fixed_array<retention_rule>& rules) {
+/// Fills a plan's rows and positions from the sequences that have reserved tokens since the last batch.
+inline void list_tokens(step_plan& plan, const sequence_slots& sequences, const fixed_array<sequence_retention>& retention) {
   sequences.list_waiting(plan.sequences);
   plan.rows.clear();
   std::int64_t tokens = 0;
@@ -22,8 +22,8 @@ inline void list_tokens(step_plan& plan, const sequence_slots& sequences, const 
                          .first_token = static_cast<std::int32_t>(tokens),
                          .tokens = progress.reserved - progress.prepared,
                          .length = progress.reserved,
-                         .retention = rules[id.index].mask,
-                         .has_holes = rules[id.index].has_holes});
+                         .retention = retention[id.index].mask,
+                         .has_holes = retention[id.index].has_holes});
     tokens += plan.rows.back().tokens;
   }
   require(tokens <= INT32_MAX, "a batch of ", tokens, " tokens is over the limit of ", INT32_MAX);

@@ -5,22 +5,23 @@
 #include <vector>
 
 #include "kvcache/alloc/block_allocator.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/manager/detail/prefix_cache.hpp"
 
 namespace kvcache::detail {
 
-/// Counts who holds each bundle, and moves it between free, in use and idle. A bundle is one block
-/// for each group of a layer family, chained from the first, which names it.
+/// Counts the references to each block, and moves it between free, in use and idle. A layer kind with several groups
+/// takes a block for each at once. Those are linked by `next`, and all of the manager treats them as one block, with the
+/// id of the first.
 template <eviction_policy Eviction, block_allocator Allocator>
 class block_pool {
  public:
   block_pool(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
       : allocator_(config.blocks),
         prefixes_(config, sizes, std::move(eviction)),
-        blocks_(static_cast<std::int64_t>(config.blocks)),
-        copy_targets_(blocks_.size()) {}
+        blocks_(static_cast<std::int64_t>(config.blocks)) {
+    copy_targets_.reserve(config.blocks);
+  }
 
   [[nodiscard]] prefix_cache<Eviction>& prefixes() noexcept { return prefixes_; }
   [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return prefixes_; }
@@ -30,33 +31,33 @@ class block_pool {
   [[nodiscard]] std::uint64_t reclaimed_blocks() const noexcept { return reclaimed_; }
   [[nodiscard]] std::uint64_t expired_blocks() const noexcept { return expired_; }
 
-  /// The next block of a bundle, or `no_block`.
+  /// The linked block of the kind's next group, or `no_block`.
   [[nodiscard]] block_id next(block_id block) const noexcept { return blocks_[block].next; }
 
-  /// The bundle that has this one's contents until the next step's copies.
-  [[nodiscard]] block_id contents_of(block_id bundle) const noexcept {
-    return blocks_[bundle].copy_source != no_block ? blocks_[bundle].copy_source : bundle;
+  /// Where the block's contents are now: in the source of its copy, until the next step makes that.
+  [[nodiscard]] block_id contents_of(block_id block) const noexcept {
+    return blocks_[block].copy_source != no_block ? blocks_[block].copy_source : block;
   }
 
-  /// A pending copy from the bundle is no obstacle: copies are made before a step's writes.
-  [[nodiscard]] bool is_writable(block_id bundle) const noexcept {
-    return blocks_[bundle].owners == 1 && !prefixes_.is_published(bundle);
+  /// A pending copy from the block is no obstacle: copies are made before a step's writes.
+  [[nodiscard]] bool is_writable(block_id block) const noexcept {
+    return blocks_[block].owners == 1 && !prefixes_.is_published(block);
   }
 
-  /// Whether one `release` would make the bundle free or idle.
-  [[nodiscard]] bool has_one_user(block_id bundle) const noexcept {
-    return blocks_[bundle].owners == 1 && blocks_[bundle].readers == 0;
+  /// Whether one `release` would make the block free or idle.
+  [[nodiscard]] bool has_one_user(block_id block) const noexcept {
+    return blocks_[block].owners == 1 && blocks_[block].readers == 0;
   }
 
-  /// Changes the count and nothing else, for working out what several calls in a row would take. Change it back.
-  void suppose_owners(block_id bundle, std::int32_t change) noexcept { blocks_[bundle].owners += change; }
+  /// Changes the reference count and nothing else, for `cost_to_grow_all`, which changes it back.
+  void suppose_owners(block_id block, std::int32_t change) noexcept { blocks_[block].owners += change; }
 
-  /// A new bundle with one owner. Needs `family.groups` available blocks.
-  [[nodiscard]] block_id take(const layer_family& family) noexcept {
-    while (free_blocks() < family.groups) reclaim_one();
+  /// A new block with one owner. Needs `kind.groups` available blocks.
+  [[nodiscard]] block_id take(const layer_kind& kind) noexcept {
+    while (free_blocks() < kind.groups) reclaim_one();
     block_id first = no_block;
     block_id* link = &first;
-    for (int group = 0; group < family.groups; ++group) {
+    for (int group = 0; group < kind.groups; ++group) {
       *link = allocator_.take().value_or(no_block);
       link = &blocks_[*link].next;
     }
@@ -66,66 +67,66 @@ class block_pool {
     return first;
   }
 
-  /// Trades one hold on `source` for a new bundle that the next step fills with its contents.
-  [[nodiscard]] block_id take_copy(block_id source, const layer_family& family) noexcept {
-    const block_id target = take(family);
+  /// Copy on write: releases `source`, and returns a new block that the next step fills with its contents.
+  [[nodiscard]] block_id take_copy(block_id source, const layer_kind& kind) noexcept {
+    const block_id target = take(kind);
     const block_id original = contents_of(source);
     blocks_[target].copy_source = original;
     ++blocks_[original].readers;
-    if (!std::exchange(blocks_[target].is_listed, true)) copy_targets_.push(target);
+    if (!std::exchange(blocks_[target].is_listed, true)) copy_targets_.push_back(target);
     release(source);
     return target;
   }
 
-  void share(block_id bundle) noexcept {
-    if (prefixes_.is_idle(bundle)) prefixes_.unpark(bundle);
-    ++blocks_[bundle].owners;
+  void share(block_id block) noexcept {
+    if (prefixes_.is_idle(block)) prefixes_.stop_idling(block);
+    ++blocks_[block].owners;
   }
 
-  void release(block_id bundle) noexcept {
-    --blocks_[bundle].owners;
-    retire_if_unused(bundle);
+  void release(block_id block) noexcept {
+    --blocks_[block].owners;
+    retire_if_unused(block);
   }
 
-  /// Reclaims idle bundles until the prefix tree has room for a node, or none is left.
+  /// Reclaims idle blocks until the prefix tree has room for a node, or none is left.
   void make_room_for_node() noexcept {
     while (prefixes_.tree().room() == 0 && prefixes_.idle_blocks() > 0) reclaim_one();
   }
 
-  /// The child of `parent` on which to publish a block of `key`, or a longer one that serves it already on these
-  /// terms. None if the tree is full.
+  /// The child of `parent` under which to publish a block with this `key`. If a longer child begins with the same tokens
+  /// and will stay cached at least as long, it returns that. None if the tree is full.
   [[nodiscard]] node_id node_to_publish(node_id parent, const block_key& key, const media_owner& media,
-                                        caching_terms terms) noexcept {
+                                        cache_hints hints) noexcept {
     prefix_tree& tree = prefixes_.tree();
     if (const prefix_tree::match child = tree.closest_child(parent, key); child.tokens == key.size()) {
-      if (tree.tokens(child.node).size() == key.tokens.size() || prefixes_.outlasts(child.node, terms))
+      if (tree.tokens(child.node).size() == key.tokens.size() || prefixes_.outlasts(child.node, hints))
         return child.node;
     }
     make_room_for_node();
     return tree.room() > 0 ? tree.add_child(parent, key, media) : no_node;
   }
 
-  /// Frees one bundle that has outlived its time to live, if there is one.
+  /// Frees one block that has outlived its time to live, if there is one.
   bool expire_one() noexcept {
-    const block_id bundle = prefixes_.queue().first_expired();
-    if (bundle == no_block) return false;
-    prefixes_.unpublish(bundle, miss_reason::expired);
-    expired_ += free(bundle);
+    const block_id block = prefixes_.queue().first_expired();
+    if (block == no_block) return false;
+    prefixes_.unpublish(block, miss_reason::expired);
+    expired_ += free(block);
     return true;
   }
 
-  /// The bundles that are in use stay with their holders.
+  /// Idle blocks are freed, and the others stay with the sequences that use them.
   void unpublish_all() noexcept {
     for (std::int32_t index = 0; index < blocks_.size(); ++index) {
-      const block_id bundle{index};
-      if (!prefixes_.is_published(bundle)) continue;
-      const bool was_idle = prefixes_.is_idle(bundle);
-      prefixes_.unpublish(bundle, miss_reason::invalidated);
-      if (was_idle) free(bundle);
+      const block_id block{index};
+      if (!prefixes_.is_published(block)) continue;
+      const bool was_idle = prefixes_.is_idle(block);
+      prefixes_.unpublish(block, miss_reason::invalidated);
+      if (was_idle) free(block);
     }
   }
 
-  /// Replaces `copies` with those that are due, and lets go of their sources.
+  /// Replaces `copies` with those that are due, and releases their sources.
   void take_copies(std::vector<block_copy>& copies) {
     copies.clear();
     for (const block_id target : copy_targets_) {
@@ -134,15 +135,14 @@ class block_pool {
         copies.push_back({from, to});
       }
     }
-    while (!copy_targets_.empty()) {
-      const block_id target = copy_targets_.pop();
-      blocks_[target].is_listed = false;
-      end_copy(target);
+    for (; !copy_targets_.empty(); copy_targets_.pop_back()) {
+      blocks_[copy_targets_.back()].is_listed = false;
+      end_copy(copy_targets_.back());
     }
   }
 
  private:
-  /// All but `next` describe a bundle, and are kept in its first block.
+  /// Of linked blocks, only the first uses more than `next`.
   struct block_state {
     block_id next;
     block_id copy_source;
@@ -151,12 +151,12 @@ class block_pool {
     bool is_listed;        // in copy_targets_
   };
 
-  [[KVCACHE_NOINLINE]] void retire_if_unused(block_id bundle) noexcept {
-    if (blocks_[bundle].owners > 0 || blocks_[bundle].readers > 0) return;
-    if (prefixes_.is_published(bundle)) {
-      prefixes_.park(bundle);
+  void retire_if_unused(block_id block) noexcept {
+    if (blocks_[block].owners > 0 || blocks_[block].readers > 0) return;
+    if (prefixes_.is_published(block)) {
+      prefixes_.start_idling(block);
     } else {
-      free(bundle);
+      free(block);
     }
   }
 
@@ -167,22 +167,22 @@ class block_pool {
     retire_if_unused(source);
   }
 
-  /// Returns its number of blocks.
-  [[KVCACHE_NOINLINE]] std::uint64_t free(block_id bundle) noexcept {
-    end_copy(bundle);
+  /// Returns how many linked blocks it freed.
+  std::uint64_t free(block_id first) noexcept {
+    end_copy(first);
     std::uint64_t count = 0;
-    for (block_id block = bundle; block != no_block; block = next(block), ++count) allocator_.give_back(block);
+    for (block_id block = first; block != no_block; block = next(block), ++count) allocator_.give_back(block);
     return count;
   }
 
-  [[KVCACHE_NOINLINE]] void reclaim_one() noexcept {
+  void reclaim_one() noexcept {
     if (!expire_one()) reclaimed_ += free(prefixes_.evict());
   }
 
   Allocator allocator_;
   prefix_cache<Eviction> prefixes_;
   fixed_array<block_state> blocks_;
-  fixed_stack<block_id> copy_targets_;
+  std::vector<block_id> copy_targets_;
   std::uint64_t reclaimed_ = 0;
   std::uint64_t expired_ = 0;
 };

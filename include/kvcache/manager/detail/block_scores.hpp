@@ -25,8 +25,8 @@ struct saved_entry {
   float weight = 0;
 };
 
-/// What attention has made of the blocks of one table row, from which its budget chooses those to drop. Forks
-/// share blocks but not this, so no request sways another's answer.
+/// The attention that each block of one table row has received, by which a budget chooses blocks to drop. Forks share
+/// blocks but not scores, so that no request changes another's answer.
 class block_scores {
  public:
   /// The one call that may allocate.
@@ -39,9 +39,9 @@ class block_scores {
     last_query_ = other.last_query_;
   }
 
-  /// Forgets the blocks that the table row has lost, or starts on those that it has gained at its end.
+  /// Drops the scores of blocks that have left the table row, and adds scores for those that were appended to it.
   template <class Table>
-  void follow(const Table& table, std::int32_t row) noexcept {
+  void sync(const Table& table, std::int32_t row) noexcept {
     const std::int32_t size = table.size(row);
     if (size == std::ssize(blocks_)) return;
     std::int32_t kept = 0;
@@ -101,7 +101,8 @@ class block_scores {
       const double worth = ranking.worth(block);
       return is_nan(worth) ? std::numeric_limits<double>::lowest() : worth;
     };
-    // A drop widens the next block's gap, which may save that one, and then another round is needed.
+    // Dropping a block widens the next one's gap, which may raise its worth and spare it. Another round then makes up
+    // the count.
     while (count > 0) {
       worths.clear();
       for (std::size_t index = 0; index < blocks_.size(); ++index) {

@@ -8,247 +8,158 @@
 #include <vector>
 
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/manager/detail/block_pool.hpp"
 #include "kvcache/manager/detail/retention.hpp"
 #include "kvcache/table/detail/table_store.hpp"
 
 namespace kvcache::detail {
 
-/// What an operation would take. The manager asks first and acts after, so a refusal changes nothing.
-struct demand {
-  std::int64_t blocks = 0;
-  std::int64_t table_room = 0;
-  std::int64_t longest_row = 0;
-};
-
-/// Which sequence holds which blocks: keeps the tables and the pool's counts in step. A sequence is
-/// named by its index. Nothing here checks its arguments or can fail.
+/// Every sequence's block tables, and the pool whose blocks they refer to. A sequence is named by its index. No call
+/// checks its arguments or can fail: `block_costs` says beforehand whether there is room.
 template <eviction_policy Eviction, block_allocator Allocator, block_table Table>
-class holdings {
+class block_tables {
  public:
-  [[KVCACHE_COLD]] holdings(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
-      : families_(sizes.families.begin(), sizes.families.end()),
-        block_size_(config.block_size),
-        block_bits_(std::countr_zero(static_cast<unsigned>(config.block_size))),
-        rewind_(config.limits.rewind),
-        row_entries_(sizes.tables().row_entries),
-        rules_(config.limits.sequences),
-        pool_(config, sizes, std::move(eviction)),
-        tables_(sizes.tables(), config.limits.sequences) {}
+  block_tables(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
+      : kinds(sizes.kinds.begin(), sizes.kinds.end()),
+        block_size(config.block_size),
+        rewind(config.limits.rewind),
+        max_row_entries(sizes.tables().row_entries),
+        retention(config.limits.sequences),
+        pool(config, sizes, std::move(eviction)),
+        store(sizes.tables(), config.limits.sequences) {}
 
-  [[nodiscard]] const Eviction& eviction() const noexcept { return prefixes().queue().eviction(); }
-  [[nodiscard]] std::span<const layer_family> families() const noexcept { return families_; }
-  [[nodiscard]] auto& pool() noexcept { return pool_; }
-  [[nodiscard]] const auto& pool() const noexcept { return pool_; }
-  [[nodiscard]] auto& tables() noexcept { return tables_; }
-  [[nodiscard]] const auto& tables() const noexcept { return tables_; }
-  [[nodiscard]] const fixed_array<retention_rule>& rules() const noexcept { return rules_; }
-  [[nodiscard]] retention_rule& rule(int sequence) noexcept { return rules_[sequence]; }
+  std::vector<layer_kind> kinds;
+  std::int32_t block_size;
+  std::int32_t rewind;
+  std::int32_t max_row_entries;
+  fixed_array<sequence_retention> retention;  ///< [sequence]
+  block_pool<Eviction, Allocator> pool;
+  table_store<Table> store;
 
-  [[nodiscard]] bool can_meet(const demand& wanted) const noexcept {
-    return wanted.blocks <= pool_.available_blocks() && wanted.table_room <= tables_.policy().room_left() &&
-           wanted.longest_row <= row_entries_;
+  // A kind's tables all have the same positions, so these read its first.
+  [[nodiscard]] std::int32_t size(int sequence, const layer_kind& kind) const noexcept {
+    return store.size(kind.first_group, sequence);
+  }
+  [[nodiscard]] table_entry entry(int sequence, const layer_kind& kind, std::int32_t index) const noexcept {
+    return store.entry(kind.first_group, sequence, index);
+  }
+  [[nodiscard]] block_id last_block(int sequence, const layer_kind& kind) const noexcept {
+    return entry(sequence, kind, size(sequence, kind) - 1).block;
   }
 
-  /// The most that a sequence holds on its way to `length`, if it commits after every `chunk`.
-  [[nodiscard]] demand peak(const retention_rule& rule, std::int64_t length, std::int64_t chunk) const noexcept {
-    demand total;
-    for (const layer_family& family : families_) {
-      const std::int64_t entries = lesser(blocks_for(length), max_entries(rule, family, chunk));
-      count(total, family, 0, entries, entries);
-    }
-    return total;
+  [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept {
+    return (tokens + block_size - 1) >> std::countr_zero(static_cast<unsigned>(block_size));
+  }
+  [[nodiscard]] std::int32_t block_start(std::int32_t position) const noexcept { return position & -block_size; }
+  [[nodiscard]] bool continues_block(position_range added) const noexcept {
+    return !added.empty() && block_start(added.begin) != added.begin;
+  }
+  /// Whether the new positions begin in a block that is shared or cached, and so needs a copy on write.
+  [[nodiscard]] bool must_copy(int sequence, const layer_kind& kind, position_range added) const noexcept {
+    return continues_block(added) && !pool.is_writable(last_block(sequence, kind));
+  }
+  /// How many of a hit's last blocks the next query needs.
+  [[nodiscard]] std::int32_t hit_entries(prefix_hit hit, const layer_kind& kind) const noexcept {
+    return ceil_div(hit.tokens, block_size) - kind.keeps.first_needed(hit.tokens) / block_size;
   }
 
-  /// To start on a hit, and reserve the tokens up to `end`.
-  [[nodiscard]] demand to_adopt(prefix_hit hit, std::int32_t end) const noexcept {
-    demand total;
-    for (const layer_family& family : families_) {
-      const std::int64_t fresh = blocks_for(end) - blocks_for(hit.tokens);
-      count(total, family, 0, shared_entries(hit, family) + fresh,
-            idle_entries(hit, family) + (hit.tokens % block_size_ != 0 ? 1 : 0) + fresh);
-    }
-    return total;
+  /// Whether the sequence has a block for every position in the range.
+  [[nodiscard]] bool holds(int sequence, const layer_kind& kind, position_range range) const noexcept {
+    const std::int32_t end = round_up(range.end, block_size);
+    return range.empty() ||
+           find(sequence, kind, end) - find(sequence, kind, range.begin) == end / block_size - range.begin / block_size;
   }
 
-  /// The most blocks that a sequence takes between its first `prepare` after a hit and `length`, counted from before
-  /// the hit, if it commits after every `chunk`.
-  [[nodiscard]] std::int64_t blocks_to_reach(prefix_hit hit, const retention_rule& rule, std::int32_t length,
-                                             std::int64_t chunk) const noexcept {
-    std::int64_t blocks = 0;
-    for (const layer_family& family : families_) {
-      std::int64_t taken = idle_entries(hit, family) + blocks_for(length) - blocks_for(hit.tokens);
-      // A copy takes the place of its source.
-      if (hit.tokens % block_size_ != 0 && !prefixes().is_idle(prefixes().bundle_at(hit.last, family))) ++taken;
-      blocks += lesser(taken, max_entries(rule, family, chunk)) * family.groups;
-    }
-    return blocks;
+  /// Whether the kinds that are not cached, such as staged keys, still have the start of the block that `length` ends in.
+  [[nodiscard]] bool has_uncached_blocks(int sequence, std::int32_t length) const noexcept {
+    return std::all_of(kinds.begin(), kinds.end(), [&](const layer_kind& kind) {
+      return kind.keeps.is_cached() || holds(sequence, kind, {block_start(length), length});
+    });
   }
 
-  /// The same for a live sequence that adds the positions `added`, counted from now.
-  [[nodiscard]] std::int64_t blocks_to_reach(int sequence, position_range added, std::int64_t chunk) const noexcept {
-    std::int64_t blocks = 0;
-    for (const layer_family& family : families_) {
-      std::int64_t taken = blocks_for(added.end) - blocks_for(added.begin);
-      // Blocks that it alone holds come back as it drops them.
-      if (const std::int64_t limit = max_entries(rules_[sequence], family, chunk);
-          size(sequence, family) + taken > limit)
-        taken = std::clamp<std::int64_t>(limit - own_entries(sequence, family), 0, taken);
-      blocks += (taken + (must_copy(sequence, family, added) ? 1 : 0)) * family.groups;
-    }
-    return blocks;
+  /// Whether the sequence could publish its partly filled block at `position`: every kind is cached, and no fork shares it.
+  [[nodiscard]] bool can_publish_partial(int sequence, std::int32_t position) const noexcept {
+    return std::all_of(kinds.begin(), kinds.end(), [&](const layer_kind& kind) {
+      return kind.keeps.is_cached() && pool.is_writable(entry(sequence, kind, find(sequence, kind, position)).block);
+    });
   }
 
-  /// The blocks that nothing but the sequence uses.
-  [[nodiscard]] std::int64_t own_blocks(int sequence) const noexcept {
-    std::int64_t blocks = 0;
-    for (const layer_family& family : families_) blocks += own_entries(sequence, family) * family.groups;
-    return blocks;
-  }
-
-  /// To move a sequence ahead to a hit. That takes idle blocks at most, so only the tables can be short.
-  [[nodiscard]] demand to_skip(int sequence, prefix_hit hit) const noexcept {
-    demand total;
-    for (const layer_family& family : families_)
-      count(total, family, size(sequence, family), shared_entries(hit, family), 0);
-    return total;
-  }
-
-  /// Before a sequence adopts a hit past its `length`: it keeps the full blocks that the hit's next query sees.
-  void skip(int sequence, std::int32_t length, prefix_hit hit) noexcept {
-    cut(sequence, length - length % block_size_);
-    for (const layer_family& family : families_)
-      remove(sequence, family, visible_from(hit.tokens, family.window).recent.begin,
-             [](std::int32_t /*position*/) { return true; });
-  }
-
-  /// Gives a sequence the cached blocks that its next query sees, after those of them that it has.
-  void adopt(int sequence, prefix_hit hit, caching_terms terms, bool is_resumed) noexcept {
-    const node_id part = prefixes().last_whole(hit) == hit.last ? no_node : hit.last;
-    for (const layer_family& family : families_) {
-      const std::int32_t kept = size(sequence, family);
-      const std::int32_t entries = shared_entries(hit, family);
-      resize(sequence, family, entries);
+  /// Gives a sequence the cached blocks that the query after a hit needs, beyond those that it has already.
+  void attach(int sequence, prefix_hit hit, cache_hints hints, bool is_resumed) noexcept {
+    auto& cached = pool.prefixes();
+    const node_id partial = cached.last_whole(hit) == hit.last ? no_node : hit.last;
+    for (const layer_kind& kind : kinds) {
+      const std::int32_t kept = size(sequence, kind);
+      const std::int32_t entries = hit_entries(hit, kind);
+      resize(sequence, kind, entries);
       node_id node = hit.last;
-      std::int32_t position = round_up(hit.tokens, block_size_);
-      for (std::int32_t index = entries - 1; index >= kept; --index, node = prefixes().tree().parent(node)) {
-        const block_id bundle = prefixes().bundle_at(node, family);
-        pool_.share(bundle);
-        pool_.prefixes().record_hit(bundle, node == part ? prefixes().queue().terms_of(bundle) : terms, is_resumed);
-        position -= block_size_;
-        set(sequence, family, index, {bundle, position});
+      std::int32_t position = round_up(hit.tokens, block_size);
+      for (std::int32_t index = entries - 1; index >= kept; --index, node = cached.tree().parent(node)) {
+        const block_id block = cached.block_at(node, kind);
+        pool.share(block);
+        cached.record_hit(block, node == partial ? cached.queue().hints_of(block) : hints, is_resumed);
+        position -= block_size;
+        set(sequence, kind, index, {block, position});
       }
     }
   }
 
-  /// Adds to `total`.
-  [[nodiscard]] demand to_grow(int sequence, position_range added, demand total = {}) const noexcept {
-    const std::int64_t fresh = blocks_for(added.end) - blocks_for(added.begin);
-    for (const layer_family& family : families_) {
-      const std::int32_t entries = size(sequence, family);
-      count(total, family, entries, entries + fresh, fresh + (must_copy(sequence, family, added) ? 1 : 0));
-    }
-    return total;
-  }
-
-  /// For different sequences in turn, each by `added(reservation)`. Of forks that all write to the block which they
-  /// share, the last needs no copy.
-  [[nodiscard]] demand to_grow_all(std::span<const reservation> wanted, const auto& added) {
-    const auto change_owners = [&](const reservation& each, std::int32_t change) {
-      if (!continues_block(added(each))) return;
-      for (const layer_family& family : families_) pool_.suppose_owners(last_bundle(each.id.index, family), change);
-    };
-    demand total;
-    for (const reservation& each : wanted) {
-      total = to_grow(each.id.index, added(each), total);
-      change_owners(each, -1);
-    }
-    for (const reservation& each : wanted) change_owners(each, 1);
-    return total;
+  /// Readies a sequence of `length` tokens to `attach` a longer hit. It keeps only the full blocks that will be needed.
+  void clear_for(int sequence, std::int32_t length, prefix_hit hit) noexcept {
+    truncate(sequence, block_start(length));
+    for (const layer_kind& kind : kinds)
+      remove(sequence, kind, kind.keeps.first_needed(hit.tokens), [](std::int32_t /*position*/) { return true; });
   }
 
   /// Makes the positions `added`, which follow the sequence's end, writable.
   void grow(int sequence, position_range added) noexcept {
     const auto fresh = static_cast<std::int32_t>(blocks_for(added.end) - blocks_for(added.begin));
-    for (const layer_family& family : families_) {
-      const std::int32_t entries = size(sequence, family);
-      if (must_copy(sequence, family, added)) {
-        const table_entry last = entry(sequence, family, entries - 1);
-        set(sequence, family, entries - 1, {pool_.take_copy(last.block, family), last.first_position});
+    for (const layer_kind& kind : kinds) {
+      const std::int32_t entries = size(sequence, kind);
+      if (must_copy(sequence, kind, added)) {
+        const table_entry last = entry(sequence, kind, entries - 1);
+        set(sequence, kind, entries - 1, {pool.take_copy(last.block, kind), last.first_position});
       }
-      if (fresh > 0) resize(sequence, family, entries + fresh);
-      for (std::int32_t index = 0; index < fresh; ++index) {
-        set(sequence, family, entries + index,
-            {pool_.take(family), round_up(added.begin, block_size_) + index * block_size_});
-      }
+      if (fresh > 0) resize(sequence, kind, entries + fresh);
+      for (std::int32_t index = 0; index < fresh; ++index)
+        set(sequence, kind, entries + index, {pool.take(kind), round_up(added.begin, block_size) + index * block_size});
     }
   }
 
-  [[nodiscard]] demand to_fork(int parent) const noexcept {
-    demand total;
-    for (const layer_family& family : families_) count(total, family, 0, size(parent, family), 0);
-    return total;
+  /// Adds a block, on which the caller has taken a reference, after all the sequence's others.
+  void append(int sequence, const layer_kind& kind, table_entry added) noexcept {
+    const std::int32_t entries = size(sequence, kind);
+    resize(sequence, kind, entries + 1);
+    set(sequence, kind, entries, added);
   }
 
   void fork(int parent, int child) noexcept {
-    rules_[child] = rules_[parent];
-    for (const layer_family& family : families_) {
-      const std::int32_t entries = size(parent, family);
-      resize(child, family, entries);
+    retention[child] = retention[parent];
+    for (const layer_kind& kind : kinds) {
+      const std::int32_t entries = size(parent, kind);
+      resize(child, kind, entries);
       for (std::int32_t index = 0; index < entries; ++index) {
-        const table_entry shared = entry(parent, family, index);
-        pool_.share(shared.block);
-        set(child, family, index, shared);
+        const table_entry shared = entry(parent, kind, index);
+        pool.share(shared.block);
+        set(child, kind, index, shared);
       }
     }
   }
 
-  /// `length`, or the start of its block if that block's keys are no longer staged.
-  [[nodiscard]] std::int32_t cut_point(int sequence, std::int32_t length) const noexcept {
-    const std::int32_t block_start = length - length % block_size_;
-    return families_.back().is_staging && !holds(sequence, families_.back(), {block_start, length}) ? block_start
-                                                                                                    : length;
-  }
-
-  /// Whether the sequence still holds all that its queries at the positions `first` to `last` would see, or all of that
-  /// which its budget protects.
-  [[nodiscard]] bool can_cut(int sequence, std::int32_t first, std::int32_t last) const noexcept {
-    return has_needs(rules_[sequence], first, last,
-                     [&](const layer_family& family, position_range range) { return holds(sequence, family, range); });
-  }
-
-  /// The same for any sequence, of which `has(family, range)` tells.
-  [[nodiscard]] bool has_needs(const retention_rule& rule, std::int32_t first, std::int32_t last,
-                               const auto& has) const noexcept {
-    return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      const token_retention mask = mask_of(rule, family);
-      visible_keys keys = visible_from(first, family.window, mask);
-      if (rule.has_holes && is_budgeted(rule, family))
-        keys.recent.begin = greater(keys.recent.begin, first - rule.recent + 1);
-      return has(family, position_range{keys.sinks.begin, lesser(mask.sinks, last)}) &&
-             has(family, position_range{lesser(keys.recent.begin, first - first % block_size_), last});
-    });
-  }
-
-  [[nodiscard]] demand to_hold(const layer_family& family, std::int64_t entries, demand total) const noexcept {
-    count(total, family, 0, entries, entries);
-    return total;
-  }
-
-  /// Lets go of the blocks past `length`, last first across the families, since a prefix needs them all.
-  void cut(int sequence, std::int32_t length) noexcept {
+  /// Releases the blocks that start at `length` or later. They go last position first, across all kinds, because a hit
+  /// needs a position's block in every kind, and so they should be reclaimed together.
+  void truncate(int sequence, std::int32_t length) noexcept {
     for (std::int32_t position = INT32_MAX; position >= length;) {
       std::int32_t next = -1;
-      for (const layer_family& family : families_) {
-        std::int32_t entries = size(sequence, family);
+      for (const layer_kind& kind : kinds) {
+        std::int32_t entries = size(sequence, kind);
         if (entries == 0) continue;
-        table_entry last = entry(sequence, family, entries - 1);
+        table_entry last = entry(sequence, kind, entries - 1);
         if (last.first_position == position) {
-          pool_.release(last.block);
-          resize(sequence, family, --entries);
+          pool.release(last.block);
+          resize(sequence, kind, --entries);
           if (entries == 0) continue;
-          last = entry(sequence, family, entries - 1);
+          last = entry(sequence, kind, entries - 1);
         }
         next = greater(next, last.first_position);
       }
@@ -256,198 +167,80 @@ class holdings {
     }
   }
 
-  /// Lets go of all that the sequence has.
-  void clear(int sequence) noexcept {
-    cut(sequence, 0);
-    for (const layer_family& family : families_) pool_.prefixes().note_slid(sequence, family, no_block);
-  }
-
-  /// Lets go of the blocks that no query sees again, even after a rewind from `length`.
-  void slide(int sequence, std::int32_t length) noexcept {
-    const std::int32_t oldest_query = greater(0, length - rewind_);
-    for (const layer_family& family : families_) {
-      const token_retention mask = mask_of(rules_[sequence], family);
-      const visible_keys keys = visible_from(oldest_query, family.window, mask);
-      const block_id last = remove(sequence, family, keys.recent.begin, [&](std::int32_t position) {
-        return intersect({position, position + block_size_}, {keys.sinks.begin, mask.sinks}).empty();
-      });
-      if (last != no_block && prefixes().is_published(last)) pool_.prefixes().note_slid(sequence, family, last);
-    }
-  }
-
-  /// Lets go of the blocks that the sequence's budget has chosen, by their first positions.
-  void drop(int sequence, const layer_family& family, const auto& is_chosen) noexcept {
-    rules_[sequence].has_holes = true;
-    remove(sequence, family, INT32_MAX, is_chosen);
-  }
-
-  /// Whether the sequence alone holds, in every family, an unpublished block at `position`.
-  [[nodiscard]] bool owns(int sequence, std::int32_t position) const noexcept {
-    return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      return pool_.is_writable(entry(sequence, family, find(sequence, family, position)).block);
-    });
-  }
-
-  /// Hangs the sequence's blocks at `position` on `node`. Where an equal request got there first, the
-  /// sequence takes the published block and frees its own.
-  void publish(int sequence, std::int32_t position, node_id node, caching_terms terms) noexcept {
-    for (const layer_family& family : families_) {
-      if (family.is_staging) continue;
-      const std::int32_t index = find(sequence, family, position);
-      const block_id own = entry(sequence, family, index).block;
-      if (const block_id published = prefixes().bundle_at(node, family); published == no_block) {
-        pool_.prefixes().publish(own, node, family, terms);
-      } else {
-        pool_.share(published);
-        pool_.prefixes().queue().raise(published, terms);
-        set(sequence, family, index, {published, position});
-        pool_.release(own);
-      }
-    }
-  }
-
-  /// Tells a policy that learns how the sequence ended.
-  void finish([[maybe_unused]] int sequence, [[maybe_unused]] std::int32_t answer_tokens) noexcept {
+  /// Releases all of a sequence's blocks. A policy that learns is first told how long its answer was.
+  void clear(int sequence, [[maybe_unused]] std::int32_t answer_tokens) noexcept {
+    auto& cached = pool.prefixes();
     if constexpr (learning_policy<Eviction>) {
-      for (const layer_family& family : families_) {
-        std::int32_t end = size(sequence, family);
-        while (end > 0 && !prefixes().is_published(entry(sequence, family, end - 1).block)) --end;
-        if (end > 0) pool_.prefixes().queue().eviction().finish(entry(sequence, family, end - 1).block, answer_tokens);
+      for (const layer_kind& kind : kinds) {
+        std::int32_t end = size(sequence, kind);
+        while (end > 0 && !cached.is_published(entry(sequence, kind, end - 1).block)) --end;
+        if (end > 0) cached.queue().eviction().finish(entry(sequence, kind, end - 1).block, answer_tokens);
       }
+    }
+    truncate(sequence, 0);
+    for (const layer_kind& kind : kinds) cached.note_passed(sequence, kind, no_block);
+  }
+
+  /// Releases the blocks that no query needs again, even after a rewind from `length`.
+  void release_passed(int sequence, std::int32_t length) noexcept {
+    const token_retention mask = retention[sequence].mask;
+    for (const layer_kind& kind : kinds) {
+      const visible_keys keys = visible_under(kind.keeps, greater(0, length - rewind), mask);
+      const block_id last = remove(sequence, kind, keys.recent.begin, [&](std::int32_t position) {
+        return intersect({position, position + block_size}, {keys.sinks.begin, mask.sinks}).empty();
+      });
+      if (last != no_block && pool.prefixes().is_published(last)) pool.prefixes().note_passed(sequence, kind, last);
     }
   }
 
-  /// Gives the sequence a bundle that it now holds, after all its others.
-  void append(int sequence, const layer_family& family, table_entry added) noexcept {
-    const std::int32_t entries = size(sequence, family);
-    resize(sequence, family, entries + 1);
-    set(sequence, family, entries, added);
-  }
-
- private:
-  [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return pool_.prefixes(); }
-  [[nodiscard]] std::int64_t blocks_for(std::int64_t tokens) const noexcept {
-    return (tokens + block_size_ - 1) >> block_bits_;
-  }
-
-  [[nodiscard]] static token_retention mask_of(const retention_rule& rule, const layer_family& family) noexcept {
-    return {family.is_staging ? 0 : rule.mask.sinks, rule.mask.window};
-  }
-
-  /// The most entries that a family's window and the rule's mask leave it, while it adds `chunk` tokens.
-  [[nodiscard]] std::int64_t window_entries(const retention_rule& rule, const layer_family& family,
-                                            std::int64_t chunk) const noexcept {
-    const auto [sinks, recent] = mask_of(rule, family);
-    const std::int64_t window =
-        family.window == 0 || recent == 0 ? greater(family.window, recent) : lesser(family.window, recent);
-    return window == 0 ? INT64_MAX : blocks_for(sinks) + blocks_for(window + rewind_ + chunk - 2) + 1;
-  }
-
-  /// A budget never has to drop a block of layers whose own window is within it.
-  [[nodiscard]] bool is_budgeted(const retention_rule& rule, const layer_family& family) const noexcept {
-    return rule.blocks != 0 && !family.is_staging && window_entries(rule, family, 1) > rule.blocks;
-  }
-
-  /// The most entries that a family has while a sequence adds `chunk` tokens, under its window and its budget.
-  [[nodiscard]] std::int64_t max_entries(const retention_rule& rule, const layer_family& family,
-                                         std::int64_t chunk) const noexcept {
-    const std::int64_t entries = window_entries(rule, family, chunk);
-    return is_budgeted(rule, family) ? lesser(entries, rule.blocks + blocks_for(chunk - 1)) : entries;
-  }
-
-  /// Lets go of the blocks that start at a position for which `is_unwanted` holds, if they end by `limit`. Returns the
-  /// last of them.
-  block_id remove(int sequence, const layer_family& family, std::int32_t limit, const auto& is_unwanted) noexcept {
-    const std::int32_t entries = size(sequence, family);
+  /// Releases the blocks that end by `limit`, if `is_unwanted` holds for their first position. Returns the last of them.
+  block_id remove(int sequence, const layer_kind& kind, std::int32_t limit, const auto& is_unwanted) noexcept {
+    const std::int32_t entries = size(sequence, kind);
     std::int32_t kept = 0;
     block_id last = no_block;
     for (std::int32_t index = 0; index < entries; ++index) {
-      const table_entry held = entry(sequence, family, index);
-      const bool is_past = held.first_position + block_size_ > limit;
+      const table_entry held = entry(sequence, kind, index);
+      const bool is_past = held.first_position + block_size > limit;
       if (is_past && kept == index) return no_block;
       if (!is_past && is_unwanted(held.first_position)) {
-        pool_.release(held.block);
+        pool.release(held.block);
         last = held.block;
       } else if (kept++ != index) {
-        set(sequence, family, kept - 1, held);
+        set(sequence, kind, kept - 1, held);
       }
     }
-    resize(sequence, family, kept);
+    resize(sequence, kind, kept);
     return last;
   }
 
-  void count(demand& total, const layer_family& family, std::int32_t from, std::int64_t to,
-             std::int64_t bundles) const noexcept {
-    const Table& table = tables_.policy();
-    total.blocks += bundles * family.groups;
-    total.table_room += (table.room_for(static_cast<std::int32_t>(to)) - table.room_for(from)) * family.groups;
-    total.longest_row = greater(total.longest_row, to);
-  }
-
-  [[nodiscard]] std::int32_t shared_entries(prefix_hit hit, const layer_family& family) const noexcept {
-    return ceil_div(hit.tokens, block_size_) - visible_from(hit.tokens, family.window).recent.begin / block_size_;
-  }
-
-  [[nodiscard]] std::int64_t idle_entries(prefix_hit hit, const layer_family& family) const noexcept {
-    std::int64_t idle = 0;
-    node_id node = hit.last;
-    for (std::int32_t left = shared_entries(hit, family); left > 0; --left, node = prefixes().tree().parent(node))
-      idle += prefixes().is_idle(prefixes().bundle_at(node, family)) ? 1 : 0;
-    return idle;
-  }
-
-  [[nodiscard]] std::int64_t own_entries(int sequence, const layer_family& family) const noexcept {
-    std::int64_t own = 0;
-    for (std::int32_t index = 0; index < size(sequence, family); ++index)
-      own += pool_.has_one_user(entry(sequence, family, index).block) ? 1 : 0;
-    return own;
-  }
-
-  [[nodiscard]] bool continues_block(position_range added) const noexcept {
-    return !added.empty() && (added.begin & (block_size_ - 1)) != 0;
-  }
-  [[nodiscard]] bool must_copy(int sequence, const layer_family& family, position_range added) const noexcept {
-    return continues_block(added) && !pool_.is_writable(last_bundle(sequence, family));
-  }
-
-  [[nodiscard]] bool holds(int sequence, const layer_family& family, position_range range) const noexcept {
-    const std::int32_t end = round_up(range.end, block_size_);
-    return range.empty() || find(sequence, family, end) - find(sequence, family, range.begin) ==
-                                end / block_size_ - range.begin / block_size_;
-  }
-
-  // A family's first group has the bundles' names; the tables of the others follow their chains.
-  [[nodiscard]] std::int32_t size(int sequence, const layer_family& family) const noexcept {
-    return tables_.size(family.first_group, sequence);
-  }
-  [[nodiscard]] table_entry entry(int sequence, const layer_family& family, std::int32_t index) const noexcept {
-    return tables_.entry(family.first_group, sequence, index);
-  }
-  [[nodiscard]] block_id last_bundle(int sequence, const layer_family& family) const noexcept {
-    return entry(sequence, family, size(sequence, family) - 1).block;
-  }
-  [[nodiscard, KVCACHE_NOINLINE]] std::int32_t find(int sequence, const layer_family& family,
-                                                    std::int32_t position) const noexcept {
-    return find_entry(tables_.view(family.first_group), sequence, position, block_size_);
-  }
-  [[KVCACHE_NOINLINE]] void resize(int sequence, const layer_family& family, std::int32_t entries) noexcept {
-    for (int group = 0; group < family.groups; ++group) tables_.resize(family.first_group + group, sequence, entries);
-  }
-  [[KVCACHE_NOINLINE]] void set(int sequence, const layer_family& family, std::int32_t index,
-                                table_entry value) noexcept {
-    for (int group = 0; group < family.groups; ++group, value.block = pool_.next(value.block)) {
-      tables_.set(family.first_group + group, sequence, index, value);
+  /// Caches the sequence's blocks at `position` under `node`. If an equal request has already cached its own there, the
+  /// sequence switches to those, and frees its duplicates.
+  void publish(int sequence, std::int32_t position, node_id node, cache_hints hints) noexcept {
+    for (const layer_kind& kind : cached_kinds(kinds)) {
+      const std::int32_t index = find(sequence, kind, position);
+      const block_id own = entry(sequence, kind, index).block;
+      if (const block_id published = pool.prefixes().block_at(node, kind); published == no_block) {
+        pool.prefixes().publish(own, node, kind, hints);
+      } else {
+        pool.share(published);
+        pool.prefixes().queue().raise(published, hints);
+        set(sequence, kind, index, {published, position});
+        pool.release(own);
+      }
     }
   }
 
-  std::vector<layer_family> families_;
-  std::int32_t block_size_;
-  int block_bits_;
-  std::int32_t rewind_;
-  std::int32_t row_entries_;
-  fixed_array<retention_rule> rules_;  // [sequence]
-  block_pool<Eviction, Allocator> pool_;
-  table_store<Table> tables_;
+ private:
+  [[nodiscard]] std::int32_t find(int sequence, const layer_kind& kind, std::int32_t position) const noexcept {
+    return find_entry(store.view(kind.first_group), sequence, position, block_size);
+  }
+  void resize(int sequence, const layer_kind& kind, std::int32_t entries) noexcept {
+    for (int group = 0; group < kind.groups; ++group) store.resize(kind.first_group + group, sequence, entries);
+  }
+  void set(int sequence, const layer_kind& kind, std::int32_t index, table_entry value) noexcept {
+    for (int group = 0; group < kind.groups; ++group, value.block = pool.next(value.block))
+      store.set(kind.first_group + group, sequence, index, value);
+  }
 };
 
 }  // namespace kvcache::detail

@@ -8,7 +8,6 @@
 
 #include "kvcache/core/config.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/core/layer_groups.hpp"
 #include "kvcache/core/visibility.hpp"
@@ -26,19 +25,20 @@ struct prefix_hit {
   node_id last = no_node;  ///< The node that holds the last of them.
 };
 
-/// Hangs published bundles on the prefix tree, one for each node and layer family, and decides which
-/// of the idle ones the eviction policy may take. A bundle is named by its first block.
+/// Maps token prefixes to the cached blocks that hold their keys and values: a node of the prefix tree has a block for each
+/// layer kind. A block that no sequence uses is *idle*, and stays here until it is reclaimed or expires.
 template <eviction_policy Eviction>
 class prefix_cache {
  public:
-  [[KVCACHE_COLD]] prefix_cache(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
-      : families_(sizes.families.begin(), sizes.families.end()),
+  prefix_cache(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
+      : kinds_(cached_kinds(sizes.kinds).begin(), cached_kinds(sizes.kinds).end()),
+        hits_inside_blocks_(kinds_.size() == sizes.kinds.size()),
         block_size_(config.block_size),
         tree_(sizes.nodes(), config.block_size),
-        shelves_(sizes.nodes() * std::ssize(families_)),
-        listings_(sizes.blocks),
-        resume_points_(config, families_, sizes.nodes()),
-        children_(resume_points_.has_windows() ? shelves_.size() : 0),
+        links_(sizes.nodes() * std::ssize(kinds_)),
+        blocks_(sizes.blocks),
+        resume_points_(config, kinds_, sizes.nodes()),
+        children_(resume_points_.has_windows() ? links_.size() : 0),
         queue_(config.blocks, resume_points_.has_windows(), std::move(eviction)),
         removals_(sizes.removals()),
         events_(config.prompts.events) {}
@@ -50,56 +50,62 @@ class prefix_cache {
   [[nodiscard]] event_queue& events() noexcept { return events_; }
   [[nodiscard]] const event_queue& events() const noexcept { return events_; }
   [[nodiscard]] std::int64_t idle_blocks() const noexcept { return idle_blocks_; }
-  [[nodiscard]] bool is_published(block_id bundle) const noexcept { return listings_[bundle].node != no_node; }
-  [[nodiscard]] bool is_idle(block_id bundle) const noexcept { return listings_[bundle].idle; }
+  [[nodiscard]] bool is_published(block_id block) const noexcept { return blocks_[block].node != no_node; }
+  [[nodiscard]] bool is_idle(block_id block) const noexcept { return blocks_[block].idle; }
   /// It is idle, and among the first to be reclaimed.
-  [[nodiscard]] bool is_unneeded(block_id bundle) const noexcept {
-    return is_idle(bundle) && listings_[bundle].need != block_need::expected;
+  [[nodiscard]] bool is_unneeded(block_id block) const noexcept {
+    return is_idle(block) && blocks_[block].need != block_need::expected;
   }
 
-  [[nodiscard]] block_id bundle_at(node_id node, const layer_family& family) const noexcept {
-    return block_id{shelves_[shelf_index(node, family.index)].bundle_plus_one - 1};
+  [[nodiscard]] block_id block_at(node_id node, const layer_kind& kind) const noexcept {
+    return block_id{links_[link_index(node, kind.index)].block_plus_one - 1};
   }
 
-  /// Whether the node has all its blocks, and keeps them at least as long as `terms` would.
-  [[nodiscard]] bool outlasts(node_id node, caching_terms terms) const noexcept {
-    return std::all_of(families_.begin(), families_.end(), [&](const layer_family& family) {
-      const block_id bundle = bundle_at(node, family);
-      return family.is_staging || (bundle != no_block && queue_.terms_of(bundle).time_to_live == 0 &&
-                                   queue_.terms_of(bundle).priority >= terms.priority);
+  /// Whether the node has all its blocks, and keeps them at least as long as `hints` would.
+  [[nodiscard]] bool outlasts(node_id node, cache_hints hints) const noexcept {
+    return std::all_of(kinds_.begin(), kinds_.end(), [&](const layer_kind& kind) {
+      const block_id block = block_at(node, kind);
+      return block != no_block && queue_.hints_of(block).time_to_live == 0 &&
+                                   queue_.hints_of(block).priority >= hints.priority;
     });
   }
 
-  /// The longest prefix for which every family still has all that the next query sees. A window
-  /// family can serve a long prefix and not a shorter one, so each length is tried in turn. The search starts
-  /// at `from`: the prompt's root, or the last of the full blocks that a sequence has of it. Empty if nothing follows.
+  /// The longest prefix for which every kind still has all that the next query needs. A kind with a window may serve a long
+  /// prefix but not a shorter one, so the search goes on past a lost block. It starts at `from`: the prompt's root, or a
+  /// sequence's last full block. Empty if nothing after that is cached.
   [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, prefix_hit from, std::int64_t now) const noexcept {
     prefix_hit best;
-    std::int64_t shortest_valid = 0;  // the first length whose query sees none of the gaps so far
+    std::int32_t min_length = 0;  // the first whose query needs none of the lost blocks so far
     std::int32_t length = from.tokens;
     for (node_id node = from.last; node != no_node && length < std::ssize(prompt.tokens);) {
       const prefix_tree::match child = tree_.closest_child(node, prompt.block_at(length, block_size_));
-      if (child.tokens < (families_.back().is_staging ? block_size_ : 1)) break;  // staged keys are not cached
+      if (child.tokens < (hits_inside_blocks_ ? 1 : block_size_)) break;
       if (!can_serve(child.node, now)) {
-        if (const prefix_hit part = hit_in_sibling(prompt, {length, node}, now, shortest_valid); part.tokens > 0)
+        if (const prefix_hit part = hit_in_sibling(prompt, {length, node}, now, min_length); part.tokens > 0)
           best = part;
-        for (const layer_family& family : families_) {
-          if (loss_at(child.node, family, now) == miss_reason::none) continue;
-          if (family.window == 0) return best;
-          shortest_valid = greater(shortest_valid, std::int64_t{length} + block_size_ + family.window - 1);
+        for (const layer_kind& kind : kinds_) {
+          if (loss_at(child.node, kind, now) != miss_reason::none)
+            min_length = greater(min_length, kind.keeps.first_query_past(length + block_size_));
         }
+        if (min_length > std::ssize(prompt.tokens)) break;
       }
       length += child.tokens;
-      if (length >= shortest_valid) best = {length, child.node};
+      if (length >= min_length) best = {length, child.node};
       node = child.tokens == block_size_ ? child.node : no_node;
     }
     return best;
   }
 
-  /// The last node that a hit has all tokens of. Only such a one passes on or takes on a request's terms: nearly all
-  /// prompts share a first token.
+  /// The last node whose tokens a hit covers completely. Hints pass only between such nodes and a request, because nearly all
+  /// prompts share a first token, and would otherwise change each other's time to live.
   [[nodiscard]] node_id last_whole(prefix_hit hit) const noexcept {
     return std::ssize(tree_.tokens(hit.last)) == (hit.tokens - 1) % block_size_ + 1 ? hit.last : tree_.parent(hit.last);
+  }
+
+  /// A request that asks for no time to live takes that of its hit.
+  [[nodiscard]] cache_hints inherit(cache_hints hints, prefix_hit hit) const noexcept {
+    const block_id last = hints.time_to_live != 0 || hit.tokens == 0 ? no_block : block_at(last_whole(hit), kinds_.front());
+    return last == no_block ? hints : cache_hints{queue_.hints_of(last).time_to_live, hints.priority};
   }
 
   /// Why `longest_hit`, which leaves out the prompt's last token, is only `hit` tokens.
@@ -113,12 +119,12 @@ class prefix_cache {
     for (std::int32_t length = 0; hit + 1 < std::ssize(prompt.tokens); length += block_size_) {
       const block_key key = prompt.block_at(length, block_size_);
       const prefix_tree::match child = node == no_node ? prefix_tree::match{} : tree_.closest_child(node, key);
-      for (const layer_family& family : families_) {
-        if (child.tokens == 0 || loss_at(child.node, family, now) == miss_reason::none) continue;
+      for (const layer_kind& kind : kinds_) {
+        if (child.tokens == 0 || loss_at(child.node, kind, now) == miss_reason::none) continue;
         const miss_reason noted = removals_.find(prompt, length, block_size_, hash, 0);
-        loss = bundle_at(child.node, family) == no_block && noted != miss_reason::none
+        loss = block_at(child.node, kind) == no_block && noted != miss_reason::none
                    ? noted
-                   : loss_at(child.node, family, now);
+                   : loss_at(child.node, kind, now);
       }
       if (loss != miss_reason::none && length + child.tokens > hit) return at(loss, hit);
       if (child.tokens < block_size_) {
@@ -137,47 +143,47 @@ class prefix_cache {
     return at(miss_reason::none, hit);
   }
 
-  /// Appends a `stored` event for each block that events have told of.
+  /// Appends a `stored` event for each cached block that has events.
   void list_stored(std::vector<cache_event>& events) const {
-    for (std::int64_t bundle = 0; bundle < listings_.size(); ++bundle) {
-      if (has_events(listings_[bundle])) events.push_back(event_for(cache_event::stored, listings_[bundle].node));
+    for (std::int64_t block = 0; block < blocks_.size(); ++block) {
+      if (has_events(blocks_[block])) events.push_back(event_for(cache_event::stored, blocks_[block].node));
     }
   }
 
-  /// The node has no bundle of this family yet.
-  void publish(block_id bundle, node_id node, const layer_family& family, caching_terms terms) noexcept {
-    shelves_[shelf_index(node, family.index)].bundle_plus_one = index_of(bundle) + 1;
-    listings_[bundle] = {.node = node,
-                         .family = static_cast<std::int16_t>(family.index),
-                         .need = resume_points_.need_at(tree_, node, family),
+  /// The node must have no block of this kind yet.
+  void publish(block_id block, node_id node, const layer_kind& kind, cache_hints hints) noexcept {
+    links_[link_index(node, kind.index)].block_plus_one = index_of(block) + 1;
+    blocks_[block] = {.node = node,
+                         .kind = static_cast<std::int16_t>(kind.index),
+                         .need = resume_points_.need_at(tree_, node, kind),
                          .offered_as = block_need::expected,
-                         .has_window = family.window != 0};
+                         .has_window = kind.keeps.tokens() != 0};
     tree_.hold(node);
-    if (family.window != 0) count_child(listings_[bundle], 1);
+    if (kind.keeps.tokens() != 0) count_child(blocks_[block], 1);
     if constexpr (learning_policy<Eviction>) {
-      queue_.eviction().introduce(bundle, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(family.index)),
-                                           .parent = bundle_at(tree_.parent(node), family),
+      queue_.eviction().introduce(block, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(kind.index)),
+                                           .parent = block_at(tree_.parent(node), kind),
                                            .tokens = static_cast<std::int32_t>(tree_.tokens(node).size())});
     }
-    queue_.store(bundle, terms);
-    if (events_.is_on() && has_events(listings_[bundle])) events_.push(event_for(cache_event::stored, node));
+    queue_.store(block, hints);
+    if (events_.is_on() && has_events(blocks_[block])) events_.push(event_for(cache_event::stored, node));
   }
 
-  /// For a bundle that is not idle.
-  void record_hit(block_id bundle, caching_terms terms, bool is_resumed) noexcept {
-    queue_.raise(bundle, terms);
-    if (!is_resumed) queue_.reuse(bundle);
-    if (const listing& listed = listings_[bundle]; listed.has_window) update_need(listed.node, listed.family);
+  /// For a block that is not idle.
+  void record_hit(block_id block, cache_hints hints, bool is_resumed) noexcept {
+    queue_.raise(block, hints);
+    if (!is_resumed) queue_.reuse(block);
+    if (const cached_block& cached = blocks_[block]; cached.has_window) update_need(cached.node, cached.kind);
   }
 
-  /// A later request is expected to go on from the node. The mark lasts as long as the node's first bundle.
-  [[KVCACHE_NOINLINE]] void mark(node_id node, resume_point point) noexcept {
-    if (resume_points_.has_windows() && node != no_node && bundle_at(node, families_.front()) != no_block)
+  /// A later request is expected to go on from the node. The mark lasts as long as the node's first block.
+  void mark(node_id node, resume_point point) noexcept {
+    if (resume_points_.has_windows() && node != no_node && block_at(node, kinds_.front()) != no_block)
       resume_points_.mark(tree_, node, point, need_updater{this});
   }
 
-  /// Before a request publishes the block `key` after `parent`. Updates the marks if it leaves the cached tokens there,
-  /// and returns whether it leaves out the last turn's answer. A resumed request ends no turn.
+  /// Called before a request publishes the block `key` after `parent`. If the request branches off the cached tokens there,
+  /// this updates the marks. Returns whether the request is a conversation's next turn without the last turn's answer.
   bool note_branch(node_id parent, const block_key& key, bool is_resumed) noexcept {
     if (!resume_points_.has_windows()) return false;
     const prefix_tree::match closest = tree_.closest_child(parent, key);
@@ -188,53 +194,53 @@ class prefix_cache {
     return point == prompt_end;
   }
 
-  /// `bundle` is the last that has slid out of a sequence's window, or none once the sequence has ended.
-  [[KVCACHE_NOINLINE]] void note_slid(int sequence, const layer_family& family, block_id bundle) noexcept {
-    resume_points_.follow(tree_, sequence, family.index, bundle == no_block ? no_node : listings_[bundle].node,
+  /// `block` is the last that a sequence's window has passed, or none once the sequence has ended.
+  void note_passed(int sequence, const layer_kind& kind, block_id block) noexcept {
+    resume_points_.move_margin(tree_, sequence, kind.index, block == no_block ? no_node : blocks_[block].node,
                           need_updater{this});
   }
 
-  /// No sequence holds the bundle any more.
-  [[KVCACHE_NOINLINE]] void park(block_id bundle) noexcept {
-    queue_.start_idling(bundle, listings_[bundle].need);
-    set_idle(bundle, true);
+  /// No sequence holds the block any more.
+  void start_idling(block_id block) noexcept {
+    queue_.start_idling(block, blocks_[block].need);
+    set_idle(block, true);
   }
 
-  [[KVCACHE_NOINLINE]] void unpark(block_id bundle) noexcept {
-    queue_.stop_idling(bundle);
-    set_idle(bundle, false);
+  void stop_idling(block_id block) noexcept {
+    queue_.stop_idling(block);
+    set_idle(block, false);
   }
 
-  /// Unpublishes and returns an idle bundle, of which there is at least one.
+  /// Unpublishes and returns an idle block, of which there is at least one.
   [[nodiscard]] block_id evict() noexcept {
-    const block_id bundle = queue_.take();
-    listings_[bundle].offered = false;
-    unpublish(bundle, miss_reason::evicted);
-    return bundle;
+    const block_id block = queue_.take();
+    blocks_[block].offered = false;
+    unpublish(block, miss_reason::evicted);
+    return block;
   }
 
-  [[KVCACHE_NOINLINE]] void unpublish(block_id bundle, miss_reason reason) noexcept {
-    listing& listed = listings_[bundle];
-    if (listed.idle) unpark(bundle);
-    removals_.note(tree_.hash(tree_.root_of(listed.node)), tree_.hash(listed.node), reason);
-    if (events_.is_on() && has_events(listed)) events_.push(event_for(cache_event::removed, listed.node));
-    shelves_[shelf_index(listed.node, listed.family)].bundle_plus_one = 0;
-    if (listed.has_window) count_child(listed, -1);
-    // The blocks before it keep their need, so that a prefix goes on shrinking from its tail.
-    if (listed.family == 0) resume_points_.unmark(tree_, listed.node, ~0, [](node_id /*node*/, int /*family*/) {});
-    tree_.let_go(std::exchange(listed.node, no_node));
+  void unpublish(block_id block, miss_reason reason) noexcept {
+    cached_block& cached = blocks_[block];
+    if (cached.idle) stop_idling(block);
+    removals_.note(tree_.hash(tree_.root_of(cached.node)), tree_.hash(cached.node), reason);
+    if (events_.is_on() && has_events(cached)) events_.push(event_for(cache_event::removed, cached.node));
+    links_[link_index(cached.node, cached.kind)].block_plus_one = 0;
+    if (cached.has_window) count_child(cached, -1);
+    // Earlier blocks are not told that the mark is gone, so a prefix goes on being reclaimed from its end.
+    if (cached.kind == 0) resume_points_.unmark(tree_, cached.node, ~0, [](node_id /*node*/, int /*kind*/) {});
+    tree_.let_go(std::exchange(cached.node, no_node));
   }
 
  private:
-  /// What one node has of one family.
-  struct shelf {
-    std::int32_t bundle_plus_one;
+  /// A node's block of one kind, plus one so that zeroed memory means none, and how many of its children's are idle.
+  struct node_link {
+    std::int32_t block_plus_one;
     std::int32_t idle_children;
   };
 
-  struct listing {
+  struct cached_block {
     node_id node = no_node;
-    std::int16_t family = 0;
+    std::int16_t kind = 0;
     block_need need = block_need::expected;
     block_need offered_as = block_need::expected;
     bool has_window = false;
@@ -244,40 +250,39 @@ class prefix_cache {
 
   struct need_updater {
     prefix_cache* cache;
-    void operator()(node_id node, int family) const noexcept { cache->update_need(node, family); }
+    void operator()(node_id node, int kind) const noexcept { cache->update_need(node, kind); }
   };
 
-  [[nodiscard]] std::int64_t shelf_index(node_id node, int family) const noexcept {
-    return node * std::ssize(families_) + family;
+  [[nodiscard]] std::int64_t link_index(node_id node, int kind) const noexcept {
+    return node * std::ssize(kinds_) + kind;
   }
 
-  /// Why the node cannot serve the family, if it cannot.
-  [[nodiscard]] miss_reason loss_at(node_id node, const layer_family& family, std::int64_t now) const noexcept {
-    if (family.is_staging) return miss_reason::none;
-    const block_id bundle = bundle_at(node, family);
-    if (bundle == no_block) return miss_reason::evicted;
-    return queue_.has_expired(bundle, now) && is_idle(bundle) ? miss_reason::expired : miss_reason::none;
+  /// Why the node has no usable block of the kind, or none if it has one.
+  [[nodiscard]] miss_reason loss_at(node_id node, const layer_kind& kind, std::int64_t now) const noexcept {
+    const block_id block = block_at(node, kind);
+    if (block == no_block) return miss_reason::evicted;
+    return queue_.has_expired(block, now) && is_idle(block) ? miss_reason::expired : miss_reason::none;
   }
 
   [[nodiscard]] bool can_serve(node_id node, std::int64_t now) const noexcept {
-    return std::all_of(families_.begin(), families_.end(),
-                       [&](const layer_family& family) { return loss_at(node, family, now) == miss_reason::none; });
+    return std::all_of(kinds_.begin(), kinds_.end(),
+                       [&](const layer_kind& kind) { return loss_at(node, kind, now) == miss_reason::none; });
   }
 
-  /// The closest child after `from` has lost a block, but another may serve part of one. Empty unless that makes a hit
-  /// of at least `min_tokens`.
-  [[nodiscard, KVCACHE_NOINLINE]] prefix_hit hit_in_sibling(const prompt_ref& prompt, prefix_hit from, std::int64_t now,
+  /// When the closest child of `from` has lost a block, a sibling may still share some of its tokens. Empty unless that
+  /// makes a hit of at least `min_tokens`.
+  [[nodiscard]] prefix_hit hit_in_sibling(const prompt_ref& prompt, prefix_hit from, std::int64_t now,
                                                             std::int64_t min_tokens) const noexcept {
-    if (families_.back().is_staging || from.tokens + block_size_ <= min_tokens) return {};
+    if (!hits_inside_blocks_ || from.tokens + block_size_ <= min_tokens) return {};
     const prefix_tree::match other = tree_.closest_child(from.last, prompt.block_at(from.tokens, block_size_),
                                                          [&](node_id child) { return can_serve(child, now); });
     const std::int32_t tokens = from.tokens + other.tokens;
     return other.tokens > 0 && tokens >= min_tokens ? prefix_hit{tokens, other.node} : prefix_hit{};
   }
 
-  /// Events follow the full blocks of the family with the widest window.
-  [[nodiscard]] bool has_events(const listing& listed) const noexcept {
-    return listed.node != no_node && listed.family == 0 && std::ssize(tree_.tokens(listed.node)) == block_size_;
+  /// Only full blocks of the first kind, which keeps the most tokens, have events.
+  [[nodiscard]] bool has_events(const cached_block& cached) const noexcept {
+    return cached.node != no_node && cached.kind == 0 && std::ssize(tree_.tokens(cached.node)) == block_size_;
   }
 
   [[nodiscard]] cache_event event_for(cache_event::kind_type kind, node_id node) const noexcept {
@@ -285,56 +290,58 @@ class prefix_cache {
     return {kind, tree_.hash(node), parent == tree_.root_of(node) ? 0 : tree_.hash(parent)};
   }
 
-  void set_idle(block_id bundle, bool idle) noexcept {
-    listing& listed = listings_[bundle];
+  void set_idle(block_id block, bool idle) noexcept {
+    cached_block& cached = blocks_[block];
     const int change = idle ? 1 : -1;
-    listed.idle = idle;
-    idle_blocks_ += std::int64_t{change} * families_[static_cast<std::size_t>(listed.family)].groups;
-    if (idle || listed.offered) update_offer(bundle);
+    cached.idle = idle;
+    idle_blocks_ += std::int64_t{change} * kinds_[static_cast<std::size_t>(cached.kind)].groups;
+    if (idle || cached.offered) update_offer(block);
 
-    shelf& above = shelves_[shelf_index(tree_.parent(listed.node), listed.family)];
+    node_link& above = links_[link_index(tree_.parent(cached.node), cached.kind)];
     above.idle_children += change;
-    if (const block_id parent{above.bundle_plus_one - 1}; parent != no_block && is_idle(parent)) update_offer(parent);
+    if (const block_id parent{above.block_plus_one - 1}; parent != no_block && is_idle(parent)) update_offer(parent);
   }
 
-  /// A bundle that is expected to be needed goes after its successors, which are of no use without it.
-  [[KVCACHE_NOINLINE]] void update_offer(block_id bundle) noexcept {
-    listing& listed = listings_[bundle];
-    const std::int64_t own = shelf_index(listed.node, listed.family);
-    const bool is_expected = listed.need == block_need::expected;
-    const bool offered = listed.idle && (!is_expected || shelves_[own].idle_children == 0);
-    if (!offered && !listed.offered) return;
+  /// Offers a block for reclaim, or withdraws it. An expected block waits until its idle children have gone, since they are
+  /// of no use without it.
+  void update_offer(block_id block) noexcept {
+    cached_block& cached = blocks_[block];
+    const std::int64_t own = link_index(cached.node, cached.kind);
+    const bool is_expected = cached.need == block_need::expected;
+    const bool offered = cached.idle && (!is_expected || links_[own].idle_children == 0);
+    if (!offered && !cached.offered) return;
     const block_need need =
-        listed.has_window && is_expected && children_[own] > 0 ? block_need::precedes_held : listed.need;
-    if (offered == listed.offered && need == listed.offered_as) return;
-    if (listed.offered) queue_.withdraw(bundle, listed.offered_as);
-    if (offered) queue_.offer(bundle, need);
-    listed.offered = offered;
-    listed.offered_as = need;
+        cached.has_window && is_expected && children_[own] > 0 ? block_need::precedes_held : cached.need;
+    if (offered == cached.offered && need == cached.offered_as) return;
+    if (cached.offered) queue_.withdraw(block, cached.offered_as);
+    if (offered) queue_.offer(block, need);
+    cached.offered = offered;
+    cached.offered_as = need;
   }
 
-  // These two are for families with a window. In any other, a sequence that holds a block holds its parent too.
-  void count_child(const listing& child, int change) noexcept {
-    const std::int64_t above = shelf_index(tree_.parent(child.node), child.family);
+  // Only kinds with a window need these two. In the others, a sequence that holds a block also holds its parent.
+  void count_child(const cached_block& child, int change) noexcept {
+    const std::int64_t above = link_index(tree_.parent(child.node), child.kind);
     children_[above] += change;
-    if (shelves_[above].bundle_plus_one != 0) update_offer(block_id{shelves_[above].bundle_plus_one - 1});
+    if (links_[above].block_plus_one != 0) update_offer(block_id{links_[above].block_plus_one - 1});
   }
 
-  void update_need(node_id node, int family_index) noexcept {
-    const layer_family& family = families_[static_cast<std::size_t>(family_index)];
-    const block_id bundle = bundle_at(node, family);
-    if (bundle == no_block) return;
-    const block_need need = resume_points_.need_at(tree_, node, family);
-    if (need != std::exchange(listings_[bundle].need, need)) update_offer(bundle);
+  void update_need(node_id node, int kind_index) noexcept {
+    const layer_kind& kind = kinds_[static_cast<std::size_t>(kind_index)];
+    const block_id block = block_at(node, kind);
+    if (block == no_block) return;
+    const block_need need = resume_points_.need_at(tree_, node, kind);
+    if (need != std::exchange(blocks_[block].need, need)) update_offer(block);
   }
 
-  std::vector<layer_family> families_;
+  std::vector<layer_kind> kinds_;  // those that are cached
+  bool hits_inside_blocks_;        // only if all are, since the others would lack the start of the block
   std::int32_t block_size_;
   prefix_tree tree_;
-  fixed_array<shelf> shelves_;     // [node][family]
-  fixed_array<listing> listings_;  // [bundle]
+  fixed_array<node_link> links_;     // [node][kind]
+  fixed_array<cached_block> blocks_;  // [block]
   resume_points resume_points_;
-  fixed_array<std::int32_t> children_;  // [node][family]: those with a bundle, idle or not
+  fixed_array<std::int32_t> children_;  // [node][kind]: those with a block, idle or not
   reclaim_queue<Eviction> queue_;
   removal_log removals_;
   event_queue events_;

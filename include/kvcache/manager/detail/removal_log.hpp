@@ -8,8 +8,8 @@
 
 namespace kvcache::detail {
 
-/// Remembers why blocks left the cache, for about as long as the pool takes to fill twice. An entry answers only to
-/// the scope that it came from.
+/// Remembers why blocks left the cache, for about as long as the pool takes to fill twice. Only a request with the
+/// same salt and adapter can see an entry.
 class removal_log {
  public:
   /// `entries` is a power of two.
@@ -27,7 +27,7 @@ class removal_log {
     for (std::int32_t tokens = prompt.block_at(position, block_size).size();
          tokens > cached && reason == miss_reason::none; --tokens)
       reason = find(scope, hash_of(parent, prompt.block_at(position, tokens)));
-    // Its entry may have been overwritten, but a later block cannot have been cached without it.
+    // The block's own entry may have been overwritten. A later block's entry shows that it was cached too.
     for (int later = 0; later < 8 && reason == miss_reason::none; ++later, position += block_size) {
       const block_key key = prompt.block_at(position, block_size);
       if (key.size() < block_size) break;

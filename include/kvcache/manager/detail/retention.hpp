@@ -5,85 +5,116 @@
 
 #include "kvcache/core/config.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/layer_groups.hpp"
-#include "kvcache/core/visibility.hpp"
 #include "kvcache/eviction/budget.hpp"
 
 namespace kvcache::detail {
 
-/// What one sequence keeps.
-struct retention_rule {
-  token_retention mask{};   ///< What its queries see, if it is held.
+/// What an eviction policy lets one sequence keep, on top of its layers' keep rules. `tables` are the `block_tables`.
+struct sequence_retention {
+  token_retention mask{};   ///< Limits what its queries see.
   std::int32_t blocks = 0;  ///< Its budget, or 0.
-  std::int32_t recent = 0;  ///< The tail that the budget protects.
+  std::int32_t recent = 0;  ///< The latest tokens, which the budget never drops.
   bool has_holes = false;   ///< The budget has dropped a block.
 
-  /// Keys and values from here on are computed without the tokens that the mask hides.
+  /// Keys and values from here on are lossy: they are computed without the tokens that the mask hides.
   [[nodiscard]] std::int32_t exact_length() const noexcept {
     return mask.window != 0 ? mask.sinks + mask.window : longest_sequence;
   }
 
-  /// A query at this position or before sees all that it would have seen without a cached prefix.
+  /// A longer hit would give the sequence tokens that it would have dropped, and so change its answer.
   [[nodiscard]] std::int32_t longest_hit(std::int32_t block_size) const noexcept {
     return lesser(exact_length(), blocks != 0 ? blocks * block_size : longest_sequence) - 1;
   }
+
+  /// The most table entries that a kind has while the sequence adds `chunk` tokens.
+  [[nodiscard]] std::int64_t max_entries(const auto& tables, const layer_kind& kind, std::int64_t chunk) const noexcept {
+    const std::int64_t entries = visible_entries(tables, kind, chunk);
+    return is_budgeted(tables, kind) ? lesser(entries, blocks + tables.blocks_for(chunk - 1)) : entries;
+  }
+
+  /// Whether the sequence could go on from any length from `first` to `last`: `holds(kind, positions)` is true of all that
+  /// those queries need, but for blocks that the budget was free to drop.
+  [[nodiscard]] bool can_resume(const auto& tables, std::int32_t first, std::int32_t last, const auto& holds) const noexcept {
+    return std::all_of(tables.kinds.begin(), tables.kinds.end(), [&](const layer_kind& kind) {
+      visible_keys keys = visible_under(kind.keeps, first, mask);
+      if (has_holes && is_budgeted(tables, kind)) keys.recent.begin = greater(keys.recent.begin, first - recent + 1);
+      return holds(kind, position_range{keys.sinks.begin, lesser(mask.sinks, last)}) &&
+             holds(kind, position_range{lesser(keys.recent.begin, tables.block_start(first)), last});
+    });
+  }
+
+ private:
+  /// As `max_entries`, without the budget. A layer that keeps no more than the mask's window loses the sinks too.
+  [[nodiscard]] std::int64_t visible_entries(const auto& tables, const layer_kind& kind, std::int64_t chunk) const noexcept {
+    const std::int64_t own = kind.keeps.tokens();
+    const bool is_masked = mask.window != 0 && (own == 0 || own > mask.window);
+    if (own == 0 && !is_masked) return INT64_MAX;
+    return tables.blocks_for(is_masked ? mask.sinks : 0) +
+           tables.blocks_for((is_masked ? mask.window : own) + tables.rewind + chunk - 2) + 1;
+  }
+
+  [[nodiscard]] bool is_budgeted(const auto& tables, const layer_kind& kind) const noexcept {
+    return blocks != 0 && visible_entries(tables, kind, 1) > blocks;
+  }
 };
 
-/// Makes each sequence's rule from the eviction policy and the budget that its request asks for.
-class retention_rules {
+/// Makes each sequence's retention from the eviction policy and the budget that its request asks for.
+class retention_limits {
  public:
   template <eviction_policy Eviction>
-  retention_rules(const Eviction& eviction, const manager_config& config)
+  retention_limits(const Eviction& eviction, const manager_config& config)
       : block_size_(config.block_size), usual_{.mask = retention_of(eviction)} {
+    if (usual_.mask.window != 0) {
+      min_budget_ = usual_.mask.sinks + 1;
+      max_budget_ = usual_.exact_length();
+    }
     if constexpr (budget_policy<Eviction>) {
+      if (!has_budget(eviction)) return;
       const token_budget allowance = eviction.allowance();
       const std::int32_t context = allowance.context != 0 ? allowance.context : longest_sequence;
       usual_ = {.mask = {.sinks = allowance.sinks, .window = context - allowance.sinks}, .recent = allowance.recent};
-      // The tail must survive a rewind, and it can start anywhere in a block.
+      // The recent tokens must survive a rewind, and can start anywhere in a block.
       const std::int64_t tail = std::int64_t{allowance.recent} + config.limits.rewind;
-      least_ = round_up(std::int64_t{allowance.sinks}, block_size_) + round_up(tail - 1, block_size_) + block_size_;
-      most_ = allowance.tokens;
-      usual_ = rule_for(most_);
-    } else if (usual_.mask.window != 0) {
-      least_ = usual_.mask.sinks + 1;
-      most_ = usual_.exact_length();
+      min_budget_ = round_up(std::int64_t{allowance.sinks}, block_size_) + round_up(tail - 1, block_size_) + block_size_;
+      max_budget_ = allowance.tokens;
+      usual_ = for_budget(max_budget_);
     }
   }
 
   /// The policy's own, which no request exceeds.
-  [[nodiscard]] const retention_rule& usual() const noexcept { return usual_; }
+  [[nodiscard]] const sequence_retention& usual() const noexcept { return usual_; }
 
-  [[nodiscard, KVCACHE_NOINLINE]] retention_rule rule_for(std::int32_t budget) const {
+  [[nodiscard]] sequence_retention for_budget(std::int32_t budget) const {
     if (budget == 0) return usual_;
-    require(most_ != 0, "a request's budget (", budget, ") needs the eviction policy budget or sink_window");
-    require(budget >= least_, "a budget of ", budget,
-            " tokens is too small for its sinks and recent tail: the minimum is ", least_);
-    require(budget <= most_, "a request's budget (", budget, ") must not exceed the policy's (", most_, ")");
-    retention_rule rule = usual_;
-    if (rule.recent != 0) {
-      rule.blocks = budget / block_size_;
+    require(max_budget_ != 0, "a request's budget (", budget, ") needs the eviction policy budget or sink_window");
+    require(budget >= min_budget_, "a budget of ", budget,
+            " tokens is too small for its sinks and recent tail: the minimum is ", min_budget_);
+    require(budget <= max_budget_, "a request's budget (", budget, ") must not exceed the policy's (", max_budget_, ")");
+    sequence_retention kept = usual_;
+    if (kept.recent != 0) {
+      kept.blocks = budget / block_size_;
     } else {
-      rule.mask.window = budget - rule.mask.sinks;
+      kept.mask.window = budget - kept.mask.sinks;
     }
-    return rule;
+    return kept;
   }
 
-  /// Whether a request could have come to this rule.
-  [[nodiscard]] bool allows(const retention_rule& rule) const noexcept {
-    if (rule.mask.sinks != usual_.mask.sinks || rule.recent != usual_.recent) return false;
+  /// Whether `for_budget` could have given this.
+  [[nodiscard]] bool allows(const sequence_retention& kept) const noexcept {
+    if (kept.mask.sinks != usual_.mask.sinks || kept.recent != usual_.recent) return false;
     if (usual_.blocks != 0)
-      return rule.mask.window == usual_.mask.window && least_ / block_size_ <= rule.blocks &&
-             rule.blocks <= usual_.blocks;
-    return rule.blocks == 0 && !rule.has_holes && lesser(1, usual_.mask.window) <= rule.mask.window &&
-           rule.mask.window <= usual_.mask.window;
+      return kept.mask.window == usual_.mask.window && min_budget_ / block_size_ <= kept.blocks &&
+             kept.blocks <= usual_.blocks;
+    return kept.blocks == 0 && !kept.has_holes && lesser(1, usual_.mask.window) <= kept.mask.window &&
+           kept.mask.window <= usual_.mask.window;
   }
 
  private:
   std::int32_t block_size_;
-  retention_rule usual_;
-  std::int64_t least_ = 0;
-  std::int32_t most_ = 0;
+  sequence_retention usual_;
+  std::int64_t min_budget_ = 0;
+  std::int32_t max_budget_ = 0;
 };
 
 }  // namespace kvcache::detail

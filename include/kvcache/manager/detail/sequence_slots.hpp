@@ -27,7 +27,7 @@ class sequence_slots {
   [[nodiscard]] bool full() const noexcept { return free_.available() == 0; }
   [[nodiscard]] std::int64_t live() const noexcept { return free_.taken(); }
 
-  /// Replaces `ids` with the sequences that wait, in the order in which they began to.
+  /// Replaces `ids` with the sequences that have reserved tokens to prepare, in the order of their first reservation.
   void list_waiting(std::vector<sequence_id>& ids) const {
     ids.clear();
     for (std::int32_t place = waiting_[0].next; place != 0; place = waiting_[place].next)
@@ -42,18 +42,21 @@ class sequence_slots {
            slots_[id.index].generation == id.generation;
   }
 
-  [[nodiscard]] const sequence_progress& at(sequence_id id) const {
+  void require_live(sequence_id id) const {
     require(is_live(id), "sequence ", id.index, " (generation ", id.generation,
             ") is not live: it was released, or never admitted");
+  }
+  [[nodiscard]] const sequence_progress& at(sequence_id id) const {
+    require_live(id);
     return slots_[id.index].progress;
   }
 
-  /// Throws unless the sequences are live, and all different.
-  void require_distinct(std::span<const reservation> listed) {
-    ++lists_;
+  /// Throws unless the sequences are live, all different, and have positions left for their tokens.
+  void check(std::span<const reservation> listed) {
+    ++checks_;
     for (const reservation& each : listed) {
-      static_cast<void>(at(each.id));
-      require(std::exchange(slots_[each.id.index].last_list, lists_) != lists_, "sequence ", each.id.index,
+      extended(at(each.id).reserved, each.tokens);
+      require(std::exchange(slots_[each.id.index].last_check, checks_) != checks_, "sequence ", each.id.index,
               " is listed twice");
     }
   }
@@ -97,7 +100,7 @@ class sequence_slots {
     sequence_progress progress;
     std::uint32_t generation;
     bool live;
-    std::uint64_t last_list = 0;  // that `require_distinct` saw it in
+    std::uint64_t last_check = 0;  // the last call of `check` that listed it
   };
   struct link {
     std::int32_t previous;
@@ -107,7 +110,7 @@ class sequence_slots {
   fixed_array<slot> slots_;
   index_pool free_;
   fixed_array<link> waiting_;  // a circular list: its head, and then [sequence]
-  std::uint64_t lists_ = 0;
+  std::uint64_t checks_ = 0;
 };
 
 }  // namespace kvcache::detail

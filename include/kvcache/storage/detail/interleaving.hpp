@@ -22,7 +22,7 @@ inline constexpr int interleave_depth<int4::key_format> = 4;
 
 /// Whether dot products take a plane with `width` channels in a head. Keys are taken 32 tokens at a time, and more
 /// than 512 of their channels could overflow a sum. Values are taken 32 packs at a time.
-[[nodiscard]] constexpr bool suits_dot_products(bool is_of_keys, int width, int pack_channels) noexcept {
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool suits_dot_products(bool is_of_keys, int width, int pack_channels) noexcept {
   return width % (16 * pack_channels) == 0 && (is_of_keys ? width <= 512 : width >= 32 * pack_channels);
 }
 

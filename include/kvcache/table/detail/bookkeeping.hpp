@@ -15,31 +15,31 @@ namespace kvcache::detail {
 /// The sizes of all that a cache allocates besides its pool. The manager allocates by them, and the sizing calls add
 /// them up. The tables get what the rest leaves of 3% of the pool.
 struct bookkeeping {
-  std::span<const layer_family> families;
+  std::span<const layer_kind> kinds;
   std::int64_t blocks = 0;
   std::int64_t block_bytes = 0;
   std::int64_t block_size = 0;
   sequence_limits limits{};
 
   [[nodiscard]] static bookkeeping of(const manager_config& config, const layer_groups& groups) noexcept {
-    // The least among published models, in 16 bits: two layers of one head of 256 channels.
+    // The smallest among published models, in 16 bits: two layers of one head of 256 channels.
     const std::int64_t smallest_block = std::int64_t{1024} * greater(groups.layers_per_group(), 2) * config.block_size;
-    return {families_of(groups), static_cast<std::int64_t>(config.blocks),
+    return {kinds_of(groups), static_cast<std::int64_t>(config.blocks),
             config.block_bytes != 0 ? static_cast<std::int64_t>(config.block_bytes) : smallest_block, config.block_size,
             config.limits};
   }
 
-  /// How many blocks of tokens the pool could hold for the layers with the widest window.
+  /// How many blocks of tokens the pool could hold for the layers that keep the most.
   [[nodiscard]] constexpr std::int64_t cached_positions() const noexcept {
-    return ceil_div(blocks, groups_with_window(families, families.front().window));
+    return ceil_div(blocks, groups_with_rule(kinds, kinds.front().keeps));
   }
 
-  /// For the prefix tree. With full attention, a useful node holds those layers' blocks, and a useful root has a child
-  /// with all layers' blocks. With windows alone, the path to a useful tail is mostly nodes whose blocks are gone.
+  /// The prefix tree's capacity. With full attention, a node is of use only while it has those layers' blocks, and a root
+  /// only while it has a child with all layers' blocks. If every layer has a window, most nodes on the path to a cached
+  /// tail have lost their blocks, so many more are needed.
   [[nodiscard]] constexpr std::int32_t nodes() const noexcept {
-    std::int64_t cached_groups = 0;
-    for (const layer_family& family : families) cached_groups += family.is_staging ? 0 : family.groups;
-    const std::int64_t useful = families.front().window == 0
+    const std::int64_t cached_groups = cached_kinds(kinds).back().first_group + cached_kinds(kinds).back().groups;
+    const std::int64_t useful = kinds.front().keeps.tokens() == 0
                                     ? greater(cached_positions(), 2 * ceil_div(blocks, cached_groups))
                                     : 16 * cached_positions();
     return static_cast<std::int32_t>(useful + limits.sequences + 1);
@@ -54,9 +54,9 @@ struct bookkeeping {
   [[nodiscard]] constexpr table_shape tables() const noexcept {
     int min_groups = INT32_MAX;  // that grow together
     int min_later_groups = INT32_MAX;
-    for (const layer_family& family : families) {
-      if (!family.is_staging) min_groups = lesser(min_groups, groups_with_window(families, family.window));
-      if (family.index > 0) min_later_groups = lesser(min_later_groups, family.groups);
+    for (const layer_kind& kind : kinds) {
+      if (kind.keeps.is_cached()) min_groups = lesser(min_groups, groups_with_rule(kinds, kind.keeps));
+      if (kind.index > 0) min_later_groups = lesser(min_later_groups, kind.groups);
     }
     const std::int64_t row_entries = lesser(
         ceil_div<std::int64_t>(limits.tokens != 0 ? limits.tokens : longest_sequence, block_size), blocks / min_groups);
@@ -66,7 +66,7 @@ struct bookkeeping {
     return {.rows = groups() * limits.sequences,
             .row_entries = static_cast<std::int32_t>(row_entries),
             .blocks = static_cast<std::int32_t>(blocks),
-            .short_rows = (groups() - families.front().groups) * limits.sequences,
+            .short_rows = (groups() - kinds.front().groups) * limits.sequences,
             .short_row_entries = static_cast<std::int32_t>(lesser(row_entries, blocks / min_later_groups)),
             .max_words = limits.tokens != 0 ? 0 : greater(max_words, std::int64_t{1} << 20U)};
   }
@@ -81,19 +81,19 @@ struct bookkeeping {
   /// The manager's copy, the back end's, and the record of what changed.
   static constexpr std::int64_t bytes_for_16_words = 64 + 64 + 9;
 
-  [[nodiscard]] constexpr int groups() const noexcept { return families.back().first_group + families.back().groups; }
+  [[nodiscard]] constexpr int groups() const noexcept { return kinds.back().first_group + kinds.back().groups; }
 
   /// A test compares these figures with what a cache allocates.
   [[nodiscard]] constexpr std::int64_t other_bytes() const noexcept {
     std::int64_t windows = 0;
-    for (const layer_family& family : families) windows += family.window != 0 && !family.is_staging ? 1 : 0;
-    const auto kinds = static_cast<std::int64_t>(families.size());
-    const std::int64_t a_block = windows > 0 ? 128 : 100;
-    const std::int64_t a_node = 48 + 4 * block_size + 8 * kinds + (windows > 0 ? 1 + 4 * kinds + 8 * windows : 0);
-    const std::int64_t a_sequence = 224 + 4 * block_size + 4 * windows;
+    for (const layer_kind& kind : cached_kinds(kinds)) windows += kind.keeps.tokens() != 0 ? 1 : 0;
+    const auto cached = static_cast<std::int64_t>(cached_kinds(kinds).size());
+    const std::int64_t per_block = windows > 0 ? 128 : 100;
+    const std::int64_t per_node = 48 + 4 * block_size + 8 * cached + (windows > 0 ? 1 + 4 * cached + 8 * windows : 0);
+    const std::int64_t per_sequence = 224 + 4 * block_size + 4 * windows;
     const std::int64_t cuda_batch = blocks / groups() * block_size * 8 * (groups() + 1);
     constexpr std::int64_t cuda_uploads = 4'850'000;
-    return blocks * a_block + nodes() * a_node + removals() * 16 + limits.sequences * a_sequence + cuda_batch +
+    return blocks * per_block + nodes() * per_node + removals() * 16 + limits.sequences * per_sequence + cuda_batch +
            cuda_uploads;
   }
 };

@@ -10,7 +10,7 @@ namespace kvcache::detail {
 
 /// A queue of the plans whose attention mass is on its way to the host. It keeps what `manager::observe` reads
 /// of them, in memory that it reuses.
-class awaited_plans {
+class pending_plans {
  public:
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
   [[nodiscard]] const step_plan& front() const noexcept { return plans_.front(); }
