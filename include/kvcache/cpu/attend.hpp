@@ -24,12 +24,11 @@ template <class Layer>
 
 }  // namespace detail::cpu
 
-/// Attention, causal by default, for every token of the batch, over the keys and values that `write` has stored,
-/// this batch's included. `queries` is [token][query head][key size] and `output` is
-/// [token][query head][value size]. A query that sees no key gets zeros. Decoding rows that begin with the same
-/// blocks read those once, unless there is a mask or ALiBi. Against int8, int4, q8_0 and q4_0 codes, queries and
-/// weights are rounded to integers. Against bf16, with bf16 queries, weights are rounded to bf16 if the CPU multiplies
-/// those.
+/// Attention, causal by default, for every token of the batch, over the keys and values that `write` has stored, this
+/// batch's included. `queries` is [token][query head][key size] and `output` is [token][query head][value size]. A
+/// query that sees no key gets zeros. Blocks that several decoding rows begin with are read once, unless there is a
+/// mask or ALiBi. Against int8, int4, q8_0 and q4_0 codes, queries and weights are rounded to integers. Against bf16,
+/// with bf16 queries, weights are rounded to bf16 if the CPU has bf16 dot products.
 ///
 /// On one CPU and instruction set, a query's result is the same to the bit whatever else is in the batch, how
 /// its prompt was chunked, and how many threads ran.

@@ -5,7 +5,7 @@
 
 namespace kvcache {
 
-/// A borrowed `void(int index)`, cheap to copy. The ones that kernels pass never throw.
+/// A non-owning reference to a `void(int index)` callable, cheap to copy. The tasks that kernels pass never throw.
 class task_ref {
  public:
   task_ref() = default;

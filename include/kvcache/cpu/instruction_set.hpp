@@ -15,7 +15,7 @@ enum class instruction_set : std::uint8_t {
   portable,
   avx2,    ///< With FMA and F16C.
   avx512,  ///< The foundation set is enough. VNNI and BF16 are used if the CPU has them.
-  neon,    ///< Every 64-bit Arm has it. Its dot product is used if the CPU has that.
+  neon,    ///< On every 64-bit Arm CPU. The dot-product extension is used if the CPU has it.
 };
 
 [[nodiscard]] constexpr std::string_view name_of(instruction_set set) noexcept {
@@ -24,7 +24,7 @@ enum class instruction_set : std::uint8_t {
   return set == instruction_set::avx2 ? "avx2" : "portable";
 }
 
-/// Whether this CPU, and this build, can run it.
+/// Whether this CPU, and this build, can run the instruction set.
 [[nodiscard]] inline bool is_supported(instruction_set set) noexcept {
   if (set == instruction_set::avx2) return detail::cpu::x86().avx2;
   if (set == instruction_set::avx512) return detail::cpu::x86().avx512;

@@ -23,7 +23,7 @@ namespace kvcache {
 /// because a decode step's kernels follow each other faster than a thread wakes.
 class thread_pool {
  public:
-  /// 0 means one for each CPU that the process may use.
+  /// 0 means one thread for each CPU that the process may use.
   explicit thread_pool(int threads = 0) : thread_pool(no_workers{}) {
     detail::require_between("threads", threads, 0, 4096);
     for (int started = 1; started < (threads != 0 ? threads : usable_cpus()); ++started)
@@ -48,7 +48,8 @@ class thread_pool {
   }
 
  private:
-  /// Once this has run, the destructor stops the workers even if a later one cannot start.
+  /// The public constructor delegates to this one, so that the destructor runs, and joins the workers already started,
+  /// if starting another throws.
   struct no_workers {};
   explicit thread_pool(no_workers /*tag*/) {}
 
@@ -64,8 +65,8 @@ class thread_pool {
     const auto is_needed = [this] { return board_.has_work() || stopping_; };
     while (!stopping_) {
       board_.work();
-      const auto patience = clock::now() + std::chrono::microseconds(500);
-      while (!is_needed() && clock::now() < patience) std::this_thread::yield();
+      const auto deadline = clock::now() + std::chrono::microseconds(500);
+      while (!is_needed() && clock::now() < deadline) std::this_thread::yield();
       if (is_needed()) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;

@@ -15,8 +15,8 @@ class thread_team {
   /// Kernels cut their work for this many threads.
   explicit thread_team(int threads) noexcept : threads_(threads) {}
 
-  /// Each of `callers` threads calls this once, and all must return before the next round. The first to
-  /// come runs `body`, and gets whatever it throws. The others serve its kernels until it ends.
+  /// Each of `callers` threads calls this once, and all must return before the next round. The first to arrive runs
+  /// `body`, and gets any exception. The others work on the kernels that `body` calls, until it returns.
   template <std::invocable Body>
   void run(int callers, const Body& body) {
     const membership member(*this, callers);

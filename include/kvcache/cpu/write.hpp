@@ -21,7 +21,7 @@ struct writer {
   bool has_vectors;
   float* memory;
 
-  /// What `memory` must hold: a row of values, two of ranges and a subtile of codes, each padded.
+  /// The floats that `memory` must hold: a row of values, a row each of steps and centres, and 16 rows of codes.
   [[nodiscard]] static std::int64_t floats_for(const Layer& layer) noexcept {
     const int width = round_up(greater(layer.first.width, layer.second.width), widest_vector) + widest_vector;
     return std::int64_t{3 + subtile_tokens} * width;
@@ -58,7 +58,7 @@ struct writer {
            (part_tokens == 0 || offset % part_tokens != 0);
   }
 
-  /// Memory bounds this, so AVX-512 would add nothing to AVX2.
+  /// Writing is bound by memory, so AVX-512 would be no faster than AVX2.
   template <class Format>
   void write_head(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor, const token_run& run,
                   int head) const noexcept {
@@ -89,7 +89,7 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
   const auto planes = detail::check_planes(layer, batch.tokens(), first, second);
 
   using writer = detail::cpu::writer<layer_view<Storage, Table>>;
-  constexpr std::int64_t min_heads = 64;  // that are worth a thread
+  constexpr std::int64_t min_heads = 64;  // fewer rows than this are not worth another thread
   const std::int64_t tokens = batch.tokens();
   const auto workers =
       static_cast<int>(std::clamp<std::int64_t>(tokens * layer.kv_heads / min_heads, 1, context.threads()));
@@ -104,10 +104,10 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
 
   if constexpr (detail::staged_storage<Storage>) {
     context.parallel_for(workers, [&](int worker) {
-      for (std::int64_t token = 0, turn = 0; token < tokens; ++token) {
+      for (std::int64_t token = 0, job = 0; token < tokens; ++token) {
         if (!detail::fills_block(layer, batch, token)) continue;
         for (int head = 0; head < layer.kv_heads; ++head) {
-          if (turn++ % workers == worker) writer_of(worker).seal(token, head);
+          if (job++ % workers == worker) writer_of(worker).seal(token, head);
         }
       }
     });

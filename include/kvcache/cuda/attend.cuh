@@ -15,21 +15,21 @@ namespace kvcache {
 namespace detail::cuda {
 
 template <class Layer>
-[[nodiscard]] mass_cells clear_cells(cuda_context& context, const Layer& layer, layer_mass mass) {
+[[nodiscard]] mass_bins clear_bins(cuda_context& context, const Layer& layer, layer_mass mass) {
   if (mass.empty()) return {};
   require_reachable(mass.first, "block_mass");
-  mass_cells cells{.mass = mass,
-                   .query_heads = layer.query_heads,
-                   .block_size = layer.block_size,
-                   .keys = std::gcd(layer.block_size, subtile_keys)};
-  cells.logarithms = scratch_of(context, cells.size());
-  check(cudaMemsetAsync(cells.logarithms, mass_cells::empty_byte,
-                        static_cast<std::size_t>(cells.size()) * sizeof(float), context.stream()),
+  mass_bins bins{.mass = mass,
+                 .query_heads = layer.query_heads,
+                 .block_size = layer.block_size,
+                 .keys = std::gcd(layer.block_size, subtile_keys)};
+  bins.logarithms = scratch_of(context, bins.size());
+  check(cudaMemsetAsync(bins.logarithms, mass_bins::empty_byte, static_cast<std::size_t>(bins.size()) * sizeof(float),
+                        context.stream()),
         "could not clear the scratch memory for block_mass");
-  return cells;
+  return bins;
 }
 
-/// Checks the arguments of `attend`. If the batch has no rows, neither has the job.
+/// Checks the arguments of `attend`, and builds the kernels' job. An empty batch gives a job with no rows.
 template <class Layer>
 [[nodiscard]] attention_job checked_job(cuda_context& context, const Layer& layer, const batch_view& batch,
                                         const input_tensor& queries, const output_tensor& output,
@@ -51,7 +51,7 @@ template <class Layer>
   require_reachable(arguments.bias.slopes, "alibi_slopes");
   require_reachable(arguments.causality.mask_positions, "mask_positions");
 
-  // A batch of the engine's own may have only rows, which the kernels then check against the tensors.
+  // A batch that the engine built may have rows but no positions. The kernels then check the rows against the tensors.
   std::int64_t tokens =
       lesser(lesser(arguments.queries.tokens, arguments.sink_queries.tokens), arguments.output.tokens);
   if (!options.log_sum_exp.empty()) tokens = lesser(tokens, std::ssize(options.log_sum_exp) / layer.query_heads);
@@ -61,7 +61,7 @@ template <class Layer>
 
   return {.arguments = arguments,
           .work = work,
-          .cells = clear_cells(context, layer, block_mass_of(batch, layer.group)),
+          .bins = clear_bins(context, layer, block_mass_of(batch, layer.group)),
           .rows = batch.rows,
           .tokens = tokens,
           .table_rows = layer.table.rows(),
@@ -88,9 +88,8 @@ void attend(cuda_context& context, const layer_view<Storage, Table>& layer, cons
   const attention_job job = checked_job(context, layer, batch, queries, output, options);
   if (job.rows.empty()) return;
   launch_attention(context, layer, job);
-  if (job.cells.mass.empty()) return;
-  const auto depth =
-      std::min<std::int64_t>(detail::ceil_div(job.cells.mass.size, job.rows.size() * block_threads), 256);
+  if (job.bins.mass.empty()) return;
+  const auto depth = std::min<std::int64_t>(detail::ceil_div(job.bins.mass.size, job.rows.size() * block_threads), 256);
   launch(
       collect_mass<attention_job>,
       {.blocks = dim3(static_cast<unsigned>(job.rows.size()), static_cast<unsigned>(depth)), .threads = block_threads},

@@ -20,7 +20,8 @@ inline constexpr element_type element_type_of<::__nv_bfloat16> = element_type::b
 
 namespace cuda {
 
-/// A kernel that followed a pointer to the host or to another device would end the whole CUDA context, and not say why.
+/// Throws unless the current device can read `pointer`. Otherwise a kernel would fault, which destroys the whole CUDA
+/// context without saying why.
 inline void require_reachable(const void* pointer, const char* name) {
   if (pointer == nullptr) return;
   cudaPointerAttributes attributes{};
@@ -33,13 +34,14 @@ inline void require_reachable(const void* pointer, const char* name) {
           " is current");
 }
 
-/// `owner` was made on `device`.
+/// Throws unless `device`, on which `owner` was made, is the current device.
 inline void require_current(int device, const char* owner) {
   const int current = current_device();
   require(device == current, owner, " belongs to device ", device, ", but device ", current, " is current");
 }
 
-/// A stream that is being captured is not asked, since a refused query would end its capture. CUDA 12.8 added the call.
+/// Throws unless the stream is on `device`. The query needs CUDA 12.8. It is skipped during a graph capture, which a
+/// refused query would end.
 inline void require_stream_on([[maybe_unused]] int device, [[maybe_unused]] cudaStream_t stream,
                               [[maybe_unused]] const char* owner) {
 #if CUDART_VERSION >= 12080
@@ -58,8 +60,8 @@ void check_layer(const Layer& layer) {
   require_reachable(layer.first.codes, "the layer");
 }
 
-/// What only a kernel can find out, since batches and tables are in device memory. It skips the token
-/// or the row, and leaves one of these for the host to report.
+/// Errors that only a kernel can detect, since batches and tables are in device memory. The kernel skips the token or
+/// the row, and records the fault for the host to report.
 enum class fault : std::uint8_t {
   none,
   bad_slot,

@@ -11,10 +11,10 @@
 namespace kvcache {
 namespace detail::cuda {
 
-/// What the current device makes of a kernel.
+/// How a kernel fits the current device.
 struct kernel_fit {
-  int architecture = 0;     ///< That it was compiled for, such as 80.
-  int resident_blocks = 0;  ///< On a multiprocessor. 0 if there is too little shared memory.
+  int architecture = 0;     ///< The compute capability that the kernel was compiled for, such as 80.
+  int resident_blocks = 0;  ///< Thread blocks per multiprocessor. 0 if there is too little shared memory.
 };
 
 [[nodiscard]] inline kernel_fit fit_kernel(const void* kernel, int threads, std::size_t max_shared_bytes) {
@@ -73,7 +73,7 @@ class cuda_context {
     return context.work_;
   }
 
-  /// Asks CUDA only the first time, so a kernel must always come with the same sizes.
+  /// The result is cached for each kernel, so every call for a kernel must give the same sizes.
   template <class... Parameters>
   friend detail::cuda::kernel_fit fit_of(cuda_context& context, void (*kernel)(Parameters...), int threads,
                                          std::size_t max_shared_bytes) {
@@ -83,7 +83,7 @@ class cuda_context {
     return context.fits_[address] = detail::cuda::fit_kernel(address, threads, max_shared_bytes);
   }
 
-  /// Scratch memory that only grows. What it outgrows is kept, since a graph may still use it.
+  /// Scratch memory that only grows. Outgrown buffers are not freed, since a captured graph may still use them.
   friend float* scratch_of(cuda_context& context, std::int64_t floats) {
     if (floats > context.scratch_floats_) {
       const detail::cuda::relaxed_capture allows_allocation;

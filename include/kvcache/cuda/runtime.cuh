@@ -84,8 +84,8 @@ template <class T>
   return event(made);
 }
 
-/// While one lives, its thread may allocate, and query or wait for events, even though a stream is being captured.
-/// Otherwise those calls invalidate the capture, even another thread's.
+/// While this object lives, its thread may allocate, and query or wait for events, even though a stream is being
+/// captured. Otherwise those calls invalidate the capture, even another thread's.
 class relaxed_capture {
  public:
   relaxed_capture() noexcept { cudaThreadExchangeStreamCaptureMode(&other_); }

@@ -15,7 +15,7 @@ struct write_job {
   batch_view batch;
   std::int64_t tokens;
   int run;                         ///< The tokens of a thread block: at most a warp's threads.
-  shaped_tensor<const void> keys;  ///< For the plane that only keys use.
+  shaped_tensor<const void> keys;  ///< The keys, or the rotary parts in latent attention.
   shaped_tensor<const void> values;
   row_shape key_rows;
   row_shape value_rows;
@@ -33,7 +33,8 @@ template <class Layer>
   return last < job.tokens && job.batch.slot(last, layer.group) == last_slot && has_slots(layer, job.batch, last);
 }
 
-/// No thread block can wait for another, so the one that seals a cache block first stages the batch's keys for it.
+/// Seals the cache block that token `filling` fills. No thread block can wait for another, so this thread block first
+/// stages all the batch's keys for that cache block itself.
 template <class Layer>
 __device__ void stage_and_seal(const Layer& layer, const write_job& job, std::int64_t filling, int head) noexcept {
   const std::int64_t last_slot = job.batch.slot(filling, layer.group);
@@ -43,7 +44,7 @@ __device__ void stage_and_seal(const Layer& layer, const write_job& job, std::in
   std::int64_t first = filling + 1 - layer.block_size;
   std::int64_t end = filling + 1;
 
-  // Only a batch of the engine's own making has a block's tokens anywhere else.
+  // A block's tokens normally come just before `filling`. In a batch that the engine built, they may be anywhere.
   bool lacks_some = first < 0;
   for (std::int64_t token = greater(first, 0) + thread_index(); token < end; token += block_threads)
     lacks_some |= job.batch.slot(token, layer.group) != last_slot - (filling - token);

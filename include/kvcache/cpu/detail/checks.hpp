@@ -11,7 +11,8 @@
 
 namespace kvcache::detail::cpu {
 
-/// At least −1. It runs before every layer's attention, so its inner loop has a fixed length and compiles to vectors.
+/// The largest of the values and −1. This runs before every layer's attention, so the inner loop has a fixed length,
+/// which compilers vectorize.
 [[nodiscard]] inline std::int32_t largest_of(const std::int32_t* values, std::int32_t count) noexcept {
   constexpr int run = 64;
   std::int32_t largest = -1;
@@ -22,7 +23,7 @@ namespace kvcache::detail::cpu {
   return largest;
 }
 
-/// Checks that a table row has a real block for every position in `range` that it must hold.
+/// Checks that a table row has a valid block for every position in `range`. A row that `has_holes` may lack some.
 template <class Layer>
 void check_held(const Layer& layer, std::int32_t row, position_range range, bool has_holes = false) {
   require_between("table_row", row, 0, layer.table.rows() - 1);
@@ -41,7 +42,7 @@ void check_held(const Layer& layer, std::int32_t row, position_range range, bool
           " of the positions from ", range.begin, " up to ", range.end);
 }
 
-/// The same for the keys that `attend` reads, among which a negative cell is padding.
+/// Checks the blocks or cells that `attend` will read. A negative cell is padding, and is allowed.
 template <class Layer>
 void check_seen(const Layer& layer, const batch_row& row, position_range range) {
   if constexpr (lists_cells<decltype(layer.table)>) {
@@ -69,7 +70,7 @@ inline void check_mask_positions(const batch_row& row, std::span<const std::int3
   }
 }
 
-/// Returns the tokens that the batch's tensors must have.
+/// Checks the batch's rows for `attend`, and returns the number of tokens that its tensors must have.
 template <class Layer>
 std::int64_t check_rows(const Layer& layer, const batch_view& batch, const attend_options& options) {
   const std::int64_t masses = block_mass_of(batch, layer.group).size;

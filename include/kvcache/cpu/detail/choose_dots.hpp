@@ -27,7 +27,7 @@ template <class Code, bool IsOfKeys, bool IsGroup>
   return nullptr;
 }
 
-/// Null too if the plane has a format or width that the kernels do not take.
+/// The dot-product kernel for a plane. Null if there is none for this CPU, or for the plane's format or width.
 template <bool IsOfKeys, class Format>
 [[nodiscard]] dot_kernel dot_kernel_for([[maybe_unused]] instruction_set instructions,
                                         [[maybe_unused]] const plane_view<Format>& plane,
@@ -43,7 +43,7 @@ template <bool IsOfKeys, class Format>
   return nullptr;
 }
 
-/// The choice depends on neither the layout nor the batch, or a result's bits would.
+/// The choice must not depend on the layout or the batch, because dot products and floats give different bits.
 template <class Layer>
 [[nodiscard]] plane_dots choose_dots(instruction_set instructions, const Layer& layer,
                                      const attend_arguments& arguments) noexcept {

@@ -40,7 +40,7 @@ class page_buffer {
 /// Working memory that only grows, so that a steady step allocates nothing.
 class growing_buffer {
  public:
-  /// What it held may be lost.
+  /// Returns room for `count` elements. Growing discards the earlier contents.
   template <class T>
   [[nodiscard]] T* at_least(std::int64_t count) {
     const std::size_t bytes = static_cast<std::size_t>(count) * sizeof(T);

@@ -7,7 +7,7 @@
 
 namespace kvcache::detail {
 
-/// One thread posts a parallel loop, and any thread may take its turns.
+/// One thread posts a parallel loop, and any thread may claim and run its iterations.
 class task_board {
  public:
   void post(int count, task_ref task) noexcept {
@@ -22,13 +22,13 @@ class task_board {
   void work() noexcept {
     for (int left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      task_(count_ - left);  // the claim keeps these two from changing
+      task_(count_ - left);  // neither member changes while a claimed iteration is unfinished
       --unfinished_;
       left = unclaimed_;
     }
   }
 
-  /// For the thread that posted: returns when every turn is done.
+  /// The thread that posted the loop calls this. It runs iterations too, and returns when all are done.
   void finish() noexcept {
     work();
     while (unfinished_ > 0) std::this_thread::yield();

@@ -8,7 +8,7 @@
 
 namespace kvcache::detail::cpu {
 
-/// What both the CPU and the operating system allow. Each implies those before it.
+/// The extensions that both the CPU and the operating system support. Each implies the ones before it.
 struct x86_features {
   bool avx2 = false;  ///< With FMA and F16C.
   bool avx512 = false;

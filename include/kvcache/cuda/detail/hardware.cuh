@@ -23,11 +23,11 @@ namespace kvcache::detail::cuda {
   return x;
 }
 
-/// Keeps the compiler from holding in registers, across this point, what it has read from memory.
+/// A compiler barrier: values read from memory before this point are read again after it, and not kept in registers.
 __device__ inline void reread_memory() noexcept { asm volatile("" ::: "memory"); }
 
-/// From sm_90 on, a kernel may be launched while the one before it still runs. This waits until that one's results
-/// can be read, and lets the next one be launched.
+/// Programmatic dependent launch, from sm_90 on: a kernel may start while the previous kernel still runs. This waits
+/// until the previous kernel's results can be read, and lets the next kernel start.
 __device__ inline void await_earlier_kernels() noexcept {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -35,8 +35,8 @@ __device__ inline void await_earlier_kernels() noexcept {
 #endif
 }
 
-/// Counts one of `expected` arrivals, and tells whether it was the last, which leaves the counter at 0. The last to
-/// arrive sees all that the others wrote before they did.
+/// Counts one of `expected` arrivals. The last to arrive gets true, resets the counter to 0, and sees everything that
+/// the others wrote before arriving.
 [[nodiscard]] __device__ inline bool arrives_last(unsigned* counter, unsigned expected) noexcept {
   unsigned before;
   asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
@@ -47,8 +47,8 @@ __device__ inline void await_earlier_kernels() noexcept {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Starts to copy 8 or 16 aligned bytes from global to shared memory. If they are not wanted, nothing is read and
-/// the target becomes zeros.
+/// Starts to copy 8 or 16 aligned bytes from global to shared memory. Unless `is_wanted`, nothing is read and the
+/// target becomes zeros.
 template <int Bytes = 16>
 __device__ void copy_async(void* to, const void* from, bool is_wanted) noexcept {
   if constexpr (Bytes == 16) {

@@ -18,7 +18,7 @@ class mass_queue {
       slots_.push_back({.values = allocate_pinned<float>(max_masses), .arrived = make_event()});
   }
 
-  /// False if the queue is full.
+  /// Starts to copy a batch's mass to the host. Returns false if the queue is full.
   bool push(array_ref<const float> mass, cudaStream_t stream) {
     if (pushed_ - popped_ == slots_.size()) return false;
     slot& next = slots_[pushed_ % depth];
@@ -30,7 +30,7 @@ class mass_queue {
     return true;
   }
 
-  /// Empty unless the oldest has arrived.
+  /// Removes and returns the oldest batch's mass. Empty if its copy has not finished.
   std::span<const float> pop() noexcept {
     if (popped_ == pushed_) return {};
     const relaxed_capture another_thread_may_be_capturing;

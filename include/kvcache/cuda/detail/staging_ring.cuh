@@ -14,7 +14,7 @@ namespace kvcache::detail::cuda {
 template <class Record>
 class staging_ring {
  public:
-  /// Launches the kernel that reads one segment.
+  /// Fills segments with records, and calls `consume` to launch the kernel that reads each segment.
   template <class Consume>
   class writer {
    public:

@@ -1,18 +1,18 @@
 // Masks and ALiBi. Part of kernel.inl.
 
-/// Applies a call's `logit_bias` to the tiles of one work unit.
+/// Applies a call's `logit_bias` to the tiles of one work item.
 class tile_bias {
  public:
   tile_bias(const logit_bias& bias, const attention_shape& shape) noexcept : bias_(bias), shape_(shape) {}
 
-  /// For the queries of `unit`, while they read one part of its keys.
-  [[KVCACHE_NOINLINE]] void start(const work_item& unit, key_part part) noexcept {
-    queries_ = unit.queries;
-    heads_ = unit.heads;
+  /// Notes each query's token, head and position. Call it before the item reads each part of its keys.
+  [[KVCACHE_NOINLINE]] void start(const work_item& item, key_part part) noexcept {
+    queries_ = item.queries;
+    heads_ = item.heads;
     for (int query = 0; query < queries_; ++query) {
-      const auto [token, head] = unit.place_of(0, query, shape_.group_size);
-      const std::int32_t position = unit.row.cache_position(static_cast<std::int32_t>(token - unit.row.first_token));
-      places_[query] = {token, head, is_sinks(part) ? unit.row.retention.sink_position(position) : position};
+      const auto [token, head] = item.place_of(0, query, shape_.group_size);
+      const std::int32_t position = item.row.cache_position(static_cast<std::int32_t>(token - item.row.first_token));
+      places_[query] = {token, head, is_sinks(part) ? item.row.retention.sink_position(position) : position};
     }
   }
 
@@ -32,7 +32,7 @@ class tile_bias {
     tile.is_masked = (changed & tile.present) != 0;
   }
 
-  /// `logits` is [query][column], for the unit's head number `index`.
+  /// Adds the bias to `logits`, which is [query][column], for the item's KV head number `index`.
   [[KVCACHE_NOINLINE]] void add_to(float* logits, const key_tile& tile, int index) const noexcept {
     if (bias_.slopes != nullptr && !bias_.mask_holds_distances) add_distances(logits, tile, index);
     if (!tile.is_masked) return;
@@ -50,14 +50,14 @@ class tile_bias {
  private:
   struct place {
     std::int64_t token;
-    int head;  // in the unit's first KV head
+    int head;  // the query head, for the item's first KV head
     std::int32_t position;
   };
 
   /// The mask of one token and head, over one tile.
   struct mask_row {
     std::int64_t offset = -1;
-    std::uint64_t open = 0;  // a bit for each column that it does not hide
+    std::uint64_t open = 0;  // a bit for each column that the mask leaves visible
     float values[tile_tokens];
   };
 
@@ -73,7 +73,8 @@ class tile_bias {
     return columns;
   }
 
-  /// False if `row` has these values already, as it does for the heads of a token that share a mask.
+  /// Loads a query's mask over the tile into `row`. Returns false if `row` holds it already, as happens when the heads
+  /// of a token share a mask.
   bool read_mask(mask_row& row, const key_tile& tile, int index, int query) const noexcept {
     const shaped_tensor<const void>& mask = bias_.mask;
     const std::int64_t offset = places_[query].token * mask.strides.token + head_of(index, query) * mask.strides.head;
@@ -81,7 +82,7 @@ class tile_bias {
 
     if (~tile.present != 0) std::fill_n(row.values, tile_tokens, hiding_mask_value);
     const tile_piece& first = tile.pieces()[0];
-    fetch_elements(mask, offset + first.position + tile_tokens, tile_tokens);  // each row is a stream of its own
+    fetch_elements(mask, offset + first.position + tile_tokens, tile_tokens);  // prefetches the next tile's mask
     const tile_piece& last = tile.pieces()[tile.piece_count - 1];
     if (last.position - first.position == last.column - first.column) {
       read_elements(mask, offset + first.position, last.column + last.tokens - first.column, row.values + first.column);
@@ -96,7 +97,7 @@ class tile_bias {
     return true;
   }
 
-  /// Positions count from the tile's own, so that they are exact as floats.
+  /// Adds ALiBi's term. Positions count from the tile's first, so that they are exact as floats.
   void add_distances(float* logits, const key_tile& tile, int index) const noexcept {
     float positions[tile_tokens]{};
     for (const tile_piece& piece : tile.pieces()) {
@@ -118,5 +119,5 @@ class tile_bias {
   const attention_shape& shape_;
   int queries_ = 0;
   int heads_ = 0;
-  place places_[max_unit_queries];
+  place places_[max_item_queries];
 };

@@ -1,7 +1,9 @@
-// Brings a tile into the order that the products want, and into floats if they cannot read its codes or many
-// queries can share one conversion. That serves any format, strides and width. Part of kernel.inl.
+// Rearranges a tile into the order that the matrix products read. It also converts the tile to floats if the products
+// cannot read its codes, or if many queries can share one conversion. This path takes any format, strides and width.
+// Part of kernel.inl.
 
-/// Each column's scale times `factor`: all 1, or in `buffer`, with 0 where a column has no token.
+/// Returns each column's scale times `factor`, using `buffer` if needed. A format without scales has scales of 1. In a
+/// format with scales, a column with no token gets 0.
 template <class Format>
 [[nodiscard]] const float* scales_of([[maybe_unused]] const plane_view<Format>& plane, [[maybe_unused]] int head,
                                      [[maybe_unused]] const key_tile& tile, float factor, float* buffer) noexcept {
@@ -12,13 +14,13 @@ template <class Format>
                   piece.tokens, buffer + piece.column, factor);
     }
   } else {
-    if (factor == 1) return unit_scales.data();
+    if (factor == 1) return all_ones.data();
     std::fill_n(buffer, tile_tokens, factor);
   }
   return buffer;
 }
 
-/// One block's steps, times `factor`, and then its centres.
+/// Fills `buffer` with one block's quantization steps, times `factor`, followed by its centres.
 template <class Format>
 [[KVCACHE_NOINLINE]] void read_ranges(const plane_view<Format>& plane, block_id block, int head, float factor,
                                       float* buffer) noexcept {
@@ -27,7 +29,7 @@ template <class Format>
   convert_run(plane.centres + first, 1, plane.width, buffer + plane.width);
 }
 
-/// For a tile whose subtiles each lie in one block.
+/// Reads the steps and centres of a tile's keys into `buffer`. Each subtile must lie in one block.
 template <class Format>
 [[nodiscard]] subtile_ranges ranges_of(const plane_view<Format>& plane, int head, const key_tile& tile, float factor,
                                        float* buffer) noexcept {
@@ -45,6 +47,7 @@ template <class Format>
   return ranges;
 }
 
+/// Copies a tile of interleaved keys to [subtile][pack][token].
 template <class Format>
 void separate_keys(const plane_view<Format>& plane, int head, const key_tile& tile,
                    typename Format::code* to) noexcept {
@@ -52,21 +55,21 @@ void separate_keys(const plane_view<Format>& plane, int head, const key_tile& ti
     auto* const first =
         to + piece.column / subtile_tokens * subtile_tokens * plane.packs() + piece.column % subtile_tokens;
     for (int token = 0; token < piece.tokens; ++token) {
-      for (int unit = 0; unit < plane.packs(); ++unit)
-        first[unit * subtile_tokens + token] = *plane.pack(piece.block, head, piece.offset + token, unit);
+      for (int pack = 0; pack < plane.packs(); ++pack)
+        first[pack * subtile_tokens + token] = *plane.pack(piece.block, head, piece.offset + token, pack);
     }
   }
 }
 
-/// Whether its keys can be transposed 16 tokens at a time. Rows that are a whole page apart share one set of the first
-/// cache, which does not hold so many.
+/// Whether the plane's keys can be transposed 16 tokens at a time. Rows that are a multiple of 4 KiB apart cannot: they
+/// map to one set of the L1 cache, which has fewer than 16 ways.
 template <class Format>
 [[nodiscard]] bool suits_whole_subtiles(const plane_view<Format>& plane) noexcept {
   return plane.strides.channel == 1 && plane.packs() % 8 == 0 &&
          plane.strides.token * std::int64_t{sizeof(typename Format::code)} % 4096 != 0;
 }
 
-/// The first code of each column's token. A column with no token repeats another.
+/// Points `rows[column]` at the first code of that column's token. A column with no token gets another column's row.
 template <class Format, class Code>
 void find_rows(const plane_view<Format>& plane, int head, const key_tile& tile, const Code** rows) noexcept {
   const std::int64_t stride = plane.strides.token;
@@ -84,10 +87,10 @@ void find_rows(const plane_view<Format>& plane, int head, const key_tile& tile, 
   }
 }
 
-/// The plane's own memory, or else its codes transposed into `buffer`.
+/// Returns the tile's keys as `key_subtiles`: in place if the plane has that layout, and else transposed into `buffer`.
 template <class Format>
 [[nodiscard]] auto subtiles_of(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile,
-                               void* buffer, fetch_list ahead = {}) noexcept {
+                               void* buffer, prefetch_list ahead = {}) noexcept {
   using code = typename Format::code;
   if (has_key_subtiles(plane, block_size)) return own_subtiles(plane, head, tile);
   code* const subtiles = static_cast<code*>(buffer);
@@ -114,8 +117,8 @@ template <class Format>
           const tile_piece& piece = tile.pieces()[index];
           transpose_subtile(plane.row(piece.block, head, piece.offset), plane.strides.token, plane.packs(), to);
         } else {
-          for (std::int64_t unit = 0; unit < plane.packs(); unit += 8)
-            transpose_rows<2, 0>(rows + index * subtile_tokens, unit, to + unit * subtile_tokens, subtile_tokens);
+          for (std::int64_t pack = 0; pack < plane.packs(); pack += 8)
+            transpose_rows<2, 0>(rows + index * subtile_tokens, pack, to + pack * subtile_tokens, subtile_tokens);
         }
         ahead.fetch_some(plane.width / (2 * tile_subtiles));  // as below
         continue;
@@ -123,7 +126,7 @@ template <class Format>
     }
     constexpr int square_tokens = greater(1, 16 / int{sizeof(code)});
     for (int token = 0; token < subtile_tokens; token += square_tokens) {
-      ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // the first half, so that memory is not idle
+      ahead.fetch_some(plane.width * square_tokens / (2 * tile_tokens));  // half the list, to keep memory busy
       transpose_codes(rows + index * subtile_tokens + token, plane.strides.channel, square_tokens, plane.packs(),
                       to + token, keys.channel_stride);
     }
@@ -135,16 +138,16 @@ template <class Format>
 template <grouped_format Format>
 void decode_row(const plane_view<Format>& plane, const tile_piece& piece, int head, int token, float* floats,
                 std::int64_t stride) noexcept {
-  for (int unit = 0; unit < plane.packs(); ++unit) {
+  for (int pack = 0; pack < plane.packs(); ++pack) {
     float values[std::size_t{Format::channels}];
-    plane.decode(piece.block, head, piece.offset + token, unit, values);
-    const int first = unit * Format::channels;
+    plane.decode(piece.block, head, piece.offset + token, pack, values);
+    const int first = pack * Format::channels;
     for (int i = 0; i < lesser(int{Format::channels}, plane.width - first); ++i)
       floats[(first + i) * stride] = values[i];
   }
 }
 
-/// Turns the converted codes of staged keys into values.
+/// Dequantizes staged keys in place. `floats` holds their codes, already converted to floats.
 template <class Format>
 void apply_ranges(const plane_view<Format>& plane, int head, const key_tile& tile, float* floats,
                   float* buffer) noexcept {
@@ -156,7 +159,7 @@ void apply_ranges(const plane_view<Format>& plane, int head, const key_tile& til
     float* keys = floats + std::int64_t{piece.column - place} * plane.width;
     for (int channel = 0, width = plane.width; channel < width; ++channel, keys += subtile_tokens) {
       const subtile codes = load_subtile(keys);
-      const subtile values = in_range(codes, buffer[channel], buffer[width + channel]);
+      const subtile values = dequantize(codes, buffer[channel], buffer[width + channel]);
 #pragma GCC unroll 4
       for (std::int64_t v = 0; v < subtile_vectors; ++v) {
         store(keys + v * lanes, piece.tokens == subtile_tokens
@@ -173,7 +176,7 @@ void convert_subtiles(const key_subtiles<Code>& keys, int channels, std::int64_t
   for (int index = 0; index < tile_subtiles; ++index, floats += subtile_floats) {
     const Code* const codes = keys.first[index];
     for (std::int64_t channel = 0, stride = keys.channel_stride; channel < channels; ++channel)
-      store_subtile(floats + channel * subtile_tokens, load_subtile(codes + channel * stride), code_unit<Code>);
+      store_subtile(floats + channel * subtile_tokens, load_subtile(codes + channel * stride), code_scale<Code>);
   }
 }
 
@@ -199,7 +202,7 @@ template <class Format>
   return {{floats, floats + size, floats + 2 * size, floats + 3 * size}, subtile_tokens};
 }
 
-/// Pads each token with zeros to a whole number of subtiles.
+/// Converts a tile's values to floats in `buffer`, padding each token with zeros to a multiple of 16 channels.
 template <class Format>
 [[KVCACHE_NOINLINE]] void convert_values(const plane_view<Format>& plane, int head, const key_tile& tile, float* buffer,
                                          value_runs<float>& values) noexcept {

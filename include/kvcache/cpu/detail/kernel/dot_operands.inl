@@ -1,7 +1,7 @@
 // Describes one plane of a tile to a `dot_kernel`: in place if it is interleaved, and else as an interleaved copy. Part
 // of kernel.inl.
 
-/// Copies a tile's keys to [unit ÷ depth][column][depth]. Columns with no token hold anything.
+/// Copies a tile's keys to [pack ÷ depth][column][depth]. Columns with no token are left undefined.
 template <class Format>
 [[KVCACHE_NOINLINE]] void interleave_keys(const plane_view<Format>& plane, int head, int block_size,
                                           const key_tile& tile, typename Format::code* to) noexcept {
@@ -12,9 +12,9 @@ template <class Format>
     const code* const first = plane.row(piece.block, head, piece.offset);
     if (has_key_subtiles(plane, block_size)) {
       const int place = piece.column % subtile_tokens;
-      for (std::int64_t unit = 0; unit < plane.packs(); unit += depth) {
-        interleave_rows<depth>(first - place + unit * stride, stride, subtile_tokens,
-                               to + unit * tile_tokens + (piece.column - place) * depth);
+      for (std::int64_t pack = 0; pack < plane.packs(); pack += depth) {
+        interleave_rows<depth>(first - place + pack * stride, stride, subtile_tokens,
+                               to + pack * tile_tokens + (piece.column - place) * depth);
       }
     } else if (stride == 1) {
       using group = code_group<depth * sizeof(code)>;
@@ -25,9 +25,9 @@ template <class Format>
                       tile_tokens);
     } else {
       for (int token = 0; token < piece.tokens; ++token) {
-        for (int unit = 0; unit < plane.packs(); ++unit) {
-          to[(unit / depth * tile_tokens + piece.column + token) * depth + unit % depth] =
-              first[token * plane.strides.token + unit * stride];
+        for (int pack = 0; pack < plane.packs(); ++pack) {
+          to[(pack / depth * tile_tokens + piece.column + token) * depth + pack % depth] =
+              first[token * plane.strides.token + pack * stride];
         }
       }
     }
@@ -37,14 +37,14 @@ template <class Format>
 /// logits (+)= queries · keys. The queries have been multiplied by `scale`.
 template <element_format Format>
 void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, const float* queries,
-                   float scale, bool adds, const fetch_list& ahead, const attention_shape& shape,
+                   float scale, bool adds, const prefetch_list& ahead, const attention_shape& shape,
                    const scratch& memory) noexcept {
   auto* const copy = static_cast<typename Format::code*>(memory.codes);
   if (!plane.is_interleaved) interleave_keys(plane, step.head, shape.block_size, step.tile, copy);
   dot_product task;
   task.row_stride = plane.is_interleaved ? plane.strides.channel : tile_tokens;
-  task.units = plane.packs();
-  task.factor_unit = scale;
+  task.packs = plane.packs();
+  task.factor_scale = scale;
   task.queries = step.queries;
   task.query_stride = shape.key_stride();
   task.factors = queries;
@@ -52,7 +52,7 @@ void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const til
   task.adds = adds;
   task.memory = memory.converted;
 
-  // A panel with no token repeats the other.
+  // A panel with no token reads the other panel's keys, and its logits are masked later.
   const tile_piece* const pieces[tile_panels] = {step.tile.pieces().begin(), step.tile.pieces().end() - 1};
   float* ranges = memory.ranges;
   for (std::int64_t panel = 0; panel < tile_panels; ++panel) {
@@ -69,25 +69,25 @@ void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const til
   kernel(task, ahead);
 }
 
-/// Copies a tile's values to [column ÷ depth][unit][depth], with zeros where a column has no token.
+/// Copies a tile's values to [column ÷ depth][pack][depth], with zeros where a column has no token.
 template <class Format>
 [[KVCACHE_NOINLINE]] void interleave_values(const plane_view<Format>& plane, int head, const key_tile& tile,
                                             typename Format::code* to) noexcept {
   constexpr int depth = dot_depth<dot_code<Format>>;
-  const std::int64_t units = plane.packs();
+  const std::int64_t packs = plane.packs();
   if (~tile.present != 0)
-    std::memset(static_cast<void*>(to), 0, sizeof(*to) * static_cast<std::size_t>(units * tile_tokens));
+    std::memset(static_cast<void*>(to), 0, sizeof(*to) * static_cast<std::size_t>(packs * tile_tokens));
   for (const tile_piece& piece : tile.pieces()) {
     for (int token = 0; token < piece.tokens;) {
       const auto* const from = plane.row(piece.block, head, piece.offset + token);
       const int place = (piece.column + token) % depth;
-      auto* const group = to + (piece.column + token - place) * units;
+      auto* const group = to + (piece.column + token - place) * packs;
       if (plane.strides.channel == 1 && place == 0 && token + depth <= piece.tokens) {
         interleave_rows<depth>(from, plane.strides.token, plane.packs(), group);
         token += depth;
       } else {
-        for (std::int64_t unit = 0; unit < units; ++unit)
-          group[unit * depth + place] = from[unit * plane.strides.channel];
+        for (std::int64_t pack = 0; pack < packs; ++pack)
+          group[pack * depth + place] = from[pack * plane.strides.channel];
         ++token;
       }
     }
@@ -97,12 +97,12 @@ template <class Format>
 /// states = corrections × states + weights · values
 template <element_format Format>
 void accumulate_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, float* states,
-                        const fetch_list& ahead, const attention_shape& shape, const scratch& memory) noexcept {
+                        const prefetch_list& ahead, const attention_shape& shape, const scratch& memory) noexcept {
   dot_product task;
   task.row_stride = plane.packs();
-  task.units = plane.packs();
+  task.packs = plane.packs();
   task.scales[0] = scales_of(plane, step.head, step.tile, 1, memory.scales);
-  task.factor_unit = 1;
+  task.factor_scale = 1;
   task.queries = step.queries;
   task.query_stride = shape.state_stride();
   task.factors = memory.logits;
@@ -112,7 +112,7 @@ void accumulate_by_dots(dot_kernel kernel, const plane_view<Format>& plane, cons
 
   auto* const copy = static_cast<typename Format::code*>(memory.codes);
   for (std::int64_t subtile = 0; subtile < tile_subtiles; ++subtile)
-    task.starts[subtile] = copy + subtile * subtile_tokens * task.units;
+    task.starts[subtile] = copy + subtile * subtile_tokens * task.packs;
   if (plane.is_interleaved) {
     // Any integer will do for a column with no token, whose weight is 0.
     for (const tile_piece& piece : step.tile.pieces()) {

@@ -17,10 +17,10 @@
 
 namespace kvcache::detail::cpu {
 
-/// A dot product sums this many adjacent columns at once.
+/// A *panel* is this many adjacent columns, which a dot-product kernel sums in one pass.
 inline constexpr int panel_columns = 2 * subtile_tokens;
 inline constexpr int tile_panels = tile_tokens / panel_columns;
-/// As `suits_dot_products` allows.
+/// The widest keys that `suits_dot_products` allows.
 inline constexpr int max_dot_rows = 512;
 
 /// A byte of two 4-bit codes.
@@ -31,33 +31,34 @@ struct nibble_pair {
 template <class Code>
 concept integer_code = one_of<Code, std::int8_t, nibble_pair>;
 
-/// The rows whose codes lie together in each column.
+/// How many consecutive rows are interleaved, so that one instruction can sum their codes in each column.
 template <class Code>
 inline constexpr int dot_depth = std::is_same_v<Code, nibble_pair> ? 4 : 2;
 
-/// sums = corrections × sums + factors · (codes × scales + centres). For keys, the rows of codes are units and the
-/// columns are a tile's tokens. For values it is the other way round. Codes are [row ÷ depth][column][depth].
+/// One matrix product: sums = corrections × sums + factors · (codes × scales + centres). For keys, the *factors* are
+/// the queries, a row of codes is a pack, and a column is a token. For values, the factors are the softmax weights, a
+/// row is a token, and a column is a pack. Codes are [row ÷ depth][column][depth].
 struct dot_product {
   const void* starts[tile_subtiles];  ///< The first code of each panel of keys, or of each subtile of values.
   std::int64_t row_stride;            ///< The distance from one group of rows to the next, ÷ depth.
-  int units;
+  int packs;                          ///< In a head. For a `scaled_group_format`: the bytes of codes in one group.
 
   /// For integer codes: each panel's steps and then its centres, or the values' scales.
   const float* scales[tile_panels];
   const float* column_scales;  ///< For a group of keys' channels, which has no steps or centres: each token's scale.
-  float factor_unit;           ///< For bf16 codes: what the factors were multiplied by since they were bf16.
+  float factor_scale;          ///< For bf16 codes: the factors are bf16 numbers times this.
 
   int queries;
-  std::int64_t query_stride;  ///< Of the factors of keys, or the sums of values. The other's is a tile.
+  std::int64_t query_stride;  ///< Of `factors` for keys, or `sums` for values. The other array's is `tile_tokens`.
   const float* factors;       ///< [query][row]
   float* sums;                ///< [query][column]
   const float* corrections;   ///< For values: [query][widest_vector]
-  bool adds;                  ///< For keys: whether the corrections are 1 or 0.
+  bool adds;                  ///< For keys: whether to add to `sums`, and not overwrite them.
 
-  void* memory;  ///< Aligned to a line, with room for a tile of floats.
+  void* memory;  ///< Scratch, aligned to a cache line, with room for a tile of floats.
 };
 
-using dot_kernel = void (*)(const dot_product& task, const fetch_list& ahead) noexcept;
+using dot_kernel = void (*)(const dot_product& task, const prefetch_list& ahead) noexcept;
 
 /// The kernels that serve one call of `attend`. A plane that has none is converted to floats.
 struct plane_dots {
@@ -84,12 +85,12 @@ using dot_code = typename dot_code_of<Format>::type;
 template <class Layer>
 using value_format_of = typename std::remove_cvref_t<decltype(std::declval<Layer>().value_plane())>::format;
 
-inline constexpr int dot_turn_bytes = 2 * line_bytes;
+inline constexpr int dot_prefetch_bytes = 2 * line_bytes;
 
-/// The turns in which a dot product fetches a tile of `plane`.
+/// The number of prefetch steps in which a dot-product kernel fetches a tile of `plane`.
 template <class Format>
-[[nodiscard]] int dot_turns(const plane_view<Format>& plane) noexcept {
-  return ceil_div(plane.packs() * int{sizeof(typename Format::code)} * tile_tokens, dot_turn_bytes);
+[[nodiscard]] int dot_prefetch_steps(const plane_view<Format>& plane) noexcept {
+  return ceil_div(plane.packs() * int{sizeof(typename Format::code)} * tile_tokens, dot_prefetch_bytes);
 }
 
 }  // namespace kvcache::detail::cpu

@@ -8,8 +8,8 @@
 #include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/cpu/detail/kernel/key_tile.hpp"
 
-// Between a few rows of codes and their interleaved form. `columns` is a whole number of subtiles. Compilers turn these
-// loops of a fixed length into the shuffles that every CPU has.
+// Copies between a few rows of codes and their interleaved form. `columns` is a multiple of 16. The inner loops have a
+// fixed length, so compilers turn them into shuffles that every CPU has.
 
 namespace kvcache::detail::cpu {
 

@@ -1,6 +1,9 @@
-// The attention kernel, written once. Each header in cpu/simd/ includes this inside its namespace and
-// target region, after the vector operations. It uses no lambda that touches a vector, because
-// compilers disagree on which instruction set a lambda gets.
+// The attention kernel, written once. Each header in cpu/detail/simd/ includes this inside its namespace and target
+// region, after the vector operations. It uses no lambda that touches a vector, because compilers disagree on which
+// instruction set a lambda gets.
+//
+// KVCACHE_NOINLINE marks two kinds of function here: a hot loop that needs all the vector registers to itself, and a
+// large or rarely used body that would otherwise be copied into the loop over tiles, once for each format.
 
 // clang-format off
 #include "kvcache/cpu/detail/kernel/softmax.inl"

@@ -15,9 +15,12 @@
 
 namespace kvcache::detail::cpu {
 
-// Keys are taken a *tile* at a time, and softmaxes are merged a *segment* at a time. Both start at
-// fixed positions, so the order of a query's arithmetic is the same whatever its batch, chunk, block
-// size or number of threads, and so is every bit of its result.
+// Keys are read a *tile* of 64 at a time, and softmaxes are merged a *segment* of 512 keys at a time. Both start at
+// fixed positions, so the order of a query's arithmetic is the same whatever its batch, chunk, block size or number of
+// threads, and so is every bit of its result. A key's place in its tile is its *column*.
+//
+// A *subtile* is 16 adjacent codes, which one `load_subtile` converts to floats: one channel of 16 keys, or 16 channels
+// of one value. A tile's columns are cut into four runs of 16 to match, and those are called subtiles too.
 inline constexpr int subtile_tokens = 16;
 inline constexpr int tile_subtiles = 4;
 inline constexpr int tile_tokens = subtile_tokens * tile_subtiles;
@@ -32,11 +35,12 @@ struct tile_piece {
   std::int32_t position;
 };
 
+/// Where the keys of one tile are stored.
 struct key_tile {
   std::int32_t first_position = 0;
   std::uint64_t present = 0;  ///< A bit for each column that a piece covers.
   bool is_in_fours = true;    ///< Every piece has a multiple of 4 tokens.
-  bool is_masked = false;     ///< The call's mask is not 0 all over it.
+  bool is_masked = false;     ///< The call's mask is nonzero somewhere in the tile.
   int piece_count = 0;
   std::array<tile_piece, tile_tokens> piece_list;
 
@@ -55,7 +59,7 @@ struct key_tile {
     is_in_fours = is_in_fours && piece.tokens % 4 == 0;
   }
 
-  /// Drops the tokens of all other columns.
+  /// Keeps only the columns that have a bit in `wanted`.
   void keep(std::uint64_t wanted) noexcept {
     if ((present & ~wanted) == 0) return;
     if ((present & wanted) == 0) return clear();
@@ -83,7 +87,7 @@ struct key_tile {
   }
 };
 
-/// The index of the table entry with this position, or key number if the row has holes.
+/// The index of the table entry that holds `key`, which is a position, or a key number if the row has holes.
 template <table_view Table>
 [[nodiscard, KVCACHE_NOINLINE]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
                                                       int block_size) noexcept {
@@ -104,7 +108,7 @@ class tile_walker {
         index_(entry_of(table, row, range.begin, block_size)),
         size_(table.size(row_)) {}
 
-  /// Leaves `tile` empty at the end.
+  /// Fills `tile` with the next tile, or leaves it empty once the range is done.
   [[KVCACHE_NOINLINE]] void next(key_tile& tile) noexcept {
     tile.clear();
     while (index_ < size_) {
@@ -136,7 +140,7 @@ class tile_walker {
   std::int32_t size_;
 };
 
-/// Adjacent cells make one piece, whose block is the first of them.
+/// The walker for a table of cells. A run of adjacent cells makes one piece, whose `block` is the run's first cell.
 template <>
 class tile_walker<cell_table_view> {
  public:
@@ -157,7 +161,7 @@ class tile_walker<cell_table_view> {
   }
 
  private:
-  /// With no branch, so that it compiles to vectors.
+  /// Whether 16 cells are consecutive. The loop has no branch, so that compilers vectorize it.
   [[nodiscard]] static bool is_one_run(const std::int32_t* cells) noexcept {
     std::uint32_t breaks = 0;
     for (std::uint32_t i = 0; i < subtile_tokens; ++i)

@@ -3,16 +3,16 @@
 
 /// How many subtiles each of `rows` queries sums at once.
 constexpr int subtiles_for(int rows) noexcept {
-  const int most = accumulators / (rows * subtile_vectors);
-  if (most >= 4) return 4;
-  return most >= 2 ? 2 : 1;
+  const int fitting = accumulators / (rows * subtile_vectors);
+  if (fitting >= 4) return 4;
+  return fitting >= 2 ? 2 : 1;
 }
 
-/// In place, a turn of a product's loop reads this many subtiles, and takes one turn of its `fetch_list`. Few other
-/// instructions then come between the multiplications, which counts most when a core is shared.
-inline constexpr int turn_subtiles = tile_tokens / subtile_tokens;
+/// A product that reads the pool in place loads this many subtiles in each loop iteration, and issues one prefetch
+/// step. Few other instructions then come between the multiplications, which matters most when threads share a core.
+inline constexpr int iteration_subtiles = tile_tokens / subtile_tokens;
 
-/// An offset in bytes takes no instruction of its own, since an address can be the sum of two registers.
+/// Advances a pointer by bytes. That takes no instruction of its own, since an address can be the sum of two registers.
 template <class Code>
 [[nodiscard, KVCACHE_ALWAYS_INLINE]] inline const Code* moved(const Code* codes, std::int64_t bytes) noexcept {
   return reinterpret_cast<const Code*>(reinterpret_cast<const std::byte*>(codes) + bytes);
@@ -36,11 +36,12 @@ struct subtile_sums {
       const vec factor = splat(factors[r * stride]);
 #pragma GCC unroll 4
       for (int v = 0; v < subtile_vectors; ++v)
-        sums[r][index][v] = settled(multiply_add(factor, codes.part[v], sums[r][index][v]));
+        sums[r][index][v] = in_register(multiply_add(factor, codes.part[v], sums[r][index][v]));
     }
   }
 
-  /// The same from memory. Where the sums and factors leave just one register, it loads a vector at a time.
+  /// The same, loading the codes from memory. If the sums and factors leave only one register free, it loads one vector
+  /// at a time.
   template <class Code>
   [[KVCACHE_ALWAYS_INLINE]] void add(int index, const Code* codes, const float* factors, std::int64_t stride) noexcept {
     if constexpr (Rows == 3 && Subtiles > 1 && requires { load_vector(codes); }) {
@@ -49,7 +50,7 @@ struct subtile_sums {
         const vec part = load_vector(codes + v * lanes);
 #pragma GCC unroll 3
         for (int r = 0; r < Rows; ++r)
-          sums[r][index][v] = settled(multiply_add(splat(factors[r * stride]), part, sums[r][index][v]));
+          sums[r][index][v] = in_register(multiply_add(splat(factors[r * stride]), part, sums[r][index][v]));
       }
     } else {
       add(index, load_subtile(codes), factors, stride);
@@ -70,7 +71,7 @@ struct score_product {
   std::int64_t query_stride;
   float* logits;
   bool adds;
-  fetch_list ahead;
+  prefetch_list ahead;
   int all_queries;
 
   template <int Rows>
@@ -85,7 +86,7 @@ struct score_product {
     }
   }
 
-  /// `offset` is that of `channel` in a subtile, in bytes, and moves on.
+  /// Adds `Steps` channels to the sums. `offset` is the byte offset of `channel` within a subtile, and is advanced.
   template <int Steps, int Rows, int Subtiles>
   [[KVCACHE_ALWAYS_INLINE]] void add_channels(subtile_sums<Rows, Subtiles>& tile, const float* query,
                                               std::int64_t first, std::int64_t channel,
@@ -98,7 +99,7 @@ struct score_product {
       if (i % Subtiles == Subtiles - 1)
         offset += (IsInPlace ? keys.channel_stride : subtile_tokens) * std::int64_t{sizeof(Code)};
       if constexpr (HasRanges) {
-        tile.add(i % Subtiles, in_range(load_subtile(codes), ranges.steps[s][at], ranges.centres[s][at]), query + at,
+        tile.add(i % Subtiles, dequantize(load_subtile(codes), ranges.steps[s][at], ranges.centres[s][at]), query + at,
                  query_stride);
       } else {
         tile.add(i % Subtiles, codes, query + at, query_stride);
@@ -114,13 +115,13 @@ struct score_product {
     const float* const query = queries + first_query * query_stride;
     std::int64_t offset = 0;
     if constexpr (IsInPlace) {
-      const fetch_turn* turn = ahead.next + first * (width / tile_subtiles);
-      for (std::int64_t channel = 0; channel < width; channel += turn_subtiles / Subtiles) {
-        ahead.take<Rows>(turn++, sizeof(Code));
-        add_channels<turn_subtiles / Subtiles>(tile, query, first, channel, offset);
+      const prefetch_step* prefetch = ahead.next + first * (width / tile_subtiles);
+      for (std::int64_t channel = 0; channel < width; channel += iteration_subtiles / Subtiles) {
+        ahead.issue<Rows>(prefetch++, sizeof(Code));
+        add_channels<iteration_subtiles / Subtiles>(tile, query, first, channel, offset);
       }
     } else if constexpr (Rows == max_rows) {
-      // Unrolled by `add_channels`, g++ would run out of registers. Smaller groups are rare, and not worth the code.
+      // If `add_channels` did the unrolling, g++ would run out of registers. Smaller groups are too rare to unroll.
 #pragma GCC unroll 2
       for (std::int64_t channel = 0; channel < width; ++channel) add_channels<1>(tile, query, first, channel, offset);
     } else {
@@ -129,7 +130,7 @@ struct score_product {
 
     float* const logit = logits + first_query * tile_tokens + first * subtile_tokens;
     const float* const scale = scales + first * subtile_tokens;
-    const float* const earlier = adds ? logit : no_logits.data();
+    const float* const earlier = adds ? logit : zero_logits.data();
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 16
@@ -149,12 +150,12 @@ struct value_product {
   using code = typename packing<Format>::stored;
 
   const value_runs<code>& values;
-  int units;  // a whole number of subtiles
+  int packs;  // a multiple of 16
   const float* weights;
   const float* corrections;
   float* states;
   std::int64_t state_stride;
-  fetch_list ahead;
+  prefetch_list ahead;
   int all_queries;
 
   template <int Rows>
@@ -162,20 +163,20 @@ struct value_product {
     constexpr int subtiles = subtiles_for(Rows);
     constexpr int step = subtiles / fields<Format> * subtile_tokens;
     const int share = ceil_div(subtile_tokens * Rows * subtiles, all_queries);
-    int unit = 0;
-    for (; subtiles > 1 && unit + step <= units; unit += step) {
-      for (int query = first_query; query < end_query; query += Rows) sum<Rows, subtiles, 0>(query, unit, share);
+    int pack = 0;
+    for (; subtiles > 1 && pack + step <= packs; pack += step) {
+      for (int query = first_query; query < end_query; query += Rows) sum<Rows, subtiles, 0>(query, pack, share);
     }
-    for (; unit < units; unit += subtile_tokens) {
+    for (; pack < packs; pack += subtile_tokens) {
       for (int query = first_query; query < end_query; query += Rows) {
-        sum<Rows, 1, 0>(query, unit, share);
-        if constexpr (nibble_format<Format>) sum<Rows, 1, 1>(query, unit, share);
+        sum<Rows, 1, 0>(query, pack, share);
+        if constexpr (nibble_format<Format>) sum<Rows, 1, 1>(query, pack, share);
       }
     }
   }
 
-  /// The subtiles take the fields in turn, from `FirstField`, so that both halves of a byte share a load. `offset` is
-  /// that of the first token's row, in bytes, and moves on.
+  /// Adds `Steps` tokens to the sums. Subtiles alternate between the fields, from `FirstField`, so that both halves of
+  /// a byte share a load. `offset` is the byte offset of the first token's row, and is advanced.
   template <int Steps, int FirstField, int Rows, int Subtiles>
   [[KVCACHE_ALWAYS_INLINE]] void add_tokens(subtile_sums<Rows, Subtiles>& tile, const float* weight,
                                             const code* first_row, std::int64_t& offset) const noexcept {
@@ -193,25 +194,26 @@ struct value_product {
   }
 
   template <int Rows, int Subtiles, int FirstField>
-  [[KVCACHE_ALWAYS_INLINE]] void sum(std::int64_t first_query, int unit, [[maybe_unused]] int share) noexcept {
+  [[KVCACHE_ALWAYS_INLINE]] void sum(std::int64_t first_query, int pack, [[maybe_unused]] int share) noexcept {
     // The few channels that are left over from wider passes are not worth unrolling.
     constexpr bool fetches = IsInPlace && Subtiles == subtiles_for(Rows);
     if constexpr (!IsInPlace) ahead.fetch_some(share);
-    const fetch_turn* turn = IsInPlace ? ahead.next + unit * fields<Format> + FirstField * subtile_tokens : nullptr;
+    const prefetch_step* prefetch =
+        IsInPlace ? ahead.next + pack * fields<Format> + FirstField * subtile_tokens : nullptr;
     if constexpr (IsInPlace && !fetches)
-      fetch_list{ahead.starts, turn, ahead.end, ahead.lines}.fetch_some(subtile_tokens);
+      prefetch_list{ahead.starts, prefetch, ahead.end, ahead.lines}.fetch_some(subtile_tokens);
     subtile_sums<Rows, Subtiles> tile;
     tile.clear();
 
     for (int index = 0; index < values.count; ++index) {
       const float* weight = weights + first_query * tile_tokens + values.runs[index].first_column;
       const float* const end = weights + first_query * tile_tokens + values.runs[index].end_column;
-      const code* const first_row = values.runs[index].first_row + unit;
+      const code* const first_row = values.runs[index].first_row + pack;
       std::int64_t offset = 0;
       if constexpr (fetches) {
-        for (; weight != end; weight += turn_subtiles / Subtiles) {
-          ahead.take<Rows>(turn++, sizeof(code));
-          add_tokens<turn_subtiles / Subtiles, FirstField>(tile, weight, first_row, offset);
+        for (; weight != end; weight += iteration_subtiles / Subtiles) {
+          ahead.issue<Rows>(prefetch++, sizeof(code));
+          add_tokens<iteration_subtiles / Subtiles, FirstField>(tile, weight, first_row, offset);
         }
       } else if constexpr (Rows == max_rows) {  // NOLINT(bugprone-branch-clone): the pragma differs
 #pragma GCC unroll 2
@@ -221,11 +223,11 @@ struct value_product {
       }
     }
 
-    // The states come last, so that no sum waits for them to load.
-    float* state = states + first_query * state_stride + (unit + FirstField * units);
+    // The states are added last, so that no sum waits for them to load.
+    float* state = states + first_query * state_stride + (pack + FirstField * packs);
     const float* const factors = corrections + first_query * widest_vector;
     const std::int64_t stride = state_stride;
-    const int field_stride = units;
+    const int field_stride = packs;
 #pragma GCC unroll 6
     for (std::int64_t r = 0; r < Rows; ++r, state += stride) {
       const vec correction = load(factors + r * widest_vector);
@@ -244,8 +246,8 @@ struct value_product {
   }
 };
 
-/// Takes `Rows` queries at a time, and the rest in smaller groups. In place, each group converts every code again,
-/// so 3 is a group of its own.
+/// Runs a product for `Rows` queries at a time, and for the rest in smaller groups. When reading in place, every group
+/// converts the codes again, so 3 queries run as one group and not as 2 and 1.
 template <class Product, int Rows = Product::is_in_place ? 4 : max_rows>
 [[KVCACHE_NOINLINE]] void run_product(Product& product, int queries, int first = 0) noexcept {
   const int end = queries - (queries - first) % Rows;

@@ -1,31 +1,33 @@
-// Folds a plane's scales into the queries or weights that multiply its codes, and rounds those. Part of dots.inl.
+// Folds a plane's scales into the *factors* (the queries or weights that multiply its codes), and rounds the results
+// for the dot-product instructions. Part of dots.inl.
 
 /// A subtile of each query's factors, once they are rounded.
 template <int Rows>
 using factor_subtile = std::byte[std::size_t{Rows}][32];
 
-/// The factors of a few queries. A sum of their products with codes stands for sum × unit + bias.
+/// The rounded factors of a few queries. The true value of a sum of their products with codes is sum × sum scale +
+/// bias.
 template <class Code, int Rows>
 struct rounded_factors {
   using ops = codec<Code>;
 
-  vec units[std::size_t{Rows}];
+  vec sum_scales[std::size_t{Rows}];
   vec biases[std::size_t{Rows}];
-  vec inverses[std::size_t{Rows}];  ///< Of the units.
-  vec squares[std::size_t{Rows}];   ///< Summed, in units, if they have centres and 8 bits.
+  vec inverses[std::size_t{Rows}];  ///< 1 ÷ `sum_scales`
+  vec squares[std::size_t{Rows}];   ///< For 4-bit keys: the sum of the scaled factors' squares.
   alignas(64) factor_subtile<Rows> subtiles[max_dot_rows / subtile_tokens];
 
-  /// Each query's largest factor becomes the codec's. A NaN among them makes its unit NaN. The centres follow the
-  /// scales.
+  /// Multiplies the factors by `scales`, and rounds them so that each query's largest becomes `ops::largest_factor`. A
+  /// NaN factor makes its query's sum scale NaN. With `HasCentres`, `count` centres follow the scales in memory.
   template <bool HasCentres>
   [[KVCACHE_ALWAYS_INLINE]] void fold(const float* factors, std::int64_t stride, int count,
                                       const float* scales) noexcept {
-    constexpr float least = 0x1p-110F;  // whose unit still has an inverse
+    constexpr float min_magnitude = 0x1p-110F;  // keeps the inverse of the sum scale finite
     vec largest[std::size_t{Rows}];
     vec centred[std::size_t{Rows}];
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      largest[r] = splat(least);
+      largest[r] = splat(min_magnitude);
       centred[r] = splat(0);
     }
     for (std::int64_t i = 0; i < count; i += lanes) {
@@ -39,7 +41,7 @@ struct rounded_factors {
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
       largest[r] = largest_of_lanes(largest[r]);
-      units[r] = multiply(largest[r], splat(1 / ops::largest_factor));
+      sum_scales[r] = multiply(largest[r], splat(1 / ops::largest_factor));
       inverses[r] = divide(splat(ops::largest_factor), largest[r]);
       biases[r] = centred[r];
     }
@@ -49,25 +51,25 @@ struct rounded_factors {
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
       if constexpr (ops::code_offset != 0)
-        biases[r] = multiply_add(to_floats(totals[r]), multiply(units[r], splat(-ops::code_offset)), biases[r]);
+        biases[r] = multiply_add(to_floats(totals[r]), multiply(sum_scales[r], splat(-ops::code_offset)), biases[r]);
       if constexpr (HasCentres || ops::code_offset != 0) biases[r] = sum_of_lanes(biases[r]);
     }
   }
 
-  /// For codes with no scales.
-  [[KVCACHE_ALWAYS_INLINE]] void divide_by(const float* factors, std::int64_t stride, int count, float unit) noexcept {
+  /// For bf16 codes, which have no scales: divides the factors by `scale`, and rounds them.
+  [[KVCACHE_ALWAYS_INLINE]] void divide_by(const float* factors, std::int64_t stride, int count, float scale) noexcept {
     words totals[std::size_t{Rows}]{};
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      units[r] = splat(unit);
-      inverses[r] = splat(1 / unit);
+      sum_scales[r] = splat(scale);
+      inverses[r] = splat(1 / scale);
       biases[r] = splat(0);
     }
     round<false>(factors, stride, count, nullptr, totals);
   }
 
-  /// Whether a few outliers have left the other factors so few bits that rounding them could add a quarter of the
-  /// codes' own error. It adds about the codes' root mean square ÷ the factors', and the first is at most 4.6.
+  /// Whether a few outliers have left the other factors so few bits that rounding them could add a quarter to the
+  /// codes' own error. The added fraction is about the codes' root mean square, at most 4.6, ÷ that of the factors.
   [[nodiscard, KVCACHE_ALWAYS_INLINE]] bool is_coarse(int row, int count) const noexcept {
     constexpr float min_root_mean_square = 19;
     return first_lane(squares[row]) < min_root_mean_square * min_root_mean_square * static_cast<float>(count);

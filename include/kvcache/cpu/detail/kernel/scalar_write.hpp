@@ -12,19 +12,20 @@
 #include "kvcache/storage/int8.hpp"
 #include "kvcache/view/detail/store.hpp"
 
-// `write`, a value at a time: for any format, and for the rare rows that write.inl leaves out.
+// `write`, a value at a time: for any format, and for the rare rows that write.inl leaves out. The entry points are
+// never inlined, because inside a target region the compiler could fuse their arithmetic and change the stored bytes.
 
 namespace kvcache::detail::cpu {
 
 template <class T, class... Choices>
 concept one_of = (std::same_as<T, Choices> || ...);
 
-/// Its `encode` is the usual rounding to its code, which a vector instruction can do.
+/// A format whose `encode` is ordinary rounding to its code, which a vector instruction can do.
 template <class Format>
 concept plain_format = one_of<Format, f32, f16, bf16, fp8_e4m3, fp8_e5m2, unscaled<fp8_e4m3>, unscaled<fp8_e5m2>, int8,
                               int8::key_format, int4, int4::key_format, saturating_f16>;
 
-/// Adjacent tokens of a batch that go to adjacent places of one block. They are at most a subtile.
+/// Up to 16 adjacent tokens of a batch that go to adjacent slots of one block.
 struct token_run {
   std::int64_t first_token;
   int tokens;
@@ -47,13 +48,13 @@ template <class Format>
     for (int i = 0; i < plane.width; ++i) largest = greater(largest, magnitude_rank(values[i]));
     scale = store_scale(plane, place, head, largest);
   }
-  for (int unit = 0, units = plane.packs(); unit < units; ++unit) store_pack(plane, place, head, unit, values, scale);
+  for (int pack = 0, packs = plane.packs(); pack < packs; ++pack) store_pack(plane, place, head, pack, values, scale);
 }
 
 template <class Layer>
 [[KVCACHE_NOINLINE]] void seal_packs(const Layer& layer, const batch_view& batch, std::int64_t token,
                                      int head) noexcept {
-  for (int unit = 0; unit < layer.key_plane().packs(); ++unit) seal_pack(layer, batch, token, head, unit);
+  for (int pack = 0; pack < layer.key_plane().packs(); ++pack) seal_pack(layer, batch, token, head, pack);
 }
 
 }  // namespace kvcache::detail::cpu

@@ -18,44 +18,45 @@
 
 namespace kvcache::detail::cpu {
 
+/// What a thread claims at once: a range of one work item's segments.
 struct work_task {
-  std::size_t unit;
+  std::size_t item;
   int first_segment;
   int end_segment;
 };
 
 /// One thread's working memory.
 struct scratch {
-  float* queries;      ///< [head][query][key_stride]
-  float* logits;       ///< [query][tile_tokens], and then the weights
-  float* corrections;  ///< [query][widest_vector]
-  float* segment;      ///< [head][query][state_stride]
-  float* total;        ///< [head][query][state_stride]
-  float* converted;    ///< A tile of one plane, as floats.
-  float* ranges;       ///< [subtile][step or centre][key_stride], for staged keys
-  float* scales;       ///< [tile_tokens]
-  fetch_turn* turns;   ///< [value or key][channel]
-  void* codes;         ///< A tile of keys, transposed.
+  float* queries;                 ///< [head][query][key_stride]
+  float* logits;                  ///< [query][tile_tokens], and then the weights
+  float* corrections;             ///< [query][widest_vector]
+  float* segment;                 ///< [head][query][state_stride]
+  float* total;                   ///< [head][query][state_stride]
+  float* converted;               ///< A tile of one plane, as floats.
+  float* ranges;                  ///< [subtile][step or centre][key_stride], for staged keys
+  float* scales;                  ///< [tile_tokens]
+  prefetch_step* prefetch_steps;  ///< The lists of both prefetchers.
+  void* codes;                    ///< A tile of keys, transposed.
 };
 
 /// Cuts a batch into tasks of even size for threads to claim, and holds the memory that they need. A batch is
 /// run in two rounds: first the prefixes that rows share, and then each row's other keys.
 class schedule {
  public:
-  /// False if there is none.
+  /// Plans the first round. Returns false if no rows share a prefix, and then there is nothing to run.
   template <class Table>
   bool plan_prefixes(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows, int threads) {
     shape_ = shape;
     prefixes_.find(shape, table, rows);
     if (prefixes_.prefixes().empty()) return false;
-    units_.clear();
+    items_.clear();
     for (const shared_prefixes::prefix& prefix : prefixes_.prefixes()) {
       work_item whole{.row = prefix.row, .sharers = prefixes_.queries_of(prefix)};
       whole.keys[static_cast<std::size_t>(key_part::recent)] = {0, prefix.tokens};
-      add_units(whole, static_cast<std::int64_t>(prefix.queries),
+      add_items(whole, static_cast<std::int64_t>(prefix.queries),
                 heads_together(prefix.tokens / segment_tokens, threads));
     }
-    share_out(threads);
+    make_tasks(threads);
     return true;
   }
 
@@ -65,44 +66,44 @@ class schedule {
     for (const batch_row& row : rows) {
       if (row.tokens > 0) segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
     }
-    units_.clear();
+    items_.clear();
     for (std::int64_t index = 0; index < rows.size(); ++index) {
       const batch_row& row = rows[index];
       const shared_prefixes::share share = prefixes_.share_of(index);
-      const std::size_t first = units_.size();
-      add_units({.row = row, .carried = share.carried}, std::int64_t{row.tokens} * shape_.group_size,
+      const std::size_t first = items_.size();
+      add_items({.row = row, .carried = share.carried}, std::int64_t{row.tokens} * shape_.group_size,
                 heads_together(segments, threads));
-      for (std::size_t added = first; added < units_.size(); ++added) find_keys(table, units_[added], share.tokens);
+      for (std::size_t added = first; added < items_.size(); ++added) find_keys(table, items_[added], share.tokens);
     }
-    share_out(threads);
+    make_tasks(threads);
   }
 
-  /// For `write`, which runs at another time.
+  /// The scratch memory, which `write` borrows between calls of `attend`.
   [[nodiscard]] growing_buffer& memory() noexcept { return memory_; }
 
   [[nodiscard]] const attention_shape& shape() const noexcept { return shape_; }
   [[nodiscard]] int workers() const noexcept { return workers_; }
-  [[nodiscard]] array_ref<const work_item> units() const noexcept { return units_; }
-  [[nodiscard]] const work_item& unit_of(const work_task& task) const noexcept { return units_[task.unit]; }
+  [[nodiscard]] array_ref<const work_item> items() const noexcept { return items_; }
+  [[nodiscard]] const work_item& item_of(const work_task& task) const noexcept { return items_[task.item]; }
 
-  /// Null when none is left.
+  /// Takes the next task for the calling thread. Null when none is left.
   [[nodiscard]] const work_task* claim() noexcept {
-    const auto next = static_cast<std::size_t>(counters_[units_.size()]++);
+    const auto next = static_cast<std::size_t>(counters_[items_.size()]++);
     return next < tasks_.size() ? &tasks_[next] : nullptr;
   }
 
-  /// True for the last of a unit's tasks to finish, which then merges their partial results.
-  [[nodiscard]] bool finish(const work_task& task) noexcept { return ++counters_[task.unit] == unit_of(task).tasks; }
+  /// Marks a task as done. Returns true for the last of an item's tasks, whose thread then merges the partial results.
+  [[nodiscard]] bool finish(const work_task& task) noexcept { return ++counters_[task.item] == item_of(task).tasks; }
 
-  [[nodiscard]] float* partial(const work_item& unit, int segment) const noexcept {
-    return floats_ + workers_ * scratch_floats() + unit.first_partial +
-           std::int64_t{segment} * unit.states() * shape_.state_stride();
+  [[nodiscard]] float* partial(const work_item& item, int segment) const noexcept {
+    return floats_ + workers_ * scratch_floats() + item.first_partial +
+           std::int64_t{segment} * item.states() * shape_.state_stride();
   }
 
-  /// `observed` counts from the unit's first query that reports mass.
-  [[nodiscard]] float* cells(const work_item& unit, int head_index, int observed) const noexcept {
-    return floats_ + workers_ * scratch_floats() + unit.first_cell +
-           (std::int64_t{head_index} * unit.observed + observed) * 2 * unit.cells;
+  /// One query's bins of attention mass. `observed` counts from the item's first query that reports mass.
+  [[nodiscard]] float* bins(const work_item& item, int head_index, int observed) const noexcept {
+    return floats_ + workers_ * scratch_floats() + item.first_bin +
+           (std::int64_t{head_index} * item.observed + observed) * 2 * item.bins;
   }
 
   [[nodiscard, KVCACHE_NOINLINE]] scratch scratch_of(int worker) const noexcept {
@@ -116,7 +117,7 @@ class schedule {
     memory.scales = memory.ranges + std::int64_t{2} * tile_subtiles * shape_.key_stride();
     memory.converted = memory.scales + tile_tokens;
     memory.codes = memory.converted + tile_floats();
-    memory.turns = reinterpret_cast<fetch_turn*>(memory.converted + (1 + largest_code) * tile_floats());
+    memory.prefetch_steps = reinterpret_cast<prefetch_step*>(memory.converted + (1 + largest_code) * tile_floats());
     return memory;
   }
 
@@ -132,57 +133,57 @@ class schedule {
            std::int64_t{2} * tile_subtiles * shape_.key_stride() + tile_tokens + (2 + largest_code) * tile_floats();
   }
 
-  /// Adjacent heads are adjacent in memory, and longer runs read faster. Token-major heads make a run of only one
-  /// token, and read half as fast apart. But every thread needs work.
+  /// How many KV heads a work item should cover. Adjacent heads are adjacent in memory, and longer runs read faster:
+  /// token-major heads read half as fast one at a time. The limit is that every thread needs work.
   [[nodiscard]] int heads_together(std::int64_t segments, int threads) const noexcept {
-    const int channels_a_run = shape_.is_token_major ? 8192 : 2048;
-    const std::int64_t tasks_a_thread = shape_.is_token_major ? 1 : 4;
-    const std::int64_t affordable = segments * shape_.kv_heads / (tasks_a_thread * threads);
-    const int wanted = ceil_div(channels_a_run, shape_.key_size + shape_.value_size);
+    const int channels_per_run = shape_.is_token_major ? 8192 : 2048;
+    const std::int64_t tasks_per_thread = shape_.is_token_major ? 1 : 4;
+    const std::int64_t affordable = segments * shape_.kv_heads / (tasks_per_thread * threads);
+    const int wanted = ceil_div(channels_per_run, shape_.key_size + shape_.value_size);
     return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, lesser(wanted, shape_.kv_heads)));
   }
 
-  /// Cuts up all heads and `queries` of `whole`.
-  [[KVCACHE_NOINLINE]] void add_units(const work_item& whole, std::int64_t queries, int max_heads) {
+  /// Cuts `whole` into work items that together cover every KV head and all its `queries`.
+  [[KVCACHE_NOINLINE]] void add_items(const work_item& whole, std::int64_t queries, int max_heads) {
     if (queries == 0) return;
     constexpr int whole_groups = 12;  // for products of 4 queries and of 6
-    const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, max_unit_queries)), whole_groups);
+    const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, max_item_queries)), whole_groups);
     const int heads = queries <= max_direct_queries ? max_heads : 1;
     for (int head = 0; head < shape_.kv_heads; head += heads) {
       for (std::int64_t first = 0; first < queries; first += step) {
-        work_item& unit = units_.push_back(whole);
-        unit.first_head = head;
-        unit.heads = lesser(heads, shape_.kv_heads - head);
-        unit.first_query = first;
-        unit.queries = static_cast<int>(lesser(step, queries - first));
-        unit.carried = whole.carried.of_head(head);
+        work_item& item = items_.push_back(whole);
+        item.first_head = head;
+        item.heads = lesser(heads, shape_.kv_heads - head);
+        item.first_query = first;
+        item.queries = static_cast<int>(lesser(step, queries - first));
+        item.carried = whole.carried.of_head(head);
       }
     }
   }
 
   template <class Table>
-  void find_keys(const Table& table, work_item& unit, std::int32_t shared_tokens) const noexcept {
+  void find_keys(const Table& table, work_item& item, std::int32_t shared_tokens) const noexcept {
     for (std::size_t index = 0; index < (shape_.staged_block != 0 ? 4U : 2U); ++index) {
       const auto part = static_cast<key_part>(index);
-      unit.keys[index] = {greater(shape_.visible(table, unit.row, unit.first_query, part).begin, shared_tokens),
-                          shape_.visible(table, unit.row, unit.first_query + unit.queries - 1, part).end};
+      item.keys[index] = {greater(shape_.visible(table, item.row, item.first_query, part).begin, shared_tokens),
+                          shape_.visible(table, item.row, item.first_query + item.queries - 1, part).end};
     }
   }
 
-  /// Makes the units' tasks, and room for their work.
-  [[KVCACHE_NOINLINE]] void share_out(int threads) {
+  /// Cuts the work items into tasks, and sizes the scratch memory and the counters for them.
+  [[KVCACHE_NOINLINE]] void make_tasks(int threads) {
     max_queries_ = 0;
-    for (const work_item& unit : units_) {
-      max_queries_ = std::max<std::int64_t>(max_queries_, unit.states());
+    for (const work_item& item : items_) {
+      max_queries_ = std::max<std::int64_t>(max_queries_, item.states());
     }
-    const std::int64_t first_cell = list_tasks(threads);
-    const std::int64_t partials = place_cells(first_cell);
+    const std::int64_t first_bin = list_tasks(threads);
+    const std::int64_t partials = place_bins(first_bin);
     workers_ = static_cast<int>(lesser(static_cast<std::size_t>(threads), tasks_.size()));
     floats_ = memory_.at_least<float>(workers_ * scratch_floats() + partials);
-    if (shape_.has_bias)  // a tile that is skipped leaves its cells as they are
-      std::fill_n(floats_ + workers_ * scratch_floats() + first_cell, partials - first_cell, 0.0F);
-    if (counters_.size() <= units_.size()) counters_ = std::vector<std::atomic<int>>(2 * units_.size() + 1);
-    for (std::size_t counter = 0; counter <= units_.size(); ++counter)
+    if (shape_.has_bias)  // a tile that the mask hides never writes its bins
+      std::fill_n(floats_ + workers_ * scratch_floats() + first_bin, partials - first_bin, 0.0F);
+    if (counters_.size() <= items_.size()) counters_ = std::vector<std::atomic<int>>(2 * items_.size() + 1);
+    for (std::size_t counter = 0; counter <= items_.size(); ++counter)
       counters_[counter].store(0, std::memory_order_relaxed);
   }
 
@@ -190,16 +191,16 @@ class schedule {
   /// that partial results need.
   std::int64_t list_tasks(int threads) {
     std::int64_t cost_left = 0;
-    for (const work_item& unit : units_) cost_left += unit.cost();
+    for (const work_item& item : items_) cost_left += item.cost();
     tasks_.clear();
     std::int64_t partials = 0;
-    for (std::size_t index = 0; index < units_.size(); ++index) {
-      work_item& unit = units_[index];
-      const int segments = unit.segments();
-      const std::int64_t segment_cost = unit.cost() / greater(1, segments);
-      const std::int64_t unit_partials = std::int64_t{segments} * unit.states() * shape_.state_stride();
-      const bool is_whole = threads == 1 || !can_afford_to_split(index, unit_partials, threads);
-      unit.tasks = 0;
+    for (std::size_t index = 0; index < items_.size(); ++index) {
+      work_item& item = items_[index];
+      const int segments = item.segments();
+      const std::int64_t segment_cost = item.cost() / greater(1, segments);
+      const std::int64_t item_partials = std::int64_t{segments} * item.states() * shape_.state_stride();
+      const bool is_whole = threads == 1 || !can_afford_to_split(index, item_partials, threads);
+      item.tasks = 0;
       int first = 0;
       do {
         const std::int64_t share =
@@ -208,43 +209,43 @@ class schedule {
         tasks_.push_back({index, first, end});
         cost_left -= (end - first) * segment_cost;
         first = end;
-        ++unit.tasks;
+        ++item.tasks;
       } while (first < segments);
-      unit.first_partial = partials;
-      if (unit.tasks > 1) partials += unit_partials;
+      item.first_partial = partials;
+      if (item.tasks > 1) partials += item_partials;
     }
     return partials;
   }
 
-  /// A unit that is split keeps a softmax for each segment, which for a prompt deep in a long context is megabytes. If
-  /// whole units can keep the threads busy, only the last few are split.
-  [[nodiscard]] bool can_afford_to_split(std::size_t index, std::int64_t unit_floats, int threads) const noexcept {
+  /// A work item that is split keeps a softmax for each segment, which takes megabytes for a prompt deep in a long
+  /// context. So if whole items can keep the threads busy, only the last few are split.
+  [[nodiscard]] bool can_afford_to_split(std::size_t index, std::int64_t item_floats, int threads) const noexcept {
     constexpr std::int64_t max_floats = 16 << 20;
-    const auto units = static_cast<std::int64_t>(units_.size());
-    return units < std::int64_t{2} * threads ||
-           unit_floats * lesser(units - static_cast<std::int64_t>(index), std::int64_t{2} * threads) <= max_floats;
+    const auto items = static_cast<std::int64_t>(items_.size());
+    return items < std::int64_t{2} * threads ||
+           item_floats * lesser(items - static_cast<std::int64_t>(index), std::int64_t{2} * threads) <= max_floats;
   }
 
-  /// Puts the cells after `floats` others, and returns the total.
-  std::int64_t place_cells(std::int64_t floats) noexcept {
+  /// Places the bins of attention mass after the first `floats` floats of scratch memory, and returns the new total.
+  std::int64_t place_bins(std::int64_t floats) noexcept {
     if (!shape_.reports_mass) return floats;
-    for (work_item& unit : units_) {
-      if (unit.sharers != nullptr) continue;
-      const std::int64_t unobserved = std::int64_t{unit.row.tokens - unit.row.mass.tokens} * shape_.group_size;
-      unit.observed =
-          static_cast<int>(std::clamp<std::int64_t>(unit.first_query + unit.queries - unobserved, 0, unit.queries));
-      for (const position_range part : unit.keys) unit.cells += shape_.cells_in(part);
-      unit.cells = round_up(unit.cells, widest_vector);
-      unit.first_cell = floats;
-      floats += std::int64_t{unit.heads} * unit.observed * 2 * unit.cells;
+    for (work_item& item : items_) {
+      if (item.sharers != nullptr) continue;
+      const std::int64_t unobserved = std::int64_t{item.row.tokens - item.row.mass.tokens} * shape_.group_size;
+      item.observed =
+          static_cast<int>(std::clamp<std::int64_t>(item.first_query + item.queries - unobserved, 0, item.queries));
+      for (const position_range part : item.keys) item.bins += shape_.bins_in(part);
+      item.bins = round_up(item.bins, widest_vector);
+      item.first_bin = floats;
+      floats += std::int64_t{item.heads} * item.observed * 2 * item.bins;
     }
     return floats;
   }
 
   attention_shape shape_{};
-  plain_list<work_item> units_;
+  plain_list<work_item> items_;
   plain_list<work_task> tasks_;
-  std::vector<std::atomic<int>> counters_;  // finished tasks of each unit, and then claimed tasks
+  std::vector<std::atomic<int>> counters_;  // finished tasks of each item, and then the tasks claimed so far
   shared_prefixes prefixes_;
   growing_buffer memory_;
   float* floats_ = nullptr;

@@ -13,18 +13,18 @@
 
 namespace kvcache::detail::cpu {
 
-/// Finds the rows of a batch that begin with the same blocks, so that their queries can read those together. It
-/// looks only at the table, and so serves an engine's own too.
+/// Finds the rows of a batch that begin with the same blocks, so that their queries can read those blocks together. It
+/// looks only at the block table, so it works with an engine's own tables too.
 class shared_prefixes {
  public:
   struct prefix {
-    batch_row row;  ///< One of those that share it.
+    batch_row row;  ///< Any one of the rows that share the prefix.
     std::int32_t tokens;
     std::size_t first_query;
     std::size_t queries;
   };
 
-  /// What one row takes from its prefix. It has no tokens if it shares none.
+  /// A row's shared prefix, and its softmaxes over that prefix. `tokens` is 0 if the row shares none.
   struct share {
     std::int32_t tokens = 0;
     carried_states carried{};
@@ -38,9 +38,9 @@ class shared_prefixes {
       return table.entry(row.table_row, index).block;
     };
     const auto common_blocks = [&](const candidate& a, const candidate& b) {
-      const std::int32_t most = ceil_div(lesser(a.max_tokens, b.max_tokens), shape.block_size);
+      const std::int32_t max_blocks = ceil_div(lesser(a.max_tokens, b.max_tokens), shape.block_size);
       std::int32_t count = 0;
-      while (count < most && block(a, count) == block(b, count)) ++count;
+      while (count < max_blocks && block(a, count) == block(b, count)) ++count;
       return count;
     };
     const auto blocks_of = [&](const candidate& row) { return ceil_div(row.max_tokens, shape.block_size); };
@@ -74,13 +74,13 @@ class shared_prefixes {
 
  private:
   static constexpr std::int32_t min_tokens = 2 * tile_tokens;
-  /// A row with more is bound by arithmetic, and would gain nothing.
+  /// A row with more queries than this is bound by arithmetic, and would gain nothing from sharing reads.
   static constexpr std::int64_t max_row_queries = 24;
 
   struct candidate {
     std::int64_t row;
     std::int32_t table_row;
-    std::int32_t max_tokens;         // whole tiles that all its queries see, which leave it a key of its own
+    std::int32_t max_tokens;         // the most it can share: whole tiles that all its queries see, less one key
     std::int32_t common_tokens = 0;  // with the candidate before it
 
     // The best grouping of the candidates up to this one: the reads that it saves, and its last group.
@@ -104,7 +104,8 @@ class shared_prefixes {
     }
   }
 
-  /// A row shares one prefix. A long one of a few rows may save more than a short one of all.
+  /// Groups the sorted candidates so as to save the most reads, by dynamic programming. A row joins at most one group,
+  /// and a long prefix of a few rows may save more than a short prefix of all.
   void choose_groups() noexcept {
     for (std::size_t last = 1; last < candidates_.size(); ++last) {
       candidate& row = candidates_[last];

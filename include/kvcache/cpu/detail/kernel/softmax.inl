@@ -1,6 +1,6 @@
 // The running softmax, in base 2. Part of kernel.inl.
 
-/// Each leaves the result in every lane.
+/// This and `sum_of_lanes` leave their result in every lane.
 template <int Distance = lanes / 2>
 inline vec maximum_of_lanes(vec a) noexcept {
   a = maximum(a, swap_lanes<Distance>(a));
@@ -69,8 +69,8 @@ inline vec raise_maximum(const float* logits, float* maximum_state) noexcept {
   return exp2(subtract(old_maximum, new_maximum));
 }
 
-/// Turns logits into weights, and counts them in `sum_state`.
-inline void weigh(float* logits, vec largest, vec correction, float* sum_state) noexcept {
+/// Turns logits into weights in place, and adds the weights to `sum_state`.
+inline void exponentiate(float* logits, vec largest, vec correction, float* sum_state) noexcept {
   vec sum = multiply(load(sum_state), correction);
 #pragma GCC unroll 4
   for (int column = 0; column < tile_tokens; column += lanes) {
@@ -81,7 +81,8 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
   store(sum_state, sum);
 }
 
-/// From a tile's logits to its weights, and to the corrections for the states' weighted values.
+/// One step of the online softmax. It turns a tile's logits into weights, and leaves in `memory.corrections` the
+/// factors by which each query's earlier weighted values must shrink.
 [[KVCACHE_NOINLINE]] inline void update_softmax(const key_tile& tile, const position_range* visible, int queries,
                                                 float* states, const attention_shape& shape,
                                                 const scratch& memory) noexcept {
@@ -98,16 +99,16 @@ inline void weigh(float* logits, vec largest, vec correction, float* sum_state) 
       store(logit, select(seen >> column, load(logit), splat(masked_logit)));
     }
   }
-  // Two loops, because each step is a long chain and the CPU can overlap those of several queries.
+  // These are two loops, because each body is a long dependency chain, and the CPU can then overlap several queries.
   for (std::int64_t query = 0; query < queries; ++query)
     store(corrections + query * widest_vector, raise_maximum(logits + query * tile_tokens, maxima + query * stride));
   for (std::int64_t query = 0; query < queries; ++query) {
-    weigh(logits + query * tile_tokens, load(maxima + query * stride), load(corrections + query * widest_vector),
-          sums + query * stride);
+    exponentiate(logits + query * tile_tokens, load(maxima + query * stride), load(corrections + query * widest_vector),
+                 sums + query * stride);
   }
 }
 
-/// Adds the softmaxes over one more segment to the totals. An empty one changes no bit.
+/// Merges the softmaxes over one more segment into the totals. An empty segment changes no bit.
 [[KVCACHE_NOINLINE]] inline void merge_states(float* totals, const float* parts, int queries,
                                               const attention_shape& shape) noexcept {
   for (int query = 0; query < queries; ++query, totals += shape.state_stride(), parts += shape.state_stride()) {

@@ -19,6 +19,7 @@ void convert(const From* from, std::int64_t count, To* to) noexcept {
   }
 }
 
+/// Stores one head's floats in the tensor's element type. Never inlined, so that every kernel shares one copy.
 [[KVCACHE_NOINLINE]] inline void write_head(const shaped_tensor<void>& tensor, std::int64_t token, int head,
                                             array_ref<const float> values) noexcept {
   tensor.visit(token, head, [values](auto* channels) { convert(values.data(), values.size(), channels); });

@@ -37,7 +37,7 @@ template <int Field, class Format>
   return nibble_format<Format> ? (plane.width + 1 - Field) / 2 : plane.width;
 }
 
-/// For codes that an instruction set has no load for.
+/// Converts 16 codes to floats one by one, for codes that an instruction set has no vector load for.
 template <class Code>
 [[nodiscard]] std::array<float, subtile_tokens> decode(const Code* codes) noexcept {
   std::array<float, subtile_tokens> values{};
@@ -45,7 +45,7 @@ template <class Code>
   return values;
 }
 
-/// Keys as [subtile][channel][token]. A subtile with no token holds anything, and is masked later.
+/// Keys as [subtile][channel][token]. A subtile with no token may hold anything, since its logits are masked later.
 template <class Code>
 struct key_subtiles {
   const Code* first[tile_subtiles];
@@ -60,7 +60,7 @@ struct key_subtiles {
   }
 };
 
-/// Whether the plane's own memory is `key_subtiles`.
+/// Whether the plane already stores its keys in the layout of `key_subtiles`.
 template <class Format>
 [[nodiscard]] bool has_key_subtiles(const plane_view<Format>& plane, int block_size) noexcept {
   return plane.strides.token == 1 && plane.strides.channel >= subtile_tokens && block_size % subtile_tokens == 0;
@@ -82,8 +82,8 @@ template <class Format>
   return plane.packs() * std::int64_t{sizeof(typename Format::code)} % 64 == 0;
 }
 
-/// Whether a head's rows are so far apart that they compete for a few sets of the first cache. A product, which reads
-/// a little of each row in every pass, would then miss it every time.
+/// Whether a head's rows are so far apart that they compete for a few sets of the L1 cache. A product reads a little of
+/// each row in every pass, and would then miss the cache every time.
 template <class Format>
 [[nodiscard]] bool has_clashing_rows(const plane_view<Format>& plane) noexcept {
   constexpr std::int64_t size = sizeof(typename Format::code);
@@ -116,14 +116,14 @@ struct value_runs {
   }
 };
 
-alignas(64) inline constexpr std::array<float, tile_tokens> unit_scales = [] {
+alignas(64) inline constexpr std::array<float, tile_tokens> all_ones = [] {
   std::array<float, tile_tokens> ones{};
   ones.fill(1);
   return ones;
 }();
 
-/// What a product adds to, if to nothing.
-alignas(64) inline constexpr std::array<float, std::size_t{8} * tile_tokens> no_logits{};
+/// Zeros, which a product adds its logits to when there are no earlier logits.
+alignas(64) inline constexpr std::array<float, std::size_t{8} * tile_tokens> zero_logits{};
 
 /// The steps and centres of staged keys, as floats: [subtile][channel].
 struct subtile_ranges {
@@ -131,7 +131,7 @@ struct subtile_ranges {
   const float* centres[tile_subtiles];
 };
 
-/// The same tokens as `tile`, in the blocks where their keys are staged.
+/// Fills `staged` with the same tokens as `tile`, located in the blocks that stage their keys in f16.
 template <class Layer>
 void find_staged(const Layer& layer, std::int32_t table_row, const key_tile& tile, key_tile& staged) noexcept {
   const int part_tokens = layer.staging.part_tokens;

@@ -1,12 +1,12 @@
-// Where 8-bit floats become floats by way of halves in memory, a product that takes one subtile at a time would wait
-// for each. So a tile is first widened whole, and then read as halves. Part of kernel.inl.
+// Some instruction sets convert fp8 to float by storing it as f16 and loading it again. A product that takes one
+// subtile at a time would stall on each such store, so the whole tile is first widened to f16. Part of kernel.inl.
 
 template <class Code>
 [[nodiscard]] bool widens_first(int queries) noexcept {
   return loads_by_halves<Code> && subtiles_for(lesser(queries, 4)) == 1;
 }
 
-/// `count` subtiles that are `stride` apart, a multiple of 4, go to subtiles that are `to_stride` apart.
+/// Widens `count` subtiles to f16, where `count` is a multiple of 4. The strides are from one subtile to the next.
 template <class Code>
 [[KVCACHE_NOINLINE]] void widen_subtiles(const Code* codes, std::int64_t stride, std::int64_t count, half* to,
                                          std::int64_t to_stride) noexcept {
@@ -27,7 +27,7 @@ template <class Code>
   return wide;
 }
 
-/// For a tile that `is_in_fours`.
+/// Widens a tile's values to f16 in `buffer`. Every piece must have a multiple of 4 tokens.
 template <class Format>
 void widen_values(const plane_view<Format>& plane, int head, const key_tile& tile, void* buffer,
                   value_runs<half>& values) noexcept {

@@ -13,8 +13,9 @@
 namespace kvcache::detail::cpu {
 
 inline constexpr int widest_vector = 16;  // floats
-inline constexpr int max_unit_queries = 96;
-/// Up to this many queries read a tile in place, as fast as memory allows. More share one conversion of it.
+inline constexpr int max_item_queries = 96;
+/// Up to this many queries read a tile in place, as fast as memory allows. More queries share a copy converted to
+/// floats.
 inline constexpr int max_direct_queries = 8;
 
 /// How many of the runs that start at multiples of `size` the range touches.
@@ -35,7 +36,8 @@ struct attention_shape {
   causal_rule causality{};
   bool has_bias = false;
 
-  /// As positions, or as key numbers if the row has holes, so that its tiles are full.
+  /// The keys of one part that a query sees. They are positions, or key numbers if the row has holes, which keeps its
+  /// tiles full.
   template <class Table>
   [[nodiscard, KVCACHE_NOINLINE]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
                                                          key_part part) const noexcept {
@@ -44,18 +46,18 @@ struct attention_shape {
     return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
   }
 
-  /// For attention mass, weights are summed over cells of this many keys.
-  [[nodiscard]] int cell_size() const noexcept { return lesser(block_size & -block_size, subtile_tokens); }
-  [[nodiscard]] int cells_in(position_range range) const noexcept {
-    return runs_in(range, tile_tokens) * (tile_tokens / cell_size());
+  /// For attention mass, weights are summed over bins of this many keys. A bin lies in one block.
+  [[nodiscard]] int bin_size() const noexcept { return lesser(block_size & -block_size, subtile_tokens); }
+  [[nodiscard]] int bins_in(position_range range) const noexcept {
+    return runs_in(range, tile_tokens) * (tile_tokens / bin_size());
   }
 
-  /// A query's cells are those of each part in turn: a key's is this plus key / cell size.
-  [[nodiscard, KVCACHE_NOINLINE]] int cell_shift(const std::array<position_range, 4>& keys,
-                                                 key_part part) const noexcept {
+  /// A query's bins are stored part after part. The bin of a key in `part` is this shift + key ÷ bin size.
+  [[nodiscard, KVCACHE_NOINLINE]] int bin_shift(const std::array<position_range, 4>& keys,
+                                                key_part part) const noexcept {
     const auto index = static_cast<std::size_t>(part);
-    int shift = -(keys[index].begin - keys[index].begin % tile_tokens) / cell_size();
-    for (std::size_t earlier = 0; earlier < index; ++earlier) shift += cells_in(keys[earlier]);
+    int shift = -(keys[index].begin - keys[index].begin % tile_tokens) / bin_size();
+    for (std::size_t earlier = 0; earlier < index; ++earlier) shift += bins_in(keys[earlier]);
     return shift;
   }
 
@@ -73,8 +75,8 @@ struct attention_shape {
 
 /// The softmaxes of a row's queries over a prefix that it shares: [head][query][state_stride].
 struct carried_states {
-  float* totals = nullptr;  ///< Over its whole segments.
-  float* open = nullptr;    ///< Over the start of the next.
+  float* totals = nullptr;  ///< Over the prefix's whole segments.
+  float* open = nullptr;    ///< Over the rest of the prefix, which ends inside a segment.
   std::int64_t head_stride = 0;
 
   [[nodiscard]] carried_states moved(std::int64_t floats) const noexcept {
@@ -86,7 +88,7 @@ struct carried_states {
 /// A query of one of the rows that share a prefix.
 struct sharing_query {
   std::int32_t token;  ///< In the batch.
-  int place;           ///< In its group.
+  int place;           ///< Among the query heads of its KV head.
   carried_states carried;
 };
 
@@ -95,37 +97,37 @@ struct query_place {
   int head;
 };
 
-/// Queries of one sequence that read each key together, in each of a few adjacent KV heads. A head's
-/// queries are numbered token × group size + place in the group.
+/// Some queries of one sequence that read each key together, in each of a few adjacent KV heads. A KV head's queries
+/// are numbered token × group size + place in the group.
 struct work_item {
   batch_row row;
   int first_head = 0;
   int heads = 0;
   std::int64_t first_query = 0;
   int queries = 0;                       ///< In each head.
-  std::array<position_range, 4> keys{};  ///< [key_part]: all that any of them sees
+  std::array<position_range, 4> keys{};  ///< [key_part]: the keys that any of the queries sees
 
   const sharing_query* sharers = nullptr;  ///< If the keys are a shared prefix: the queries, which are of several rows.
-  carried_states carried{};                ///< If the keys follow one: where the softmaxes start.
+  carried_states carried{};                ///< If the keys follow a shared prefix: the softmaxes over it.
 
-  // When it is split between tasks: where their softmaxes, [segment][head][query], wait to be merged.
+  // If several tasks share the item, their softmaxes wait at `first_partial` to be merged: [segment][head][query].
   int tasks = 1;
   std::int64_t first_partial = 0;
 
-  // Its last queries may report attention mass. Each leaves the sum of every cell's weights,
-  // and then the maxima that they are relative to: [head][observed query][sum or maximum][cell].
+  // The last `observed` queries report attention mass. Each leaves the sum of every bin's weights, and then the maxima
+  // that the sums are relative to: [head][observed query][sum or maximum][bin].
   int observed = 0;
-  int cells = 0;
-  std::int64_t first_cell = 0;
+  int bins = 0;
+  std::int64_t first_bin = 0;
 
   [[nodiscard]] int states() const noexcept { return heads * queries; }
-  /// Those of each part in turn.
+  /// The segments of all parts of the keys. They are numbered part after part.
   [[nodiscard, KVCACHE_NOINLINE]] int segments() const noexcept {
     int count = 0;
     for (const position_range part : keys) count += segments_in(part);
     return count;
   }
-  /// A prefix may end inside a segment, which each row then completes.
+  /// The segments that this item completes. A shared prefix may end inside a segment, which each row then completes.
   [[nodiscard]] int closed_segments() const noexcept {
     return sharers == nullptr ? segments() : keys[static_cast<std::size_t>(key_part::recent)].end / segment_tokens;
   }

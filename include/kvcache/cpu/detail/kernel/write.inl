@@ -1,15 +1,15 @@
 // `write` for the plain formats, a vector at a time. It stores the same bytes as scalar_write.hpp. An instruction
 // set that has `store_codes` includes this after kernel.inl.
 
-/// The least and the greatest of some values, in each lane.
+/// The minimum and maximum of some values, in each lane.
 struct value_span {
-  vec least;
-  vec most;
+  vec lows;
+  vec highs;
   vec zero;  // NaN if a value is not finite
 
   [[KVCACHE_ALWAYS_INLINE]] void cover(vec values) noexcept {
-    least = minimum(values, least);
-    most = maximum(values, most);
+    lows = minimum(values, lows);
+    highs = maximum(values, highs);
     zero = add(zero, subtract(values, values));
   }
   [[nodiscard]] bool is_finite() const noexcept {
@@ -19,12 +19,12 @@ struct value_span {
 
 /// `values` are finite and within the format's range, and both arrays are padded to whole vectors.
 template <class Format>
-void encode_row(const float* values, int units, typename Format::code* codes) noexcept {
-  for (int unit = 0; unit < units; unit += lanes) {
+void encode_row(const float* values, int packs, typename Format::code* codes) noexcept {
+  for (int pack = 0; pack < packs; pack += lanes) {
     if constexpr (nibble_format<Format>) {
-      store_nibbles(codes + unit, load(values + unit), load(values + units + unit));
+      store_nibbles(codes + pack, load(values + pack), load(values + packs + pack));
     } else {
-      store_codes(codes + unit, load(values + unit));
+      store_codes(codes + pack, load(values + pack));
     }
   }
 }
@@ -47,7 +47,7 @@ class row_buffer {
     if (count_ == subtile_tokens) flush();
   }
 
-  /// For a row that is not `add`ed.
+  /// Steps over a row that the caller writes by other means.
   void skip() noexcept {
     flush();
     ++next_.offset;
@@ -68,7 +68,7 @@ class row_buffer {
  private:
   void flush_interleaved() noexcept {
     constexpr int depth = interleave_depth<Format>;
-    const int units = plane_.packs();
+    const int packs = plane_.packs();
     for (int done = 0, together = 0; done < count_; done += together, next_.offset += together) {
       code* const to = plane_.row(next_.block, head_, next_.offset);
       if constexpr (staged_format<Format>) {
@@ -76,11 +76,11 @@ class row_buffer {
         const group* rows[subtile_tokens];
         for (together = 0; together < count_; ++together)
           rows[together] = reinterpret_cast<const group*>(rows_[together]);
-        transpose_codes(rows, 1, count_, units / depth, reinterpret_cast<group*>(to), plane_.strides.channel);
+        transpose_codes(rows, 1, count_, packs / depth, reinterpret_cast<group*>(to), plane_.strides.channel);
       } else {
         together = next_.offset % depth == 0 && done + depth <= count_ ? depth : 1;
-        together == depth ? interleave_rows<depth>(rows_[done], units, units, to)
-                          : transpose_codes(rows_ + done, 1, 1, units, to, depth);
+        together == depth ? interleave_rows<depth>(rows_[done], packs, packs, to)
+                          : transpose_codes(rows_ + done, 1, 1, packs, to, depth);
       }
     }
     count_ = 0;
@@ -105,8 +105,8 @@ template <plain_format Format>
     read_head(tensor, run.first_token + token, head, plane.width, memory);
     value_span span{splat(0), splat(0), splat(0)};
     for (int i = 0; i < plane.width; i += lanes) span.cover(load(memory + i));
-    const std::uint32_t rank = greater(magnitude_rank(first_lane(maximum_of_lanes(span.most))),
-                                       magnitude_rank(-first_lane(maximum_of_lanes(subtract(splat(0), span.least)))));
+    const std::uint32_t rank = greater(magnitude_rank(first_lane(maximum_of_lanes(span.highs))),
+                                       magnitude_rank(-first_lane(maximum_of_lanes(subtract(splat(0), span.lows)))));
     float scale = 1;
     if constexpr (scaled_format<Format>) scale = store_scale(plane, place, head, rank);
     const bool saturates = std::same_as<Format, saturating_f16> && bit_cast<float>(rank / 2) > saturating_f16::limit;
@@ -137,8 +137,8 @@ template <class Layer>
   const int part_tokens = layer.staging.part_tokens;
   if (width % subtile_tokens != 0) return seal_packs(layer, batch, token, head);
 
-  float* const steps = memory + width;   // first the least of each channel
-  float* const centres = steps + width;  // and the greatest
+  float* const steps = memory + width;   // holds each channel's minimum at first
+  float* const centres = steps + width;  // holds each channel's maximum at first
   for (int channel = 0; channel < width; channel += subtile_tokens) {
     value_span spans[std::size_t{subtile_vectors}];
     for (value_span& span : spans) span = {splat(1e5F), splat(-1e5F), splat(0)};
@@ -153,8 +153,8 @@ template <class Layer>
 #pragma GCC unroll 4
     for (std::int64_t v = 0; v < subtile_vectors; ++v) {
       if (!spans[v].is_finite()) return seal_packs(layer, batch, token, head);
-      store(steps + channel + v * lanes, spans[v].least);
-      store(centres + channel + v * lanes, spans[v].most);
+      store(steps + channel + v * lanes, spans[v].lows);
+      store(centres + channel + v * lanes, spans[v].highs);
     }
   }
 

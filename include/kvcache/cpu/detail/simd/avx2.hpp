@@ -31,15 +31,15 @@ struct subtile {
 };
 
 template <class Code>
-inline constexpr float code_unit = 1;
+inline constexpr float code_scale = 1;
 template <int Field>
-inline constexpr float code_unit<nibble<Field>> = 0x1p-28F;
+inline constexpr float code_scale<nibble<Field>> = 0x1p-28F;
 template <>
-inline constexpr float code_unit<float8_e4m3> = 256;
+inline constexpr float code_scale<float8_e4m3> = 256;
 template <>
-inline constexpr float code_unit<finite_e4m3> = 256;
+inline constexpr float code_scale<finite_e4m3> = 256;
 template <>
-inline constexpr float code_unit<short_scale> = short_scale::unit;
+inline constexpr float code_scale<short_scale> = short_scale::unit;
 template <class Code>
 inline constexpr bool loads_by_halves = one_of<Code, float8_e5m2, float8_e4m3, finite_e4m3>;
 
@@ -49,8 +49,8 @@ inline vec load(const float* from) noexcept { return _mm256_loadu_ps(from); }
 inline __m128i load_8(const void* bytes) noexcept { return _mm_loadl_epi64(static_cast<const __m128i*>(bytes)); }
 inline __m128i load_16(const void* bytes) noexcept { return _mm_loadu_si128(static_cast<const __m128i*>(bytes)); }
 
-/// Eight elements of 16 bytes, from the one at `First`, each at the top of a lane. Unlike widening and
-/// shifting, that takes one instruction.
+/// Loads 16 bytes, and puts eight of their `Size`-byte elements, from number `First` on, in the top bits of the lanes.
+/// That takes one shuffle, where widening and shifting would take two instructions.
 template <int Size, int First = 0>
 inline __m256i at_top(const void* bytes) noexcept {
   constexpr int first = Size == 1 ? First << 24 | 0x80'8080 : 0x0100'8080;
@@ -62,7 +62,7 @@ inline __m256i at_top(const void* bytes) noexcept {
 inline subtile from_halves(__m128i low, __m128i high) noexcept {
   return {{_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}};
 }
-/// By way of memory, from which halves convert twice as fast as from a register.
+/// Converts through memory, from which halves convert twice as fast as from a register.
 inline subtile from_halves(__m256i all) noexcept {
   alignas(32) __m128i parts[2];
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(parts), all);
@@ -100,8 +100,8 @@ inline __m256i as_halves(const float8_e5m2* codes) noexcept {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(codes)), into_high_bytes);
 }
 inline subtile load_subtile(const float8_e5m2* codes) noexcept { return from_halves(as_halves(codes)); }
-/// Shifted, these are halves 256 times too small, with the sign's copy in the top bit of the exponent. That
-/// bit must be set for NaN alone, whose seven ones carry into it.
+/// Shifting e4m3 codes left by 7 gives halves that are 256 times too small, with a copy of the sign in the exponent's
+/// top bit. That bit must be set only for NaN, whose seven one bits carry into it when 0x80 is added.
 inline __m256i as_halves(const float8_e4m3* codes) noexcept {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16(codes)), 7);
   const __m256i flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
@@ -130,7 +130,7 @@ inline void copy_line(const void* from, void* to) noexcept {
 }
 inline float first_lane(vec a) noexcept { return _mm256_cvtss_f32(a); }
 
-inline vec settled(vec a) noexcept {
+inline vec in_register(vec a) noexcept {
   KVCACHE_GNU_ONLY(asm volatile("" : "+x"(a)));
   return a;
 }
@@ -195,14 +195,14 @@ template <int Side>
   }
 }
 
-/// to[unit × stride + token] = rows[token][first_unit + unit]
+/// to[pack × stride + token] = rows[token][first_pack + pack]
 template <class Code>
-[[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_pack, Code* to,
                                                        std::int64_t stride) noexcept {
   constexpr int side = 16 / sizeof(Code);
   __m256i square[std::size_t{side}];
 #pragma GCC unroll 16
-  for (int i = 0; i < side; ++i) square[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[i] + first_unit));
+  for (int i = 0; i < side; ++i) square[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[i] + first_pack));
   shuffle_squares<side>(square);
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) {
@@ -211,13 +211,13 @@ template <class Code>
   }
 }
 
-/// to[unit][token], for a whole subtile of 16-bit codes. With its squares one above the other, it takes half the
-/// stores.
+/// Transposes 16 rows of 16-bit codes to [pack][token]. Each vector holds two squares of different tokens, so this
+/// takes half the stores of `transpose_square`.
 template <class Code>
-[[KVCACHE_NOINLINE]] void transpose_subtile(const Code* rows, std::int64_t stride, int units, Code* to) noexcept {
+[[KVCACHE_NOINLINE]] void transpose_subtile(const Code* rows, std::int64_t stride, int packs, Code* to) noexcept {
   constexpr int side = 8;
   const Code* lower = rows + side * stride;
-  for (int unit = 0; unit < units; unit += side, rows += side, lower += side) {
+  for (int pack = 0; pack < packs; pack += side, rows += side, lower += side) {
     __m256i square[side];
 #pragma GCC unroll 8
     for (int i = 0; i < side; ++i) square[i] = load_pair(rows + i * stride, lower + i * stride);
@@ -227,7 +227,7 @@ template <class Code>
   }
 }
 
-// For rows that lie anywhere. Both flip the bits of `Flip` in every byte.
+// `transpose_rows` and `zip_rows` take rows at any addresses, and flip the bits of `Flip` in every byte.
 
 template <std::uint8_t Flip>
 inline __m256i flipped(__m256i bytes) noexcept {

@@ -23,12 +23,13 @@ using words = __m256i;
 
 inline vec to_floats(words a) noexcept { return _mm256_cvtepi32_ps(a); }
 inline vec magnitude(vec a) noexcept { return _mm256_andnot_ps(splat(-0.0F), a); }
-/// Of two magnitudes. NaN is the largest.
+/// The larger of two magnitudes, where NaN counts as the largest.
 inline vec larger(vec a, vec b) noexcept {
   return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
 }
 
-// Sums have the type of their lanes. As `words`, g++ copies each to another register after every addition.
+// Sums have a vector type that matches their lanes. If they were `words`, g++ would copy each to another register after
+// every addition.
 #if defined(__GNUC__) || defined(__clang__)
 using int_sums [[gnu::vector_size(32)]] = std::uint32_t;
 using short_sums [[gnu::vector_size(32)]] = std::uint16_t;
@@ -41,7 +42,7 @@ struct short_sums {
 };
 #endif
 
-/// Computed here, as by `settled`.
+/// Adds `more` to the sums, and keeps the result in a register as `in_register` does.
 inline int_sums added(int_sums before, words more) noexcept {
   before = __builtin_bit_cast(int_sums, _mm256_add_epi32(__builtin_bit_cast(words, before), more));
   KVCACHE_GNU_ONLY(asm volatile("" : "+x"(before)));
@@ -64,7 +65,8 @@ inline int word_at(const std::byte* bytes, std::int64_t index) noexcept {
 template <class Code>
 struct codec;
 
-/// Bytes are widened, and meet factors of 16 bits. Factors of 8 would add more error than the format has.
+/// Bytes are widened to 16 bits, and multiplied by 16-bit factors. 8-bit factors would add more error than the format
+/// has.
 template <>
 struct codec<std::int8_t> {
   using operand = words;
@@ -77,25 +79,26 @@ struct codec<std::int8_t> {
   /// What `load_codes` adds to each code.
   static constexpr float code_offset = 0;
 
-  /// How many sums stay in registers, beside codes that are unpacked already or are not.
+  /// How many sums fit in registers, depending on whether the codes are already unpacked.
   static constexpr int max_sums(bool are_unpacked) noexcept { return are_unpacked ? 12 : 8; }
 
-  /// One step of a vector of columns. If a byte holds two codes, it takes the low (0) or the high (1) `half`.
+  /// Loads one step's codes for a vector of columns. If a byte holds two codes, `half` picks the low (0) or high (1).
   static operand load_codes(const std::int8_t* codes, std::int64_t /*row_stride*/, int /*half*/) noexcept {
     return _mm256_cvtepi8_epi16(load_16(codes));
   }
 
-  /// Rounds them into at most 32 bytes, in any order. With a `code_offset`, it also adds them to `total`.
+  /// Rounds 16 factors into at most 32 bytes, in the order that `load_factor` expects. With a `code_offset`, it also
+  /// adds them to `total`.
   static void store_factors(std::byte* to, const subtile& factors, words& /*total*/) noexcept {
     _mm256_store_si256(reinterpret_cast<words*>(to),
                        _mm256_packs_epi32(_mm256_cvtps_epi32(factors.part[0]), _mm256_cvtps_epi32(factors.part[1])));
   }
-  /// Those of one step of a subtile, in every lane.
+  /// Broadcasts one step's factors to every lane.
   static words load_factor(const std::byte* factors, int step) noexcept {
     return _mm256_set1_epi32(word_at(factors, step % 2 + step / 2 % 2 * 4 + step / 4 * 2));
   }
 
-  /// A turn of up to 8 steps sums into what `open` gives, which `close` then joins to the total.
+  /// `open` starts a partial sum, up to 8 calls of `dot` add to it, and `close` adds it to the total.
   static part open(sum total) noexcept { return total; }
   static part dot(part before, operand codes, words factor) noexcept {
     return added(before, _mm256_madd_epi16(codes, factor));
@@ -104,7 +107,7 @@ struct codec<std::int8_t> {
   static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
-/// Nibbles become unsigned bytes, and meet factors of 8 bits. A turn's sums fit 16 bits: 8 × 2 × 15 × 127.
+/// Nibbles become unsigned bytes, and are multiplied by 8-bit factors. A partial sum fits 16 bits: 8 × 2 × 15 × 127.
 template <>
 struct codec<nibble_pair> {
   using operand = words;

@@ -37,13 +37,13 @@ struct subtile {
 };
 
 template <class Code>
-inline constexpr float code_unit = 1;
+inline constexpr float code_scale = 1;
 template <>
-inline constexpr float code_unit<float8_e4m3> = 256;
+inline constexpr float code_scale<float8_e4m3> = 256;
 template <>
-inline constexpr float code_unit<finite_e4m3> = 256;
+inline constexpr float code_scale<finite_e4m3> = 256;
 template <>
-inline constexpr float code_unit<short_scale> = short_scale::unit;
+inline constexpr float code_scale<short_scale> = short_scale::unit;
 template <class Code>
 inline constexpr bool loads_by_halves = false;
 
@@ -89,7 +89,7 @@ inline void store(float* to, vec a) noexcept { _mm512_storeu_ps(to, a); }
 using avx2::copy_line;
 inline float first_lane(vec a) noexcept { return _mm512_cvtss_f32(a); }
 
-inline vec settled(vec a) noexcept {
+inline vec in_register(vec a) noexcept {
   KVCACHE_GNU_ONLY(asm volatile("" : "+v"(a)));
   return a;
 }

@@ -34,13 +34,13 @@ using int_sums [[gnu::vector_size(64)]] = std::int32_t;
 using int_sums = words;
 #endif
 
-inline int_sums settled_sums(words sums) noexcept {
+inline int_sums sums_in_register(words sums) noexcept {
   auto typed = __builtin_bit_cast(int_sums, sums);
   KVCACHE_GNU_ONLY(asm volatile("" : "+v"(typed)));
   return typed;
 }
 
-/// What these instructions have in common: each adds straight to a sum of 32 bits.
+/// What the VNNI and BF16 codecs share. Their instructions add straight to 32-bit sums, so they need no partial sum.
 struct wide_sums {
   using operand = words;
 
@@ -74,7 +74,7 @@ struct codec<std::int8_t> : wide_sums {
                        _mm512_maskz_cvtepi32_epi16(all, _mm512_maskz_cvtps_epi32(all, factors.part[0])));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled_sums(_mm512_dpwssd_epi32(__builtin_bit_cast(words, before), codes, factor));
+    return sums_in_register(_mm512_dpwssd_epi32(__builtin_bit_cast(words, before), codes, factor));
   }
   static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
@@ -100,7 +100,7 @@ struct codec<nibble_pair> : wide_sums {
     _mm_store_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(all, whole));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled_sums(_mm512_dpbusd_epi32(__builtin_bit_cast(words, before), codes, factor));
+    return sums_in_register(_mm512_dpbusd_epi32(__builtin_bit_cast(words, before), codes, factor));
   }
   static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
@@ -139,7 +139,8 @@ struct codec<bfloat16> : wide_sums {
                        __builtin_bit_cast(__m256i, _mm512_maskz_cvtneps_pbh(all, factors.part[0])));
   }
   static part dot(part before, operand codes, words factor) noexcept {
-    return settled(_mm512_dpbf16_ps(before, __builtin_bit_cast(__m512bh, codes), __builtin_bit_cast(__m512bh, factor)));
+    return in_register(
+        _mm512_dpbf16_ps(before, __builtin_bit_cast(__m512bh, codes), __builtin_bit_cast(__m512bh, factor)));
   }
   static vec value_of(sum total) noexcept { return total; }
 };

@@ -24,13 +24,13 @@ struct subtile {
 };
 
 template <class Code>
-inline constexpr float code_unit = 1;
+inline constexpr float code_scale = 1;
 template <>
-inline constexpr float code_unit<float8_e4m3> = 256;
+inline constexpr float code_scale<float8_e4m3> = 256;
 template <>
-inline constexpr float code_unit<finite_e4m3> = 256;
+inline constexpr float code_scale<finite_e4m3> = 256;
 template <>
-inline constexpr float code_unit<short_scale> = short_scale::unit;
+inline constexpr float code_scale<short_scale> = short_scale::unit;
 template <class Code>
 inline constexpr bool loads_by_halves = false;
 
@@ -53,7 +53,7 @@ inline subtile from_integers(int8x16_t bytes) noexcept {
   return {{vcvtq_f32_s32(vmovl_s16(vget_low_s16(front))), vcvtq_f32_s32(vmovl_high_s16(front)),
            vcvtq_f32_s32(vmovl_s16(vget_low_s16(back))), vcvtq_f32_s32(vmovl_high_s16(back))}};
 }
-/// As in avx2.hpp.
+/// See `as_halves` in avx2.hpp.
 inline uint16x8_t e4m3_as_halves(int16x8_t shifted) noexcept {
   const uint16x8_t bits = vreinterpretq_u16_s16(shifted);
   return veorq_u16(bits, vandq_u16(vaddq_u16(bits, vdupq_n_u16(0x80)), vdupq_n_u16(0x4000)));
@@ -102,7 +102,7 @@ inline void store(float* to, vec a) noexcept { vst1q_f32(to, a); }
 inline void copy_line(const void* from, void* to) noexcept { std::memcpy(to, from, line_bytes); }
 inline float first_lane(vec a) noexcept { return vgetq_lane_f32(a, 0); }
 
-inline vec settled(vec a) noexcept {
+inline vec in_register(vec a) noexcept {
   KVCACHE_GNU_ONLY(asm volatile("" : "+w"(a)));
   return a;
 }
@@ -158,12 +158,12 @@ template <int Side>
 }
 
 template <class Code>
-[[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_unit, Code* to,
+[[KVCACHE_ALWAYS_INLINE]] inline void transpose_square(const Code* const* rows, int first_pack, Code* to,
                                                        std::int64_t stride) noexcept {
   constexpr int side = 16 / sizeof(Code);
   uint8x16_t square[std::size_t{side}];
 #pragma GCC unroll 16
-  for (int i = 0; i < side; ++i) square[i] = load_bytes(rows[i] + first_unit);
+  for (int i = 0; i < side; ++i) square[i] = load_bytes(rows[i] + first_pack);
   shuffle_square<side>(square);
 #pragma GCC unroll 16
   for (int i = 0; i < side; ++i) vst1q_u8(reinterpret_cast<std::uint8_t*>(to + i * stride), square[i]);

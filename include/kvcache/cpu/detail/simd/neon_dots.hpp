@@ -33,7 +33,7 @@ inline int8x16_t repeated_word(const std::byte* bytes, std::int64_t index) noexc
   return vreinterpretq_s8_s32(vdupq_n_s32(word));
 }
 
-/// All but the sums. Both sides of a product are signed here, so codes need no offset.
+/// What both 4-bit codecs share. NEON multiplies signed by signed bytes, so the codes need no offset.
 struct signed_nibbles {
   using operand = int8x16_t;
   using sum = words;
@@ -128,7 +128,8 @@ struct codec<nibble_pair> : signed_nibbles {
 
 }  // namespace dotted
 
-/// Without it, by widening multiplications. Each row of a step has its own lane until the end.
+/// For CPUs without the dot-product extension. Products are widened, and each row of a step has its own lane until the
+/// end.
 namespace widening {
 
 template <class Code>

@@ -19,8 +19,8 @@ inline constexpr int accumulators = 4;
 inline constexpr int max_rows = 2;
 /// Whether converting a subtile is cheap enough to repeat for each group of queries.
 inline constexpr bool reads_in_place = false;
-/// The bytes that `transpose_square` takes from each of 16 ÷ code size rows, or 0 if there is none. With
-/// 32, there is also a `transpose_subtile`.
+/// The bytes that `transpose_square` takes from each of its 16 ÷ code size rows, or 0 if the instruction set lacks that
+/// function. An instruction set with 32 also has `transpose_subtile`.
 inline constexpr int square_bytes = 0;
 
 struct vec {
@@ -34,11 +34,12 @@ struct subtile {
   vec part[subtile_vectors];
 };
 
-/// What `load_subtile` gives, times this power of two, is a code's value. The products fold it into their scales.
+/// A code's value is what `load_subtile` returns times this power of two. The products fold it into their scales.
 template <class Code>
-inline constexpr float code_unit = 1;
+inline constexpr float code_scale = 1;
 
-/// Whether `load_subtile` passes a code through memory as halves. If so, `store_halves` does the first part alone.
+/// Whether `load_subtile` converts a code by storing it as f16 and loading it again. If so, the instruction set has
+/// `store_halves`, which does only the store.
 template <class Code>
 inline constexpr bool loads_by_halves = false;
 
@@ -60,8 +61,9 @@ inline void store(float* to, vec a) noexcept { std::copy_n(a.lane.data(), lanes,
 inline void copy_line(const void* from, void* to) noexcept { std::memcpy(to, from, line_bytes); }
 inline float first_lane(vec a) noexcept { return a.lane[0]; }
 
-/// `a`, computed here. Left alone, g++ reorders an unrolled product until its sums no longer stay in their registers.
-inline vec settled(vec a) noexcept { return a; }
+/// Returns `a`, but makes the compiler compute it at this point. Without that, g++ reorders an unrolled product until
+/// its sums no longer stay in their registers.
+inline vec in_register(vec a) noexcept { return a; }
 
 inline vec add(vec a, vec b) noexcept {
   return each([&](std::size_t i) { return a.lane[i] + b.lane[i]; });

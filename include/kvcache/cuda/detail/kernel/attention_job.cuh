@@ -3,14 +3,15 @@
 #include <cstdint>
 
 #include "kvcache/core/array_ref.hpp"
-#include "kvcache/cuda/detail/kernel/mass_cells.cuh"
+#include "kvcache/cuda/detail/kernel/mass_bins.cuh"
 #include "kvcache/cuda/detail/kernel/threads.cuh"
 #include "kvcache/cuda/detail/kernel/workspace.cuh"
 #include "kvcache/view/attend_options.hpp"
 
 namespace kvcache::detail::cuda {
 
-/// The keys of one tensor-core product. A *subtile* of them lies in one block, unless the table lists cells.
+/// A *subtile* is 16 consecutive keys, which is what one tensor-core product takes. It lies in one cache block, unless
+/// the table lists cells. A *step* is the subtiles that a kernel handles in one iteration of its loop over the keys.
 inline constexpr int subtile_keys = 16;
 
 /// A token of the batch's tensors, and one of its query heads.
@@ -34,10 +35,10 @@ struct query_tile {
 struct attention_job {
   attend_arguments arguments;
   workspace work;
-  mass_cells cells;
+  mass_bins bins;
 
   array_ref<const batch_row> rows;
-  std::int64_t tokens;  ///< That the tensors have.
+  std::int64_t tokens;  ///< The tokens that every tensor has room for.
   int table_rows;
   bool has_sink_queries;
   bool is_aligned;  ///< The tensors can be read and written in vectors.
@@ -57,18 +58,18 @@ struct attention_job {
   int max_tokens = INT32_MAX;
 
   [[nodiscard]] __device__ fault fault_in(const batch_row& row) const noexcept {
-    const auto within = [](std::int64_t value, std::int64_t most) { return 0 <= value && value <= most; };
+    const auto within = [](std::int64_t value, std::int64_t limit) { return 0 <= value && value <= limit; };
     const auto [sinks, recent] = row.retention;
     if (!within(row.tokens, longest_sequence) || !within(row.length, longest_sequence) ||
         !within(row.first_token, tokens - row.tokens) || !within(row.table_row, table_rows - 1) ||
         !within(recent, longest_sequence) || !within(sinks, recent != 0 ? longest_sequence - recent : 0))
       return fault::bad_row;
-    if (!cells.mass.empty() && !mass_fits(row, cells.mass.size)) return fault::bad_mass;
+    if (!bins.mass.empty() && !mass_fits(row, bins.mass.size)) return fault::bad_mass;
     if (arguments.bias.has_mask() && row.length > arguments.bias.mask_keys) return fault::short_mask;
     return sinks > 0 && row.length > sinks + recent && !has_sink_queries ? fault::no_sink_queries : fault::none;
   }
 
-  /// The number in its row of the token that asks one of a tile's queries.
+  /// The index, within its row, of the token that a tile's query belongs to.
   [[nodiscard]] __device__ int token_of(const query_tile& tile, int query) const noexcept {
     return tile.first_token + static_cast<int>(static_cast<unsigned>(tile.first_query + query) / group_size);
   }
@@ -84,26 +85,26 @@ struct attention_job {
     return is_sinks(part) ? arguments.sink_queries : arguments.queries;
   }
 
-  /// −1 for a query that reports no mass.
-  [[nodiscard]] __device__ std::int64_t first_cell(const query_tile& tile, query_place place) const noexcept {
-    return cells.first_of(tile.row, static_cast<int>(place.token - tile.row.first_token), place.head);
+  /// Where a query's bins of attention mass start, or −1 if it reports no mass.
+  [[nodiscard]] __device__ std::int64_t first_bin(const query_tile& tile, query_place place) const noexcept {
+    return bins.first_of(tile.row, static_cast<int>(place.token - tile.row.first_token), place.head);
   }
 
-  /// Closes a query's softmax, and returns the factor for its weighted values. One of the threads that share the
-  /// query `is_first`.
+  /// Closes a query's softmax, and returns the factor for its weighted values. Of the threads that share the query,
+  /// exactly one passes `is_first`, and stores the log-sum-exp.
   [[nodiscard]] __device__ float finish(const query_tile& tile, query_place place, float maximum, float sum,
                                         bool is_first) const noexcept {
     const softmax_end end = end_softmax(arguments, place.head, maximum, sum);
     if (!is_first) return end.factor;
     if (arguments.log_sum_exp != nullptr)
       arguments.log_sum_exp[place.token * query_heads + place.head] = end.log_sum_exp;
-    if (const std::int64_t first = first_cell(tile, place); first >= 0)
-      cells.denominator(first) = end.log_sum_exp * log2_e;
+    if (const std::int64_t first = first_bin(tile, place); first >= 0)
+      bins.denominator(first) = end.log_sum_exp * log2_e;
     return end.factor;
   }
 };
 
-/// Where the keys from one key number to the end of its block are.
+/// Where a key is stored, and its position. The later keys of its block follow it.
 struct key_run {
   token_place place;  ///< Not held if the table's entry is bad, or is a negative cell.
   std::int32_t position;

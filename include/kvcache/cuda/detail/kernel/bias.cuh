@@ -8,7 +8,7 @@
 
 namespace kvcache::detail::cuda {
 
-/// A bit for each of the `Keys` numbers from `first` on that is in `range`.
+/// Bit i is set if `first + i` is in `range`, for each i below `Keys`.
 template <int Keys>
 [[nodiscard]] __device__ unsigned bits_within(position_range range, int first) noexcept {
   const auto below = [&](int key) { return (1U << lesser(greater(key - first, 0), Keys)) - 1; };
@@ -30,17 +30,17 @@ __device__ void read_mask(float (&values)[Keys], const logit_bias& bias, query_p
 /// What a mask does to some keys.
 struct mask_summary {
   unsigned seen = 0;    ///< A bit for each key that some query sees.
-  bool is_zero = true;  ///< It changes no logit.
+  bool is_zero = true;  ///< The mask changes no logit.
 };
 
-/// For those of the `Keys` keys from position `first` on that have a bit in `present`. `sharers` threads may each take
-/// their `share` of the tile's queries.
+/// Summarizes the mask over the `Keys` keys from position `first` on, skipping any with no bit in `present`. The tile's
+/// queries may be divided among `sharers` threads, each of which passes its own index as `share`.
 template <int Keys>
 [[nodiscard]] __device__ mask_summary summarize_mask(const attention_job& job, const query_tile& tile, key_part part,
                                                      std::int32_t first, unsigned present, int share = 0,
                                                      int sharers = 1) noexcept {
   const logit_bias& bias = job.arguments.bias;
-  const int stride = bias.mask.strides.head == 0 ? job.group_size : 1;  // one query a token, if the heads share it
+  const int stride = bias.mask.strides.head == 0 ? job.group_size : 1;  // one query per token, if heads share the mask
   mask_summary summary;
 #pragma unroll 1
   for (int next = share * stride; next < tile.queries + stride - 1 && (summary.seen != present || summary.is_zero);
@@ -70,8 +70,8 @@ class query_bias {
     if (is_sinks(part)) position_ = tile.row.retention.sink_position(position_);
   }
 
-  /// Calls `add(i, bias)` for the key at each position `first + offset(i)`. Returns a bit for each that the mask hides.
-  /// The bias of such a key, or of one that is not `wanted`, means nothing.
+  /// Calls `add(i, bias)` for the key at each position `first + offset(i)`, and returns a bit for each key that the
+  /// mask hides. The bias is meaningless for a hidden key, and for a key with no bit in `wanted`.
   template <int Keys, class Offset, class Add>
   [[nodiscard]] __device__ unsigned apply(std::int32_t first, unsigned wanted, Offset offset, Add add) const noexcept {
     float values[Keys]{};

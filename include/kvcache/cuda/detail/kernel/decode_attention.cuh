@@ -10,15 +10,15 @@
 namespace kvcache::detail::cuda {
 
 struct decode_tuning {
-  int width;  ///< The widest keys and values that it takes.
+  int width;  ///< The widest keys and values that the kernel takes.
   int warps;
   int step_keys;
   int stages;  ///< Steps in a warp's shared memory: one is computed while the others arrive.
   int resident_blocks;
 };
 
-/// Attention for up to 8 queries, which waits on memory. The warps take the steps in turn, and never wait for each
-/// other. Codes stream through shared memory as they are stored, and become operands in registers.
+/// Attention for up to 8 queries, which is bound by memory. Steps are dealt round-robin to the warps, which never wait
+/// for each other. Codes stream through shared memory as they are stored, and become operands in registers.
 template <class Layer, decode_tuning Tuning>
 class decode_attention {
   using key_format = typename Layer::storage::first_format;
@@ -30,7 +30,7 @@ class decode_attention {
   static constexpr int stages = Tuning.stages;
   static constexpr int queries = 8;
   static constexpr int subtiles = Tuning.step_keys / subtile_keys;
-  static constexpr int slices = width / 16;  // a product takes 16 channels
+  static constexpr int slices = width / 16;  // a slice is the 16 channels of one tensor-core product
   static constexpr int query_floats = partial_softmaxes::floats_for(width);
 
   using list_type = subtile_list<Tuning.step_keys, 1>;
@@ -68,26 +68,26 @@ class decode_attention {
   __device__ void run() {
     position_range steps = piece_.steps;
     steps.begin += warp_index();
-    const int turns = ceil_div(greater(steps.end - steps.begin, 0), Tuning.warps);
+    const int iterations = ceil_div(greater(steps.end - steps.begin, 0), Tuning.warps);
     const int head = piece_.tile.kv_head;
     const bool reports_mass = piece_.reports_mass;
 
     bool has_sink_queries = false;
 #pragma unroll 1
-    for (int ahead = 0, free = 0; ahead < turns + stages - 1; ++ahead) {
+    for (int ahead = 0, free = 0; ahead < iterations + stages - 1; ++ahead) {
       if (ahead % list_type::batch == 0) own_.list.look_up(layer_, job_, piece_, steps, Tuning.warps, ahead);
       __syncwarp();
-      if (ahead < turns) fetch(own_.ring[free], own_.list.of(ahead), head);
+      if (ahead < iterations) fetch(own_.ring[free], own_.list.of(ahead), head);
       commit_copies();
       free = free + 1 == stages ? 0 : free + 1;
 
-      const int turn = ahead - (stages - 1);
-      if (turn < 0) continue;
-      const subtile* step = own_.list.of(turn);
-      if (turn == 0 || is_sinks(step->part) != has_sink_queries) read_queries(step->part);
+      const int iteration = ahead - (stages - 1);
+      if (iteration < 0) continue;
+      const subtile* step = own_.list.of(iteration);
+      if (iteration == 0 || is_sinks(step->part) != has_sink_queries) read_queries(step->part);
       has_sink_queries = is_sinks(step->part);
       if (step->seen != coverage::none)
-        attend(own_.ring[free], step, head, steps.begin + turn * Tuning.warps, reports_mass);
+        attend(own_.ring[free], step, head, steps.begin + iteration * Tuning.warps, reports_mass);
     }
     write_results();
   }
@@ -97,28 +97,29 @@ class decode_attention {
     return static_cast<warp_state*>(shared_memory())[warp];
   }
 
-  /// Packed codes come out of `load_matrices` in an order of their own, so the queries are put in that order too.
-  /// This is the first of the lane's two channels in one half of a slice, counted from the start of its field.
-  [[nodiscard]] __device__ static int key_unit(int slice, int upper) noexcept {
+  /// The first of the lane's two channels in the lower or `upper` half of a slice, counted from the start of its field.
+  /// `load_matrices` permutes the channels of codes narrower than 16 bits, so the queries are read in that order too.
+  [[nodiscard]] __device__ static int key_channel(int slice, int upper) noexcept {
     return key_operand::packing == 1 ? 16 * slice + 8 * upper + fragment_column()
                                      : slice / key_operand::fields * 16 + 2 * upper + 2 * fragment_column();
   }
 
   /// The lane's two operands of a slice, from a row of 16-bit numbers.
   [[nodiscard]] __device__ uint2 read_slice(const half* row, int slice) const noexcept {
-    const int units = layer_.first.width / key_operand::fields;
-    row += slice % key_operand::fields * units;
+    const int field_width = layer_.first.width / key_operand::fields;
+    row += slice % key_operand::fields * field_width;
     if constexpr (key_operand::packing == 1) {
-      const auto pair = [&](int unit) {
-        return unit < units ? bit_cast<std::uint32_t>(load_vector<2>(row + unit)) : 0;
+      const auto pair = [&](int channel) {
+        return channel < field_width ? bit_cast<std::uint32_t>(load_vector<2>(row + channel)) : 0;
       };
-      return {pair(key_unit(slice, 0)), pair(key_unit(slice, 1))};
+      return {pair(key_channel(slice, 0)), pair(key_channel(slice, 1))};
     } else {
-      return key_unit(slice, 0) < units ? bit_cast<uint2>(load_vector<4>(row + key_unit(slice, 0))) : uint2{};
+      return key_channel(slice, 0) < field_width ? bit_cast<uint2>(load_vector<4>(row + key_channel(slice, 0)))
+                                                 : uint2{};
     }
   }
 
-  /// Queries past the tile's last repeat it, and are never written out.
+  /// Loads the queries into registers. Lanes past the tile's last query repeat that query, and are never written out.
   __device__ void read_queries(key_part part) noexcept {
     using operand = typename key_operand::type;
     const auto& tensor = job_.queries_for(part);
@@ -133,7 +134,7 @@ class decode_attention {
       words = {as_operands<operand>(words.x, tensor.type), as_operands<operand>(words.y, tensor.type)};
   }
 
-  /// Staged keys have one set of ranges for each block.
+  /// Whether a step's subtile `index` needs new steps and centres. Staged keys have one set for each cache block.
   [[nodiscard]] __device__ bool starts_block(int index) const noexcept {
     return index == 0 || (index * subtile_keys & (layer_.block_size - 1)) == 0;
   }
@@ -143,7 +144,7 @@ class decode_attention {
     if constexpr (subtiles > 1 && !lists_cells<decltype(Layer::table)>) {
       if (is_one_run(step, target)) return fetch_subtiles<subtiles>(target, 0, step[0], head);
     }
-    // Staged keys have large blocks, and so seldom come this way.
+    // Staged keys have large blocks and seldom reach this loop, so it is not unrolled for them.
     [[maybe_unused]] constexpr int unrolled = staged_format<key_format> ? 1 : subtiles;
 #pragma unroll unrolled
     for (int index = 0; index < subtiles; ++index) fetch_subtiles<1>(target, index, step[index], head);
@@ -181,7 +182,7 @@ class decode_attention {
     for (int index = 0; index < subtiles; ++index) accumulate(logits.fragments[index], codes, index);
   }
 
-  /// A stale scale would change how the others are rounded.
+  /// Zeroes the value scales of absent keys, since a stale scale would change how the other keys' weights are rounded.
   __device__ static void clear_absent_scales([[maybe_unused]] stage& codes,
                                              [[maybe_unused]] const subtile* step) noexcept {
     if constexpr (scaled_format<value_format>) {
@@ -207,7 +208,7 @@ class decode_attention {
 #pragma unroll
             for (int i = 0; i < packing; ++i)
               codes.keys.read_ranges(ranges[i], index,
-                                     i % key_operand::fields * (width / 2) + key_unit(chunks * packing + i, 0));
+                                     i % key_operand::fields * (width / 2) + key_channel(chunks * packing + i, 0));
           }
         }
 #pragma unroll
@@ -282,15 +283,15 @@ class decode_attention {
       if (values_type::is_first()) store_vector(own.maximum_and_sum(values_type::query_of(query)), head);
     }
     constexpr int fields = value_operand::fields;
-    const int units = layer_.second.width / fields;
+    const int field_width = layer_.second.width / fields;
     for_each(softmax_.values(), [&](float value, int query, int column) {
-      const int unit = value_operand::packing == 1 ? values_type::column_of(column)
-                                                   : column / 2 / fields * 16 + column % 2 + 2 * fragment_row();
-      float* field = own.values(values_type::query_of(query)) + column / 2 % fields * units;
-      if (fields == 1 || unit < units) field[unit] = value * softmax_.pack();
+      const int channel = value_operand::packing == 1 ? values_type::column_of(column)
+                                                      : column / 2 / fields * 16 + column % 2 + 2 * fragment_row();
+      float* field = own.values(values_type::query_of(query)) + column / 2 % fields * field_width;
+      if (fields == 1 || channel < field_width) field[channel] = value * softmax_.output_scale();
     });
     constexpr int stride = sizeof(warp_state) / sizeof(float);
-    merger<threads, 1, 8>(job_, piece_).hand_in({state_of(0).results, query_floats}, Tuning.warps, stride);
+    merger<threads, 1, 8>(job_, piece_).finish_piece({state_of(0).results, query_floats}, Tuning.warps, stride);
   }
 
   const Layer& layer_;

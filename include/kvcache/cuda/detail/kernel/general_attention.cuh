@@ -57,7 +57,7 @@ class general_attention {
       part = step.part;
       attend(step);
     }
-    merger<threads, 1, 4>(job_, piece_).hand_in(softmaxes_);
+    merger<threads, 1, 4>(job_, piece_).finish_piece(softmaxes_);
   }
 
  private:
@@ -72,7 +72,7 @@ class general_attention {
     accumulate();
   }
 
-  /// Not held if no query sees it.
+  /// Locates a key. The place that it returns is not held if no query sees the key.
   [[nodiscard]] __device__ key_run find(const key_step& step, int key) const noexcept {
     if (!step.keys.contains(key)) return {};
     const key_run run = locate(layer_, job_, piece_.tile.row.table_row, key, is_staged(step.part));
@@ -145,11 +145,11 @@ class general_attention {
   }
 
   __device__ void report_mass(int query, key_part part, int key, float maximum, float weight) const noexcept {
-    const mass_cells& cells = job_.cells;
-    for (int distance = 1; distance < cells.keys; distance *= 2) weight += __shfl_xor_sync(all_lanes, weight, distance);
-    if (key % cells.keys == 0)
-      cells.note(piece_.tile.row, job_.first_cell(piece_.tile, job_.place_of(piece_.tile, query)), part, key, maximum,
-                 weight);
+    const mass_bins& bins = job_.bins;
+    for (int distance = 1; distance < bins.keys; distance *= 2) weight += __shfl_xor_sync(all_lanes, weight, distance);
+    if (key % bins.keys == 0)
+      bins.record(piece_.tile.row, job_.first_bin(piece_.tile, job_.place_of(piece_.tile, query)), part, key, maximum,
+                  weight);
   }
 
   /// A thread for each channel.

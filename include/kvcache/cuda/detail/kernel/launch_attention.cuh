@@ -17,22 +17,23 @@
 
 namespace kvcache::detail::cuda {
 
-/// The bits that a key and a value have for each channel.
+/// The bits of one key channel plus those of one value channel.
 template <class Storage>
 inline constexpr int channel_bits =
     16 / operands<typename Storage::first_format>::packing + 16 / operands<typename Storage::second_format>::packing;
 
-// Every shape but that for 64 latent heads is meant to fit in the 99 KiB of shared memory that all GPUs from sm_80 on
-// have. Where one does not, another kernel takes its rows.
+// Every tuning except `for_64_latent_heads` is meant to fit the 99 KiB of shared memory that all GPUs from sm_80 on
+// have. If a kernel does not fit, another kernel takes its rows.
 
-/// About 8 KiB, and no more than a block of staged keys. The widest heads have registers for only one subtile.
+/// The keys in a decode step: about 8 KiB of keys and values, and no more than a block of staged keys. The widest heads
+/// have registers for only one subtile.
 template <class Storage>
 [[nodiscard]] constexpr int decode_step_keys(int width) noexcept {
   if (width > 128) return subtile_keys;
-  int most = 64;
-  if constexpr (staged_storage<Storage>) most = Storage::first_format::block_size;
+  int max_keys = 64;
+  if constexpr (staged_storage<Storage>) max_keys = Storage::first_format::block_size;
   const auto keys = static_cast<unsigned>(8 * 8192 / (width * channel_bits<Storage>));
-  return std::clamp(static_cast<int>(std::bit_floor(keys)), subtile_keys, most);
+  return std::clamp(static_cast<int>(std::bit_floor(keys)), subtile_keys, max_keys);
 }
 
 template <class Storage, int Width>
@@ -42,7 +43,7 @@ inline constexpr decode_tuning for_decode{.width = Width,
                                           .stages = 2,
                                           .resident_blocks = Width <= 128 ? 3 : 2};
 
-/// As many keys as the registers hold without a spill. Of all formats, int8's keys need the most.
+/// The keys in a prefill step: as many as fit without spilling registers. int8's keys need the most registers.
 template <class Storage>
 [[nodiscard]] constexpr int prefill_step_keys(int key_width) noexcept {
   return key_width <= (std::is_same_v<typename Storage::first_format, int8::key_format> ? 64 : 128) ? 64 : 32;
@@ -78,7 +79,7 @@ inline constexpr prefill_tuning for_64_latent_heads{.first_width = 512,
                                                     .stages = 2,
                                                     .resident_blocks = 1};
 
-/// On each multiprocessor. 0 if the GPU cannot run the kernel, as it was compiled.
+/// The kernel's thread blocks per multiprocessor. 0 if the GPU cannot run the kernel as it was compiled.
 template <class Attention, class Layer>
 [[nodiscard]] int resident_blocks(cuda_context& context) {
   const kernel_fit fit =
@@ -107,12 +108,12 @@ void launch_kernel(cuda_context& context, const Layer& layer, attention_job job)
          context.stream(), layer, job);
 }
 
-/// Rows of up to `few_tokens` tokens take the kernel `Few`, and the others `Many`, if the GPU can run it. False, having
-/// launched nothing, if it cannot run `Few`.
+/// Launches kernel `Few` for rows of up to `few_tokens` tokens, and `Many` for longer rows. If the GPU cannot run
+/// `Many`, `Few` takes every row. If it cannot run `Few`, this launches nothing and returns false.
 template <class Few, class Many, class Layer>
 [[nodiscard]] bool launch_pair(cuda_context& context, const Layer& layer, attention_job job, int few_tokens) {
   if (resident_blocks<Few, Layer>(context) == 0) return false;
-  // With a token a row this is a decode step, and one kernel will do.
+  // With one token per row this is a decode step, and one kernel will do.
   const bool is_decode = job.tokens <= job.rows.size();
   if ((!is_decode || few_tokens == 0) && resident_blocks<Many, Layer>(context) > 0) {
     attention_job longer = job;
@@ -137,15 +138,16 @@ template <int KeyWidth, int ValueWidth, class Layer>
   using many = prefill_attention<Layer, tuning>;
   if constexpr (!tuning.takes_bias) {
     using shorter = prefill_attention<Layer, for_prefill<KeyWidth, ValueWidth, 32>>;
-    // One thread block's softmax overlaps another's products. Before the H100, two fit only with shorter steps.
+    // With two resident thread blocks, one's softmax overlaps the other's products. Before the H100, two fit only with
+    // shorter steps.
     const bool is_alone = channel_bits<storage> >= 16 && resident_blocks<many, Layer>(context) < 2;
     if (is_alone || !job.arguments.bias.empty()) return launch_pair<few, shorter>(context, layer, job, few_tokens);
   }
   return launch_pair<few, many>(context, layer, job, few_tokens);
 }
 
-/// Whether a plane's subtiles can be copied in chunks. A row of 4-bit codes may end in half of one. The scales of cells
-/// are read one by one.
+/// Whether a plane's subtiles can be copied in 16-byte chunks. A row of 4-bit codes may end in half a chunk. With a
+/// table of cells, scales are read one by one and need no alignment.
 template <class Format>
 [[nodiscard]] bool has_aligned_subtiles(const plane_view<Format>& plane, bool is_of_cells) noexcept {
   const bool has_half_chunks = nibble_format<Format> && plane.width % (2 * chunk_bytes) != 0;

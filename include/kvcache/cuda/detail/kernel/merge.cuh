@@ -1,7 +1,8 @@
 #pragma once
 
-// Joins softmaxes over different keys. The last thread block to finish its piece of a tile merges them all, in a fixed
-// order, so no block waits for another and the result does not depend on which one that was.
+// Merges partial softmaxes over different keys, as in split-KV decoding. The last thread block to finish its piece of a
+// tile merges all the pieces in a fixed order. So no block waits for another, and the result does not depend on which
+// block was last.
 
 #include <cstdint>
 
@@ -30,15 +31,15 @@ class merger {
  public:
   __device__ merger(const attention_job& job, const piece& part) noexcept : job_(job), piece_(part) {}
 
-  /// The whole thread block ends its piece, whose softmaxes are `count` partials in shared memory, `stride` floats
-  /// apart. Many pieces are merged as a tree, so that no block reads too much.
-  __device__ void hand_in(partial_softmaxes first, int count = 1, int stride = 0) const noexcept {
+  /// The whole thread block calls this to end its piece, whose softmaxes are `count` partials in shared memory,
+  /// `stride` floats apart. A tile with many pieces is merged as a tree, so that no block reads too much.
+  __device__ void finish_piece(partial_softmaxes first, int count = 1, int stride = 0) const noexcept {
     constexpr int floats_at_once = 48 << 10;
     const int fan_in = greater(floats_at_once / (piece_.tile.queries * job_.value_size), 4);
     sources from{first, first.floats, stride, count};
     int index = piece_.index;
     __syncthreads();
-    // Each turn joins the pieces from `index` to `index + span`.
+    // Each iteration is one level of the tree, and merges the pieces from `index` to `index + span`.
     for (int span = 1;;) {
       combine(from, span >= piece_.count, slot(index));
       if (span >= piece_.count) return;
@@ -86,17 +87,17 @@ class merger {
   [[nodiscard]] __device__ int slot_floats() const noexcept {
     return job_.tile_queries * partial_softmaxes::floats_for(job_.value_size);
   }
-  /// Where that block leaves it. A block has a slot for a piece that continues a tile, and one for a piece that begins
-  /// one.
+  /// Where piece `index` is stored in the workspace. Each thread block has two slots: one for a piece that continues a
+  /// tile, and one for a piece that begins a tile.
   [[nodiscard]] __device__ partial_softmaxes slot(int index) const noexcept {
     return {job_.work.partials + (2 * block_of(index) + (index == 0 ? 1 : 0)) * slot_floats(),
             partial_softmaxes::floats_for(job_.value_size)};
   }
 
-  /// Into the output if it `is_final`, and else into `target`, which may be one of the sources.
+  /// Merges the sources into the output tensor if `is_final`, and else into `target`, which may be one of the sources.
   __device__ void combine(const sources& from, bool is_final, partial_softmaxes target) const noexcept {
     const int width = round_up(job_.value_size, 4);
-    const int shift = 32 - __clz(lesser(ceil_div(width, 4 * Vectors), Threads) - 1);  // for the threads of a query
+    const int shift = 32 - __clz(lesser(ceil_div(width, 4 * Vectors), Threads) - 1);  // log2 of threads per query
     const int stride = 4 << shift;
     const int own_channel = 4 * thread_index() & (stride - 1);
 #pragma unroll 1

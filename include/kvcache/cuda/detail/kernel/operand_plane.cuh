@@ -8,8 +8,8 @@
 
 namespace kvcache::detail::cuda {
 
-/// One step's keys or values as 16-bit operands, which a whole thread block makes from their codes, once. The scales
-/// of tokens are kept apart, since the products might not fit in 16 bits.
+/// One step's keys or values as 16-bit operands, which the whole thread block converts from their codes once. Tokens'
+/// scales are kept separately, since code × scale might not fit in 16 bits.
 template <tensor_core_format Format, int Width, int Keys>
 struct operand_plane {
   using operand = operands<Format>;
@@ -32,7 +32,7 @@ struct operand_plane {
 #pragma unroll
     for (unsigned first = 0; first < columns; first += across) {
       const unsigned column = first + thread % across;
-      // Zero codes past the end of a narrow head fill the chunks that no channel has.
+      // If the head is narrower than `Width`, the zero codes past its end fill the chunks that no channel uses.
       unsigned targets[operand::fields];
       [[maybe_unused]] range_pair ranges[operand::fields][4];
 #pragma unroll

@@ -26,8 +26,8 @@ concept tensor_core_format =
 /// The same 16 bits in both halves of a word.
 [[nodiscard]] __device__ constexpr std::uint32_t both(std::uint32_t bits) noexcept { return bits | bits << 16U; }
 
-/// Two numbers of e4m3 with their bits moved into the places of `half`s, which makes them 256 times too small. A NaN
-/// reads as 480 would.
+/// Two e4m3 codes with their bits moved into the places of `half`s, which makes them 256 times too small. A NaN code
+/// reads as the number 480 would.
 [[nodiscard]] __device__ inline std::uint32_t widen_e4m3_bits(std::uint32_t word, unsigned low,
                                                               unsigned high) noexcept {
   return extend_signs(word, low, high) << 7U & both(0xBF80);
@@ -38,7 +38,7 @@ template <class Byte>
 [[nodiscard]] __device__ std::uint32_t widen(std::uint32_t word, unsigned low, unsigned high) noexcept {
   constexpr std::uint32_t one = both(0x3C00);
   if constexpr (std::is_same_v<Byte, std::int8_t>) {
-    // From 1,024 up, halves count in ones. This is (1,024 + 128 + code) − 1,152.
+    // From 1,024 up, consecutive halves differ by 1. This computes (1,024 + 128 + code) − 1,152.
     return multiply_add_halves(__byte_perm(word ^ 0x8080'8080U, 0x64, 0x4040U | high << 8U | low), one, both(0xE480));
   } else if constexpr (std::is_same_v<Byte, short_half>) {
     return __byte_perm(word, 0, 0x4040U | high << 8U | low) << 7U;
@@ -59,12 +59,13 @@ struct operands {
   using code = typename Format::code;
   using type = std::conditional_t<std::is_same_v<code, bfloat16>, bfloat16, half>;
 
-  /// The codes in 16 bits.
+  /// How many codes fit in 16 bits.
   static constexpr int packing = nibble_format<Format> ? 4 : 2 / sizeof(code);
-  /// The codes in a byte. Field 1 has the second half of a head's channels.
+  /// 2 for 4-bit codes, where field 0 is the first half of a head's channels and field 1 the second. Otherwise 1.
   static constexpr int fields = nibble_format<Format> ? 2 : 1;
-  /// What an operand of 1 stands for. The scale takes this on, which saves a product for each code.
-  static constexpr float unit = std::is_same_v<code, float8_e4m3> && scaled_format<Format> ? 256 : 1;
+  /// A code's value is its operand times this. It is folded into the token's scale, which saves a multiplication for
+  /// each code.
+  static constexpr float code_scale = std::is_same_v<code, float8_e4m3> && scaled_format<Format> ? 256 : 1;
 
   /// The codes in bytes `low` and `high` of a word, as two operands.
   [[nodiscard]] __device__ static std::uint32_t pair(std::uint32_t word, unsigned low, unsigned high,
@@ -75,10 +76,11 @@ struct operands {
       if (field == 0)
         return multiply_add_halves(mask_and_flip(bytes, both(0xF), both(0x6408)), both(0x3C00), both(0xE408));
       return multiply_add_halves(mask_and_flip(bytes, both(0xF0), both(0x6480)), both(0x2C00), both(0xD480));
-    } else if constexpr (unit != 1) {
+    } else if constexpr (code_scale != 1) {
       return widen_e4m3_bits(word, low, high);
     } else if constexpr (std::is_same_v<code, float8_e4m3>) {
-      // With no scale to hold a NaN, a code may be one. Only its 480 overflows when multiplied by 140.
+      // Without a scale to carry a NaN, a code may be NaN, which `widen` reads as 480. Only 480 × 140 overflows, and ∞
+      // × 0 restores the NaN.
       const std::uint32_t values = widen<code>(word, low, high);
       return multiply_add_halves(multiply_add_halves(values, both(0x5860), 0), 0, values);
     } else {
@@ -87,7 +89,7 @@ struct operands {
   }
 };
 
-/// What the codes of two adjacent channels of staged keys stand for.
+/// The steps and centres that dequantize two adjacent channels of staged keys.
 struct range_pair {
   std::uint32_t steps;
   std::uint32_t centres;

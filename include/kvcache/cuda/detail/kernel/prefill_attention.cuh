@@ -11,15 +11,15 @@
 namespace kvcache::detail::cuda {
 
 struct prefill_tuning {
-  int first_width;  ///< The widest planes that it takes.
+  int first_width;  ///< The widest planes that the kernel takes.
   int second_width;
-  int query_warps;    ///< Each of these has its own queries.
-  int channel_warps;  ///< These share their queries, and each has its own channels of the keys and the values.
-  int tiles;          ///< Of 16 queries, in each warp.
+  int query_warps;    ///< Warps that divide the queries among them.
+  int channel_warps;  ///< Warps that share their queries, and divide the channels among them.
+  int tiles;          ///< Tiles of 16 queries in each warp.
   int step_keys;
   int stages;
   int resident_blocks;
-  bool takes_bias = true;  ///< It has the few registers that a mask or slopes need.
+  bool takes_bias = true;  ///< Whether the kernel has registers to spare for a mask or ALiBi.
 };
 
 /// Attention for 16 to 128 queries, as in a prompt or among the heads of latent attention. The whole thread block
@@ -74,20 +74,21 @@ class prefill_attention {
     buffers_type& buffers = shared().buffers;
 
 #pragma unroll 1
-    for (int turn = -lead; steps.begin + turn < steps.end; ++turn) {
-      const subtile* step = list.of(turn);
-      if (turn == 0 || (turn > 0 && is_sinks(step->part) != is_sinks(list.of(turn - 1)->part)))
+    for (int iteration = -lead; steps.begin + iteration < steps.end; ++iteration) {
+      const subtile* step = list.of(iteration);
+      if (iteration == 0 || (iteration > 0 && is_sinks(step->part) != is_sinks(list.of(iteration - 1)->part)))
         read_queries(step->part);
-      if ((turn + lead) % list_type::batch == 0) {
-        list.look_up(layer_, job_, piece_, steps, 1, turn + lead);
-        if (turn < 0) __syncthreads();
+      if ((iteration + lead) % list_type::batch == 0) {
+        list.look_up(layer_, job_, piece_, steps, 1, iteration + lead);
+        if (iteration < 0) __syncthreads();
       }
-      if (turn >= 0) buffers.await(layer_, step, piece_.tile.kv_head, turn);
-      if (steps.begin + turn + lead < steps.end) buffers.fetch(layer_, list.of(turn + lead), piece_.tile, turn + lead);
+      if (iteration >= 0) buffers.await(layer_, step, piece_.tile.kv_head, iteration);
+      if (steps.begin + iteration + lead < steps.end)
+        buffers.fetch(layer_, list.of(iteration + lead), piece_.tile, iteration + lead);
       commit_copies();
-      if (turn >= 0 && step->seen != coverage::none &&
+      if (iteration >= 0 && step->seen != coverage::none &&
           (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries))
-        attend(buffers.ready(turn), step, steps.begin + turn);
+        attend(buffers.ready(iteration), step, steps.begin + iteration);
     }
     write_results();
   }
@@ -147,7 +148,8 @@ class prefill_attention {
     for (int index = 0; index < subtiles; ++index) accumulate(logits, values, index);
   }
 
-  /// With the queries' channels from slice `first_slice` on. A product takes a *slice* of 16 channels.
+  /// Adds queries · keys to `logits`, reading the queries from slice `first_slice` on. A *slice* is the 16 channels of
+  /// one tensor-core product.
   template <class Format, int Width>
   __device__ static void score(logits_type& logits, operand_plane<Format, Width, Tuning.step_keys>& keys,
                                int first_slice) noexcept {
@@ -177,7 +179,7 @@ class prefill_attention {
                [&](float& logit, int /*query*/, int key) { logit *= keys.scales[logits_type::column_of(key)]; });
   }
 
-  /// Every warp that shares the queries adds the parts in the same order, and so gets the same bits.
+  /// Sums the partial logits of the warps that share the queries. All add in the same order, and so get the same bits.
   __device__ static void add_up(logits_type& logits) noexcept {
     constexpr int fragments = tiles * 2 * subtiles;
     auto* parts = shared().products + (warp_index() - channel_warp()) * fragments * warp_threads + lane_index();
@@ -230,11 +232,12 @@ class prefill_attention {
       float* values = results.values(query) + channel_warp() * own_values + fragment_column();
 #pragma unroll
       for (int column = 0; column < values_type::lane_columns; column += 2) {
-        store_vector(values + 4 * column, vector<float, 2>{{softmax_.values()(own, column) * softmax_.pack(),
-                                                            softmax_.values()(own, column + 1) * softmax_.pack()}});
+        store_vector(values + 4 * column,
+                     vector<float, 2>{{softmax_.values()(own, column) * softmax_.output_scale(),
+                                       softmax_.values()(own, column + 1) * softmax_.output_scale()}});
       }
     }
-    merger<threads, 8, 2>(job_, piece_).hand_in(results);
+    merger<threads, 8, 2>(job_, piece_).finish_piece(results);
   }
 
   const Layer& layer_;

@@ -1,10 +1,10 @@
 #pragma once
 
-// How `attend` shares out a batch that only the device can see. Each row's queries are cut into tiles. The costs of
-// all tiles of all groups are laid end to end, and every thread block takes an equal *share*, whatever the sequences'
-// lengths. So a block has at most two pieces that are not whole tiles: its first and its last.
+// How `attend` divides a batch that only the device can see, in the manner of Stream-K. Each row's queries are cut into
+// tiles. The costs of all tiles of all groups are laid end to end, and every thread block takes an equal *share*,
+// whatever the sequences' lengths. So only a block's first and last *pieces* can be less than a whole tile.
 //
-// A cost follows from the row alone, so each thread block finds its own share, with no launch before it.
+// A tile's cost follows from its row alone, so each thread block finds its own share, and no planning kernel is needed.
 
 #include <cstdint>
 #include <cub/block/block_scan.cuh>
@@ -30,9 +30,9 @@ class row_costs {
     }
     if (row.tokens < job.min_tokens || row.tokens > job.max_tokens) return;
     const visible_keys last = visible_from(row.length - 1, greater(job.span.window, job.span.chunk), row.retention);
-    int most = greater(last.sinks.end - last.sinks.begin, 0) + greater(last.recent.end - last.recent.begin, 0);
-    if (row.has_holes) most = lesser(most, layer.table.size(row.table_row) * layer.block_size);
-    most_ = (std::int64_t{most} + overhead) * key_cost;
+    int max_keys = greater(last.sinks.end - last.sinks.begin, 0) + greater(last.recent.end - last.recent.begin, 0);
+    if (row.has_holes) max_keys = lesser(max_keys, layer.table.size(row.table_row) * layer.block_size);
+    max_cost_ = (std::int64_t{max_keys} + overhead) * key_cost;
 
     const std::int64_t queries = std::int64_t{row.tokens} * job.group_size;
     tiles_ = 1;
@@ -40,13 +40,13 @@ class row_costs {
     tiles_ = ceil_div(queries, job.tile_queries);
     slope_ = ceil_div(job.tile_queries * key_cost, job.group_size);
     const std::int64_t first_keys = greater(job.arguments.causality.origin(row, 0), 0);
-    first_ = lesser((first_keys + overhead) * key_cost + slope_, most_);
-    growing_ = lesser((most_ - first_) / slope_, tiles_);
+    first_cost_ = lesser((first_keys + overhead) * key_cost + slope_, max_cost_);
+    growing_ = lesser((max_cost_ - first_cost_) / slope_, tiles_);
   }
 
   [[nodiscard]] __device__ std::int64_t before(std::int64_t tile) const noexcept {
     const std::int64_t growing = lesser(tile, growing_);
-    return growing * first_ + growing * (growing - 1) / 2 * slope_ + (tile - growing) * most_;
+    return growing * first_cost_ + growing * (growing - 1) / 2 * slope_ + (tile - growing) * max_cost_;
   }
   [[nodiscard]] __device__ std::int64_t total() const noexcept { return before(tiles_); }
 
@@ -65,25 +65,25 @@ class row_costs {
 
  private:
   std::int64_t tiles_ = 0;
-  std::int64_t growing_ = 0;  // the tiles that cost less than `most_`
-  std::int64_t first_ = 0;
-  std::int64_t most_ = 0;
+  std::int64_t growing_ = 0;  // the tiles that cost less than `max_cost_`
+  std::int64_t first_cost_ = 0;
+  std::int64_t max_cost_ = 0;
   int slope_ = 0;
 };
 
-/// The keys that a kernel takes at once. They start at a multiple of their number.
+/// The keys of one step. `first` is a multiple of the kernel's keys per step.
 struct key_step {
   key_part part;
   int first;            ///< A key number.
-  position_range keys;  ///< All that the tile sees of the part.
+  position_range keys;  ///< All the keys of the part that the tile's queries see.
 };
 
 /// A thread block's part of one tile.
 struct piece {
   query_tile tile;
-  position_range keys[4];  ///< [key_part]: the key numbers of all that any of its queries sees
-  position_range steps;    ///< Its own, among the tile's.
-  int index;               ///< Among the tile's pieces, which consecutive thread blocks have.
+  position_range keys[4];  ///< [key_part]: the key numbers that any of the tile's queries sees
+  position_range steps;    ///< Which of the tile's steps this piece covers.
+  int index;               ///< Among the tile's `count` pieces, which go to consecutive thread blocks.
   int count;
   bool reports_mass;
 
@@ -101,8 +101,8 @@ struct piece {
   }
 };
 
-/// Walks the calling thread block's share, a piece at a time. It lives in shared memory, and so takes none of the
-/// registers that attention needs. The whole block makes each call.
+/// Walks the calling thread block's share, a piece at a time. The object lives in shared memory, and so takes none of
+/// the registers that attention needs. All the block's threads must make each call together.
 template <class Attention, class Layer>
 class schedule {
   static constexpr int threads = Attention::threads;
@@ -110,7 +110,7 @@ class schedule {
   using scan = cub::BlockScan<std::int64_t, threads, cub::BLOCK_SCAN_WARP_SCANS>;
 
  public:
-  /// The rows are cut into spans, and a thread adds up each.
+  /// Finds the block's share. The rows are cut into spans, each thread sums one span's costs, and a scan totals them.
   __device__ void start(const Layer& layer, const attention_job& job) noexcept {
     std::int64_t cost = 0;
 #pragma unroll 1
@@ -130,7 +130,7 @@ class schedule {
     row_start_ = 0;
   }
 
-  /// False once the share is done.
+  /// Moves to the next piece. Returns false once the share is done.
   [[nodiscard]] __device__ bool advance(const Layer& layer, const attention_job& job) noexcept {
     __syncthreads();
     if (next_ >= end_) return false;
@@ -152,8 +152,8 @@ class schedule {
   }
 
   __device__ void find_tile(const Layer& layer, const attention_job& job) noexcept {
-    const auto turn = static_cast<int>(next_ / span_ends_[spans - 1]);
-    const std::int64_t group_start = turn * span_ends_[spans - 1];
+    const auto group_index = static_cast<int>(next_ / span_ends_[spans - 1]);
+    const std::int64_t group_start = group_index * span_ends_[spans - 1];
     const std::int64_t wanted = next_ - group_start;
     const int span = first_above(span_ends_, spans, wanted);
     if (row_ < first_row(job, span) || row_start_ > wanted) {
@@ -168,24 +168,25 @@ class schedule {
         continue;
       }
       const std::int64_t tile = costs.tile_at(wanted - row_start_);
-      describe(job, row, turn, tile * job.tile_queries);
+      describe(job, row, group_index, tile * job.tile_queries);
       return take(group_start + row_start_ + costs.before(tile), group_start + row_start_ + costs.before(tile + 1));
     }
   }
 
-  __device__ void describe(const attention_job& job, const batch_row& row, int turn, std::int64_t first) noexcept {
+  __device__ void describe(const attention_job& job, const batch_row& row, int group_index,
+                           std::int64_t first) noexcept {
     query_tile& tile = current_.tile;
     tile.row = row;
-    tile.kv_head = turn % job.kv_heads;
-    tile.group = tile.kv_head * (job.groups / job.kv_heads) + turn / job.kv_heads;
+    tile.kv_head = group_index % job.kv_heads;
+    tile.group = tile.kv_head * (job.groups / job.kv_heads) + group_index / job.kv_heads;
     tile.first_token = static_cast<int>(first / job.group_size);
     tile.first_query = static_cast<int>(first - std::int64_t{tile.first_token} * job.group_size);
     tile.queries = static_cast<int>(lesser(std::int64_t{row.tokens} * job.group_size - first, job.tile_queries));
     current_.reports_mass =
-        !job.cells.mass.empty() && job.token_of(tile, tile.queries - 1) >= row.tokens - row.mass.tokens;
+        !job.bins.mass.empty() && job.token_of(tile, tile.queries - 1) >= row.tokens - row.mass.tokens;
   }
 
-  /// Takes what the share has of the tile with these costs.
+  /// Makes the current piece the part of the share that lies in the tile whose costs run from `begin` to `end`.
   __device__ void take(std::int64_t begin, std::int64_t end) noexcept {
     const auto fraction = [&](std::int64_t cost) {
       return cost >= end ? 1 : __fdividef(static_cast<float>(cost - begin), static_cast<float>(end - begin));
@@ -197,7 +198,7 @@ class schedule {
     next_ = end;
   }
 
-  /// A pair of lanes for each part, one for either end.
+  /// Finds the piece's keys and steps. Each part of the keys takes two lanes, one for each end of its range.
   __device__ void find_keys(const Layer& layer, const attention_job& job) noexcept {
     const query_tile& tile = current_.tile;
     const int number = lane_index() / 2 % 4;
@@ -234,7 +235,8 @@ class schedule {
   typename scan::TempStorage scan_storage_;
 };
 
-/// The kernel does nothing if it is compiled for a GPU that lacks the instructions, which the host then finds out.
+/// The kernel is empty if it is compiled for a GPU that lacks its instructions. The host detects that, and launches
+/// another.
 template <class Attention, class Layer>
 __global__ void __launch_bounds__(Attention::threads, Attention::resident_blocks)
     attention_kernel([[maybe_unused]] const __grid_constant__ Layer layer,

@@ -6,8 +6,9 @@
 
 namespace kvcache::detail::cuda {
 
-/// A thread block quantizes one head of the staged keys of the block that the batch's `token` fills. A thread finds
-/// the range of each channel, and then each thread takes chunks of codes. It stores the bytes that `seal_pack` does.
+/// *Seals* one head of the cache block that the batch's `token` fills: a thread block quantizes its staged f16 keys.
+/// First each thread finds the range of a channel, and then each thread encodes chunks of codes. The bytes are the same
+/// as `seal_pack` stores.
 template <class Layer>
 class block_sealer {
   using format = key_format_of<typename Layer::storage>;
@@ -24,13 +25,13 @@ class block_sealer {
 
   __device__ void run(bool has_aligned_rows) const noexcept {
     if (!has_aligned_rows) {
-      for (int unit = thread_index(); unit < plane_.packs(); unit += block_threads)
-        seal_pack(layer_, batch_, token_, head_, unit);
+      for (int index = thread_index(); index < plane_.packs(); index += block_threads)
+        seal_pack(layer_, batch_, token_, head_, index);
       return;
     }
     for (int channel = thread_index(); channel < plane_.width; channel += block_threads) find_range(channel);
     __syncthreads();
-    const int chunks = plane_.packs() / chunk_type::units;
+    const int chunks = plane_.packs() / chunk_type::packs;
 #pragma unroll 1
     for (int index = thread_index(); index < layer_.block_size * chunks; index += block_threads)
       quantize_chunk(index / chunks, index % chunks);
@@ -58,19 +59,19 @@ class block_sealer {
   }
 
   __device__ void quantize_chunk(int offset, int chunk) const noexcept {
-    constexpr int units = chunk_type::units;
+    constexpr int packs = chunk_type::packs;
     chunk_type keys;
     keys.read(staged_row(offset), chunk, plane_.width);
-    vector<typename format::step, units> steps[chunk_type::fields];
-    vector<typename format::centre, units> centres[chunk_type::fields];
+    vector<typename format::step, packs> steps[chunk_type::fields];
+    vector<typename format::centre, packs> centres[chunk_type::fields];
 #pragma unroll
     for (int field = 0; field < chunk_type::fields; ++field) {
-      const std::int64_t first = range_index(field * plane_.packs() + chunk * units);
-      steps[field] = load_vector<units>(plane_.scales + first);
-      centres[field] = load_vector<units>(plane_.centres + first);
+      const std::int64_t first = range_index(field * plane_.packs() + chunk * packs);
+      steps[field] = load_vector<packs>(plane_.scales + first);
+      centres[field] = load_vector<packs>(plane_.centres + first);
     }
-    keys.store(plane_.row(block_, head_, offset), chunk, [&](float key, int field, int unit) {
-      return channel_range<format>{steps[field].at[unit], centres[field].at[unit]}.quantize(key);
+    keys.store(plane_.row(block_, head_, offset), chunk, [&](float key, int field, int index) {
+      return channel_range<format>{steps[field].at[index], centres[field].at[index]}.quantize(key);
     });
   }
 

@@ -48,7 +48,8 @@ struct plane_scales<Format, Width, Subtiles> {
   alignas(chunk_bytes) typename Format::step steps[Subtiles][Width];
   typename Format::centre centres[Subtiles][Width];
 
-  /// Those of 2 × `Pairs` channels. Each field of the codes has its own part of the arrays, however narrow the head.
+  /// Reads the steps and centres of 2 × `Pairs` channels. Each field of the codes starts at a fixed place in the
+  /// arrays, however narrow the head.
   template <int Pairs>
   __device__ void read_ranges(range_pair (&ranges)[Pairs], int subtile, int channel) const noexcept {
     const auto read = [&]<class T>(const T* first, int pair) {
@@ -81,8 +82,8 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
     return !nibble_format<Format> || (plane.width & (2 * chunk_bytes - 1)) == 0;
   }
 
-  /// Starts to copy the codes of the subtiles from `index` on, with `Threads` threads. Several must lie in one block,
-  /// and lack no key. Absent keys and channels become zeros, since a stale NaN would survive a weight of 0.
+  /// Starts to copy the codes of `Subtiles` subtiles from `index` on, with `Threads` threads. If there are several,
+  /// they must lie in one block and lack no key. Absent keys and channels become zeros, since 0 × a stale NaN is not 0.
   template <int Threads, int Subtiles = 1, class Alike, class Place>
     requires std::is_same_v<typename Alike::code, code>
   __device__ void fill_codes(int index, const plane_view<Alike>& plane, Place place, int head,
@@ -131,7 +132,7 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
     }
   }
 
-  /// The same for the subtiles' scales, or for their block's ranges.
+  /// Starts to copy the subtiles' scales, or for staged keys their block's steps and centres.
   template <int Threads, int Subtiles = 1>
   __device__ void fill_scales([[maybe_unused]] int index, [[maybe_unused]] const plane_view<Format>& plane,
                               [[maybe_unused]] token_place place, [[maybe_unused]] int head) noexcept {
@@ -145,15 +146,15 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
       } else if (first < unsigned{Width}) {
         static_assert(Width <= Threads * chunk_scales);
         constexpr unsigned field_width = Width / operands<Format>::fields;
-        const unsigned units = static_cast<unsigned>(plane.width) / operands<Format>::fields;
-        const std::int64_t at = start + (first / field_width * units + first % field_width);
-        copy_async(&this->steps[index][first], plane.scales + at, first % field_width < units);
-        copy_async(&this->centres[index][first], plane.centres + at, first % field_width < units);
+        const unsigned head_field_width = static_cast<unsigned>(plane.width) / operands<Format>::fields;
+        const std::int64_t at = start + (first / field_width * head_field_width + first % field_width);
+        copy_async(&this->steps[index][first], plane.scales + at, first % field_width < head_field_width);
+        copy_async(&this->centres[index][first], plane.centres + at, first % field_width < head_field_width);
       }
     }
   }
 
-  /// The scales of cells are too small for asynchronous copies.
+  /// With a table of cells, scales are loaded one by one, since each is too small for an asynchronous copy.
   template <int Threads, int Subtiles = 1>
   __device__ void fill_scales([[maybe_unused]] int index, [[maybe_unused]] const plane_view<Format>& plane,
                               [[maybe_unused]] subtile_cells cells, [[maybe_unused]] int head) noexcept {
@@ -166,7 +167,7 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
   /// What a key's operands are to be multiplied by.
   [[nodiscard]] __device__ float scale([[maybe_unused]] int key) const noexcept {
     if constexpr (scaled_format<Format>) {
-      return static_cast<float>(this->scales[key]) * operands<Format>::unit;
+      return static_cast<float>(this->scales[key]) * operands<Format>::code_scale;
     } else {
       return 1;
     }

@@ -6,8 +6,9 @@
 
 namespace kvcache::detail::cuda {
 
-/// Brings a thread block its steps, as operands in shared memory. Planes of 16 bits arrive in a ring, and are used
-/// where they land. Narrower codes are converted out of their ring, which therefore needs one stage fewer.
+/// The pipeline that loads a thread block's steps into shared memory as operands. 16-bit planes are copied into a ring
+/// of stages, and used there. Narrower codes are converted from their ring into one more buffer, so their ring has one
+/// stage fewer.
 template <class Layer, int FirstWidth, int SecondWidth, int Keys, int Stages, int Threads>
 class step_buffers {
   using first_type = operand_plane<typename Layer::storage::first_format, FirstWidth, Keys>;
@@ -36,7 +37,7 @@ class step_buffers {
   };
 
   /// Starts the copies of a step. The caller commits them.
-  __device__ void fetch(const Layer& layer, const subtile* step, const query_tile& tile, int turn) noexcept {
+  __device__ void fetch(const Layer& layer, const subtile* step, const query_tile& tile, int iteration) noexcept {
     const subtile keys = step[own_subtile()];
     if (keys.seen == coverage::none) return;
     const auto place = place_of(layer, tile, keys);
@@ -46,32 +47,33 @@ class step_buffers {
       target.template fill_scales<subtile_threads>(own_subtile(), plane, place, head);
     };
     if constexpr (converts) {
-      fill(codes_[static_cast<unsigned>(turn) % lead].first, layer.first);
-      fill(codes_[static_cast<unsigned>(turn) % lead].second, layer.second);
+      fill(codes_[static_cast<unsigned>(iteration) % lead].first, layer.first);
+      fill(codes_[static_cast<unsigned>(iteration) % lead].second, layer.second);
     } else {
-      fill_as_operands(ready(turn).first, layer.first, keys, place, head);
-      fill_as_operands(ready(turn).second, layer.second, keys, place, head);
+      fill_as_operands(ready(iteration).first, layer.first, keys, place, head);
+      fill_as_operands(ready(iteration).second, layer.second, keys, place, head);
     }
   }
 
-  /// The whole thread block waits for a step. After that, step `turn + lead` may be fetched.
+  /// The whole thread block waits for a step. After that, the step of `iteration + lead` may be fetched.
   __device__ void await([[maybe_unused]] const Layer& layer, [[maybe_unused]] const subtile* step,
-                        [[maybe_unused]] int head, int turn) noexcept {
+                        [[maybe_unused]] int head, int iteration) noexcept {
     await_copies<lead - 1>();
     __syncthreads();
     if constexpr (converts) {
       const subtile keys = step[own_subtile()];
       if (keys.seen == coverage::none) return;
-      convert(ready_[0].first, codes_[static_cast<unsigned>(turn) % lead].first, layer, layer.first.width, keys, head);
-      convert(ready_[0].second, codes_[static_cast<unsigned>(turn) % lead].second, layer, layer.second.width, keys,
+      convert(ready_[0].first, codes_[static_cast<unsigned>(iteration) % lead].first, layer, layer.first.width, keys,
+              head);
+      convert(ready_[0].second, codes_[static_cast<unsigned>(iteration) % lead].second, layer, layer.second.width, keys,
               head);
       if (staged_storage<typename Layer::storage> && is_staged(keys.part)) await_copies<0>();
       __syncthreads();
     }
   }
 
-  [[nodiscard]] __device__ planes& ready(int turn) noexcept {
-    return ready_[converts ? 0 : static_cast<unsigned>(turn) % Stages];
+  [[nodiscard]] __device__ planes& ready(int iteration) noexcept {
+    return ready_[converts ? 0 : static_cast<unsigned>(iteration) % Stages];
   }
 
  private:
@@ -91,7 +93,8 @@ class step_buffers {
     target.numbers.template fill_codes<subtile_threads>(own_subtile(), plane, place, head, keys.present);
   }
 
-  /// Keys that are still staged need no conversion, but cannot be fetched until their place is free.
+  /// Converts the thread's subtile to operands. Keys that are still staged in f16 are copied in directly, which can
+  /// start only now that the target is free.
   template <class Plane>
   __device__ static void convert(Plane& target, typename Plane::stored_type& stored,
                                  [[maybe_unused]] const Layer& layer, int width, const subtile& keys,

@@ -11,11 +11,11 @@ namespace kvcache::detail::cuda {
 enum class coverage : std::uint8_t {
   none,  ///< The step is neither fetched nor computed.
   some,
-  all,    ///< Each is seen by some query.
-  plain,  ///< Each is seen by every query, with no bias.
+  all,    ///< Every key is seen by some query.
+  plain,  ///< Every key is seen by every query, with no bias.
 };
 
-/// Where a subtile is stored, and who sees it.
+/// Where a subtile is stored, and which of its keys the tile's queries see.
 struct alignas(16) subtile {
   block_id block;         ///< Unused with a table of cells.
   block_id staged;        ///< Holds its keys, if the part is staged.
@@ -32,7 +32,7 @@ struct subtile_cells {
   block_id own;
 };
 
-/// The whole warp must call it.
+/// Where a subtile's keys are stored. The whole warp must call this.
 template <class Layer>
 [[nodiscard]] __device__ auto place_of(const Layer& layer, [[maybe_unused]] const query_tile& tile,
                                        const subtile& keys) noexcept {
@@ -53,11 +53,13 @@ class subtile_list {
   /// A step's subtiles stay until this many more steps have been looked up.
   static constexpr int batch = warp_threads / subtiles;
 
-  /// All the warps look up the steps from turn `first_turn` on. Turn i takes step steps.begin + i × stride.
+  /// Looks up the steps of `batch` iterations from `first_iteration` on, where iteration i takes step steps.begin + i ×
+  /// stride. All the warps that use the list must call this.
   template <class Layer>
   __device__ void look_up(const Layer& layer, const attention_job& job, const piece& part, position_range steps,
-                          int stride, int first_turn) noexcept {
-    // A subtile takes one lane, but there is enough of a mask to read for every thread.
+                          int stride, int first_iteration) noexcept {
+    // Without a mask, one lane looks up each subtile. With a mask there is much more to read, so `Warps` lanes share
+    // it.
     const logit_bias& bias = job.arguments.bias;
     const bool has_mask = TakesBias && bias.has_mask();
     const int sharers = has_mask ? Warps : 1;
@@ -66,7 +68,7 @@ class subtile_list {
     if (index >= warp_threads) return;
 
     const query_tile& tile = part.tile;
-    const int number = steps.begin + (first_turn + index / subtiles) * stride;
+    const int number = steps.begin + (first_iteration + index / subtiles) * stride;
     subtile keys{};
     if (number < steps.end) keys = find(layer, job, tile, part.template step<StepKeys>(number), index % subtiles);
     bool is_plain = (bias.slopes == nullptr || bias.mask_holds_distances) &&
@@ -81,10 +83,12 @@ class subtile_list {
       is_plain &= is_zero;
     }
     keys.seen = coverage_of(keys.present, is_plain, subtiles * sharers);
-    if (thread == index * sharers) of(first_turn)[index] = keys;
+    if (thread == index * sharers) of(first_iteration)[index] = keys;
   }
 
-  [[nodiscard]] __device__ subtile* of(int turn) noexcept { return subtiles_ + (turn & (2 * batch - 1)) * subtiles; }
+  [[nodiscard]] __device__ subtile* of(int iteration) noexcept {
+    return subtiles_ + (iteration & (2 * batch - 1)) * subtiles;
+  }
 
  private:
   template <class Layer>
@@ -104,7 +108,7 @@ class subtile_list {
       }
       if (is_outside) *job.work.found = fault::bad_cell;
     } else {
-      // A subtile that nobody sees borrows the nearest block that is seen.
+      // A subtile that no query sees points at the nearest visible block, so that its address is valid.
       const int nearest = lesser(greater(first, step.keys.begin), step.keys.end - 1) & -subtile_keys;
       const key_run run = locate(layer, job, tile.row.table_row, nearest,
                                  staged_storage<typename Layer::storage> && is_staged(step.part));
@@ -117,7 +121,7 @@ class subtile_list {
     return keys;
   }
 
-  /// Each step has `lanes` adjacent lanes.
+  /// The coverage of the calling lane's step, by a vote of the `lanes` adjacent lanes that looked it up.
   [[nodiscard]] __device__ static coverage coverage_of(unsigned present, bool is_plain, int lanes) noexcept {
     static_assert(subtiles * Warps < warp_threads);
     const unsigned step_lanes = ((1U << lanes) - 1) << (lane_index() & -lanes);

@@ -43,7 +43,7 @@ struct take_greater {
   }
 };
 
-/// Every lane gets the result.
+/// Reduces `value` over the warp. Every lane gets the result.
 template <class T, class Operation>
 [[nodiscard]] __device__ T reduce_lanes(T value, Operation operation) {
   __shared__ typename cub::WarpReduce<T>::TempStorage storage[block_warps];

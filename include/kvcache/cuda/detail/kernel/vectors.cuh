@@ -11,7 +11,7 @@
 
 namespace kvcache::detail::cuda {
 
-/// The most that a thread moves in one instruction.
+/// A *chunk* is the 16 bytes that a thread can move in one instruction.
 inline constexpr int chunk_bytes = 16;
 
 template <class T, int Size>

@@ -1,17 +1,17 @@
 #pragma once
 
-// Results of tensor cores, in a warp's registers. Both kinds are indexed by the calling lane's own queries and
-// columns, and a column is a key or a channel.
+// Accumulator fragments of tensor-core products, in a warp's registers. `query_major` and `key_major` are both indexed
+// by the calling lane's own queries and columns, where a column is a key or a channel.
 
 #include "kvcache/cuda/detail/kernel/threads.cuh"
 
 namespace kvcache::detail::cuda {
 
-// In a 16 × 8 result, a lane holds two adjacent elements of one row, and the same of the row 8 on.
+// In a 16 × 8 result, a lane holds two adjacent elements of row r, and the same two of row r + 8.
 [[nodiscard]] __device__ inline int fragment_row() noexcept { return lane_index() / 4; }
 [[nodiscard]] __device__ inline int fragment_column() noexcept { return lane_index() % 4 * 2; }
 
-/// Over the lanes whose numbers differ in the bits from `Lowest` to `Highest`. Each gets the result.
+/// Reduces over the lanes whose numbers differ only in the bits from `Lowest` to `Highest`. Each lane gets the result.
 template <int Lowest, int Highest, class Operation>
 [[nodiscard]] __device__ float reduce_across(float value, Operation operation) noexcept {
 #pragma unroll
@@ -35,7 +35,7 @@ struct query_major {
     return column / 2 * 8 + fragment_column() + column % 2;
   }
 
-  /// Over the lanes that share a query, of which one `is_first`.
+  /// Reduces over the lanes that share a query. `is_first` is true in exactly one of those lanes.
   template <class Operation>
   [[nodiscard]] __device__ static float reduce(float value, Operation operation) noexcept {
     return reduce_across<1, 2>(value, operation);
@@ -43,7 +43,8 @@ struct query_major {
   [[nodiscard]] __device__ static bool is_first() noexcept { return fragment_column() == 0; }
 };
 
-/// 8 queries, across the results. A decoding group seldom has more, so this takes half the products.
+/// 8 queries, across the columns of the results. A decoding group seldom has more, and this takes half the products
+/// that `query_major` would.
 template <int Columns>
 struct key_major {
   static constexpr int lane_queries = 2;

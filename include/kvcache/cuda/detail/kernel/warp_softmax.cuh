@@ -8,7 +8,7 @@
 namespace kvcache::detail::cuda {
 
 /// The running softmax of a warp's queries, and their weighted values. `RereadsSubtiles` changes only how registers are
-/// allocated: prefill spills without it where codes are narrow, and with it where they are not.
+/// allocated. To avoid spills, prefill needs it on for codes narrower than 16 bits, and off for the others.
 template <class Logits, class Values, int StepKeys, bool HasValueScales, bool TakesBias = true,
           bool RereadsSubtiles = false>
 class warp_softmax {
@@ -24,8 +24,8 @@ class warp_softmax {
     for (float& maximum : maximum_) maximum = initial_maximum;
   }
 
-  /// Turns the products of step `number` into the weights of its values' codes. `value_scale(key)` is 0 for an
-  /// absent key.
+  /// Turns the query-key products of step `number` into the weights for the values' codes, in place. `value_scale(key)`
+  /// must be 0 for an absent key.
   template <class ValueScale>
   __device__ void weigh(Logits& logits, const subtile* step, int number, bool reports_mass,
                         [[maybe_unused]] ValueScale value_scale) noexcept {
@@ -38,17 +38,17 @@ class warp_softmax {
       for (int first = 0; first < StepKeys; first += warp_threads)
         greatest_scale = ::fmaxf(greatest_scale, ::fabsf(value_scale((first + lane_index()) % StepKeys)));
     }
-    make_room(logits, greatest_scale);
+    rescale_if_needed(logits, greatest_scale);
     for_each(logits, [&](float& logit, int query, int /*key*/) {
       logit = fast_exp2(logit - maximum_[query]);
       sum_[query] += logit;
     });
     if (reports_mass) report_mass(logits, number);
     if constexpr (HasValueScales) {
-      const float per_unit = __fdividef(1, unit_);
+      const float inverse_scale = __fdividef(1, output_scale_);
 #pragma unroll
       for (int column = 0; column < Logits::lane_columns; ++column) {
-        const float factor = value_scale(Logits::column_of(column)) * per_unit;
+        const float factor = value_scale(Logits::column_of(column)) * inverse_scale;
 #pragma unroll
         for (int query = 0; query < queries; ++query) {
           if (logits(query, column) != 0) logits(query, column) *= factor;  // a masked key's scale may be NaN
@@ -58,20 +58,21 @@ class warp_softmax {
   }
 
   [[nodiscard]] __device__ Values& values() noexcept { return values_; }
-  /// What the values are to be multiplied by.
-  [[nodiscard]] __device__ float unit() const noexcept { return HasValueScales ? unit_ : 1; }
+  /// The factor by which `values()` must be multiplied at the end.
+  [[nodiscard]] __device__ float output_scale() const noexcept { return HasValueScales ? output_scale_ : 1; }
   [[nodiscard]] __device__ float maximum(int query) const noexcept { return maximum_[query]; }
-  /// The whole warp must call it.
+  /// The sum of a query's weights. The whole warp must call this.
   [[nodiscard]] __device__ float sum(int query) const noexcept { return Logits::reduce(sum_[query], add()); }
 
  private:
   // Sums are rescaled only when a logit passes the running maximum by this much, which soon becomes rare.
   static constexpr float slack = 3;
-  // A value's scale goes into its weight, which is then rounded to 16 bits. So that small scales do not underflow,
-  // they count in a unit that puts the greatest so far near the top of the range.
-  static constexpr float greatest_in_units = 0x1p12F;
+  // A value's scale is folded into its weight, which is then rounded to 16 bits. So that small scales do not underflow,
+  // all are divided by `output_scale_`, which is chosen to bring the largest so far to about this value.
+  static constexpr float target_scale = 0x1p12F;
 
-  /// The product is rounded before the maximum is taken from it, or a huge logit would be far from its own maximum.
+  /// Applies the scale and the soft cap. `__fmul_rn` keeps the multiplication from fusing with the later subtraction of
+  /// the maximum, which would leave a huge logit far from its own, rounded, maximum.
   __device__ void scale(Logits& logits) const noexcept {
     for_each(logits, [&](float& logit, int /*query*/, int /*key*/) { logit = __fmul_rn(logit, job_.arguments.scale); });
     const float cap = job_.arguments.soft_cap;
@@ -112,7 +113,8 @@ class warp_softmax {
     });
   }
 
-  /// To one of the lane's queries, for the columns that have a bit in `wanted`. Returns those that the mask hides.
+  /// Adds the bias to one of the lane's queries, in the columns that have a bit in `wanted`. Returns a bit for each
+  /// column that the mask hides.
   [[nodiscard]] __device__ static std::uint32_t add_bias(Logits& logits, int query, const query_bias& bias,
                                                          const subtile* step, std::uint32_t wanted) noexcept {
     std::uint32_t hidden = 0;
@@ -131,10 +133,10 @@ class warp_softmax {
     return hidden;
   }
 
-  /// Raises the maxima and the unit, if this step's weights would otherwise be too large.
-  __device__ void make_room(Logits& logits, float greatest_scale) noexcept {
+  /// Raises the running maxima and the output scale, if this step's weights would otherwise be too large.
+  __device__ void rescale_if_needed(Logits& logits, float greatest_scale) noexcept {
     float greatest[queries];
-    bool is_needed = HasValueScales && greatest_scale > unit_ * (1.5F * greatest_in_units);
+    bool is_needed = HasValueScales && greatest_scale > output_scale_ * (1.5F * target_scale);
 #pragma unroll
     for (int query = 0; query < queries; ++query) {
       greatest[query] = logits(query, 0);
@@ -145,11 +147,11 @@ class warp_softmax {
     }
     if (__any_sync(all_lanes, is_needed ? 1 : 0) == 0) return;
 
-    float unit_correction = 1;
+    float scale_correction = 1;
     if constexpr (HasValueScales) {
-      const float unit = ::fmaxf(unit_, reduce_across<1, 16>(greatest_scale, take_greater()) / greatest_in_units);
-      unit_correction = unit == unit_ ? 1 : __fdividef(unit_, unit);
-      unit_ = unit;
+      const float raised = ::fmaxf(output_scale_, reduce_across<1, 16>(greatest_scale, take_greater()) / target_scale);
+      scale_correction = raised == output_scale_ ? 1 : __fdividef(output_scale_, raised);
+      output_scale_ = raised;
     }
 #pragma unroll
     for (int query = 0; query < queries; ++query) {
@@ -159,13 +161,13 @@ class warp_softmax {
       sum_[query] *= correction;
 #pragma unroll
       for (int column = 0; column < Values::lane_columns; ++column)
-        values_(query, column) *= correction * unit_correction;
+        values_(query, column) *= correction * scale_correction;
     }
   }
 
-  /// Records each subtile's sum of weights in its mass cell.
+  /// Records each subtile's sum of weights in its bin of attention mass.
   __device__ void report_mass(Logits& weights, int number) const noexcept {
-    // Each of the lanes that share a query keeps the sum of one subtile, and they note them together.
+    // The lanes that share a query each keep the sum of one subtile, so that they can record them in parallel.
     const int own_subtile = Logits::column_of(0) / (8 / subtiles) % subtiles;
     float sums[queries]{};
 #pragma unroll
@@ -182,12 +184,12 @@ class warp_softmax {
 #pragma unroll 1
     for (int own = 0; own < queries && first_query_ + Logits::query_of(own) < piece_.tile.queries; ++own) {
       const query_place place = job_.place_of(piece_.tile, first_query_ + Logits::query_of(own));
-      job_.cells.note(piece_.tile.row, job_.first_cell(piece_.tile, place), step.part,
-                      step.first + own_subtile * subtile_keys, pick(maximum_, own), pick(sums, own));
+      job_.bins.record(piece_.tile.row, job_.first_bin(piece_.tile, place), step.part,
+                       step.first + own_subtile * subtile_keys, pick(maximum_, own), pick(sums, own));
     }
   }
 
-  /// An index that is not a constant would put the array in memory.
+  /// Returns `values[index]` by selection, since indexing with a variable would move the array out of registers.
   [[nodiscard]] __device__ static float pick(const float (&values)[queries], int index) noexcept {
     float picked = values[0];
 #pragma unroll
@@ -201,7 +203,7 @@ class warp_softmax {
   Values values_;
   float maximum_[queries];
   float sum_[queries]{};  // over this lane's keys
-  float unit_ = 1e-34F;
+  float output_scale_ = 1e-34F;
 };
 
 }  // namespace kvcache::detail::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// Stores rows, each of one token and head, with the arithmetic of storage/quantize.hpp.
+// Stores rows, each of one token and head, with the arithmetic of storage/detail/quantize.hpp.
 
 #include <bit>
 #include <cstdint>
@@ -15,42 +15,42 @@ namespace kvcache::detail::cuda {
 template <class Format>
 struct chunk_of {
   using code = typename packing<Format>::stored;
-  static constexpr int units = chunk_bytes / sizeof(code);
+  static constexpr int packs = chunk_bytes / sizeof(code);
   static constexpr int fields = nibble_format<Format> ? 2 : 1;
 
-  float values[fields][units];
+  float values[fields][packs];
 
   template <class T>
   __device__ void read(const T* row, int chunk, int width) noexcept {
 #pragma unroll
     for (int field = 0; field < fields; ++field) {
-      const vector<T, units> run = load_vector<units>(row + field * (width / 2) + chunk * units);
+      const vector<T, packs> run = load_vector<packs>(row + field * (width / 2) + chunk * packs);
 #pragma unroll
-      for (int i = 0; i < units; ++i) values[field][i] = static_cast<float>(run.at[i]);
+      for (int i = 0; i < packs; ++i) values[field][i] = static_cast<float>(run.at[i]);
     }
   }
 
-  /// `encode(value, field, unit)` gives a code.
+  /// Stores the chunk. `encode(value, field, index)` gives the code of `values[field][index]`.
   template <class Encode>
   __device__ void store(code* row, int chunk, Encode encode) const noexcept {
-    vector<code, units> codes;
+    vector<code, packs> codes;
 #pragma unroll
-    for (int i = 0; i < units; ++i) {
+    for (int i = 0; i < packs; ++i) {
       codes.at[i] = encode(values[0][i], 0, i);
       if constexpr (fields == 2) codes.at[i] = join_nibbles(codes.at[i], encode(values[1][i], 1, i));
     }
-    store_vector(row + chunk * units, codes);
+    store_vector(row + chunk * packs, codes);
   }
 };
 
-/// How a plane's rows are shared out. Where they can be, they are written a chunk a thread.
+/// How a plane's rows are divided among threads. Where alignment allows, each thread writes one chunk.
 struct row_shape {
-  int chunks = 0;              ///< 0 if a row takes a warp, and a unit at a time.
+  int chunks = 0;              ///< In a row. 0 if a warp writes each row a pack at a time.
   int threads = warp_threads;  ///< For a row: a power of two.
 
   template <class Format>
   [[nodiscard]] static row_shape of(const plane_view<Format>& plane, const shaped_tensor<const void>& tensor) noexcept {
-    const int chunks = plane.packs() / chunk_of<Format>::units;
+    const int chunks = plane.packs() / chunk_of<Format>::packs;
     // A scale needs all of its row at once.
     if (grouped_format<Format> || (scaled_format<Format> && chunks > warp_threads) ||
         !has_aligned_rows(plane, chunk_bytes) || !has_aligned_rows(tensor, plane.width))
@@ -70,8 +70,8 @@ template <class Format>
   return static_cast<float>(scale);
 }
 
-/// The whole warp calls this and `write_packs`. The threads of a row that is not to be written give a place that is
-/// not held.
+/// Writes a row, one chunk per thread. The whole warp must call this, as it must `write_packs`. To skip a row, its
+/// threads pass a place that is not held.
 template <class Format>
 __device__ void write_chunks(const plane_view<Format>& plane, const row_shape& shape,
                              const shaped_tensor<const void>& tensor, std::int64_t token, int head,
@@ -86,13 +86,13 @@ __device__ void write_chunks(const plane_view<Format>& plane, const row_shape& s
     if constexpr (scaled_format<Format>) {
       std::uint32_t rank = 0;
 #pragma unroll
-      for (int i = 0; i < chunk.fields * chunk.units; ++i)
-        rank = greater(rank, magnitude_rank(chunk.values[i / chunk.units][i % chunk.units]));
+      for (int i = 0; i < chunk.fields * chunk.packs; ++i)
+        rank = greater(rank, magnitude_rank(chunk.values[i / chunk.packs][i % chunk.packs]));
       scale = store_scale(plane, place, head, shape.threads, rank);
     }
     if (!has_chunk) continue;
     chunk.store(plane.row(place.block, head, place.offset), own,
-                [&](float value, int /*field*/, int /*unit*/) { return quantize<Format>(value, scale); });
+                [&](float value, int /*field*/, int /*index*/) { return quantize<Format>(value, scale); });
   }
 }
 
@@ -110,8 +110,8 @@ __device__ void write_packs(const plane_view<Format>& plane, const shaped_tensor
       scale = store_scale(plane, place, head, warp_threads, rank);
     }
 #pragma unroll 1
-    for (int unit = lane_index(); unit < plane.packs(); unit += warp_threads)
-      store_pack(plane, place, head, unit, row, scale);
+    for (int index = lane_index(); index < plane.packs(); index += warp_threads)
+      store_pack(plane, place, head, index, row, scale);
   });
 }
 
