@@ -43,7 +43,7 @@ struct cpuid_answer {
 [[nodiscard]] inline int saved_registers() noexcept { return static_cast<int>(_xgetbv(0)); }
 #endif
 
-[[nodiscard, KVCACHE_COLD]] inline x86_features find_x86_features() noexcept {
+[[nodiscard]] inline x86_features find_x86_features() noexcept {
   const auto has = [](int word, auto... bits) { return (((word >> bits & 1) != 0) && ...); };
   // FMA, OSXSAVE, AVX and F16C.
   if (cpuid(0, 0).eax < 7 || !has(cpuid(1, 0).ecx, 12, 27, 28, 29)) return {};

@@ -6,7 +6,7 @@ class tile_bias {
   tile_bias(const logit_bias& bias, const attention_shape& shape) noexcept : bias_(bias), shape_(shape) {}
 
   /// Notes each query's token, head and position. Call it before the item reads each part of its keys.
-  [[KVCACHE_NOINLINE]] void start(const work_item& item, key_part part) noexcept {
+  void start(const work_item& item, key_part part) noexcept {
     queries_ = item.queries;
     heads_ = item.heads;
     for (int query = 0; query < queries_; ++query) {

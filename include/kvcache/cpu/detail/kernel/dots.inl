@@ -242,6 +242,6 @@ class dot_tile {
 
 /// A `dot_kernel`.
 template <class Code, bool IsOfKeys, bool IsGroup>
-[[KVCACHE_NOINLINE]] void multiply_by_dots(const dot_product& task, const prefetch_list& ahead) noexcept {
+void multiply_by_dots(const dot_product& task, const prefetch_list& ahead) noexcept {
   dot_tile<Code, IsOfKeys, IsGroup>(task, ahead).run();
 }

@@ -9,7 +9,8 @@
 #include "kvcache/cpu/detail/kernel/key_tile.hpp"
 
 // Copies between a few rows of codes and their interleaved form. `columns` is a multiple of 16. The inner loops have a
-// fixed length, so compilers turn them into shuffles that every CPU has.
+// fixed length, so compilers turn them into shuffles that every CPU has. They are never inlined, so that
+// all callers share one copy.
 
 namespace kvcache::detail::cpu {
 

@@ -8,7 +8,6 @@
 
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/table/foreign_tables.hpp"
 #include "kvcache/table/table_view.hpp"
@@ -89,8 +88,8 @@ struct key_tile {
 
 /// The index of the table entry that holds `key`, which is a position, or a key number if the row has holes.
 template <table_view Table>
-[[nodiscard, KVCACHE_NOINLINE]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
-                                                      int block_size) noexcept {
+[[nodiscard]] std::int32_t entry_of(const Table& table, const batch_row& row, std::int32_t key,
+                                    int block_size) noexcept {
   return row.has_holes ? key / block_size : find_entry(table, row.table_row, key, block_size);
 }
 
@@ -109,7 +108,7 @@ class tile_walker {
         size_(table.size(row_)) {}
 
   /// Fills `tile` with the next tile, or leaves it empty once the range is done.
-  [[KVCACHE_NOINLINE]] void next(key_tile& tile) noexcept {
+  void next(key_tile& tile) noexcept {
     tile.clear();
     while (index_ < size_) {
       const table_entry entry = table_.entry(row_, index_);
@@ -147,7 +146,7 @@ class tile_walker<cell_table_view> {
   tile_walker(const cell_table_view& table, const batch_row& row, int /*block_size*/, position_range range) noexcept
       : cells_(table.cells_of(row.table_row)), rest_(range) {}
 
-  [[KVCACHE_NOINLINE]] void next(key_tile& tile) noexcept {
+  void next(key_tile& tile) noexcept {
     tile.clear();
     while (tile.empty() && !rest_.empty()) {
       tile.first_position = rest_.begin - rest_.begin % tile_tokens;

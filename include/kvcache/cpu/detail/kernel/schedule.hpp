@@ -9,8 +9,6 @@
 
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
-#include "kvcache/core/detail/plain_list.hpp"
 #include "kvcache/cpu/detail/kernel/prefetcher.hpp"
 #include "kvcache/cpu/detail/kernel/shared_prefixes.hpp"
 #include "kvcache/cpu/detail/kernel/work_item.hpp"
@@ -67,6 +65,8 @@ class schedule {
       if (row.tokens > 0) segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
     }
     items_.clear();
+    // The heads in an item change as rows grow, and a steady decode step must not allocate.
+    items_.reserve(static_cast<std::size_t>(rows.size() * shape_.kv_heads));
     for (std::int64_t index = 0; index < rows.size(); ++index) {
       const batch_row& row = rows[index];
       const shared_prefixes::share share = prefixes_.share_of(index);
@@ -106,7 +106,7 @@ class schedule {
            (std::int64_t{head_index} * item.observed + observed) * 2 * item.bins;
   }
 
-  [[nodiscard, KVCACHE_NOINLINE]] scratch scratch_of(int worker) const noexcept {
+  [[nodiscard]] scratch scratch_of(int worker) const noexcept {
     scratch memory{};
     memory.queries = floats_ + worker * scratch_floats();
     memory.logits = memory.queries + max_queries_ * shape_.key_stride();
@@ -144,14 +144,14 @@ class schedule {
   }
 
   /// Cuts `whole` into work items that together cover every KV head and all its `queries`.
-  [[KVCACHE_NOINLINE]] void add_items(const work_item& whole, std::int64_t queries, int max_heads) {
+  void add_items(const work_item& whole, std::int64_t queries, int max_heads) {
     if (queries == 0) return;
     constexpr int whole_groups = 12;  // for products of 4 queries and of 6
     const std::int64_t step = round_up(ceil_div(queries, ceil_div(queries, max_item_queries)), whole_groups);
     const int heads = queries <= max_direct_queries ? max_heads : 1;
     for (int head = 0; head < shape_.kv_heads; head += heads) {
       for (std::int64_t first = 0; first < queries; first += step) {
-        work_item& item = items_.push_back(whole);
+        work_item& item = items_.emplace_back(whole);
         item.first_head = head;
         item.heads = lesser(heads, shape_.kv_heads - head);
         item.first_query = first;
@@ -171,7 +171,7 @@ class schedule {
   }
 
   /// Cuts the work items into tasks, and sizes the scratch memory and the counters for them.
-  [[KVCACHE_NOINLINE]] void make_tasks(int threads) {
+  void make_tasks(int threads) {
     max_queries_ = 0;
     for (const work_item& item : items_) {
       max_queries_ = std::max<std::int64_t>(max_queries_, item.states());
@@ -193,6 +193,8 @@ class schedule {
     std::int64_t cost_left = 0;
     for (const work_item& item : items_) cost_left += item.cost();
     tasks_.clear();
+    // Splitting adds tasks only with the logarithm of the rows' lengths, so this leaves room for them to grow.
+    tasks_.reserve(items_.capacity() + 32 * static_cast<std::size_t>(threads));
     std::int64_t partials = 0;
     for (std::size_t index = 0; index < items_.size(); ++index) {
       work_item& item = items_[index];
@@ -243,8 +245,8 @@ class schedule {
   }
 
   attention_shape shape_{};
-  plain_list<work_item> items_;
-  plain_list<work_task> tasks_;
+  std::vector<work_item> items_;
+  std::vector<work_task> tasks_;
   std::vector<std::atomic<int>> counters_;  // finished tasks of each item, and then the tasks claimed so far
   shared_prefixes prefixes_;
   growing_buffer memory_;

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
-#include "kvcache/core/detail/plain_list.hpp"
 #include "kvcache/cpu/detail/kernel/work_item.hpp"
 #include "kvcache/cpu/detail/page_buffer.hpp"
 
@@ -49,10 +48,7 @@ class shared_prefixes {
       if (common == blocks_of(a) || common == blocks_of(b)) return a.max_tokens < b.max_tokens;
       return block(a, common) < block(b, common);
     };
-    // A heap sort, because std::sort takes three times as long to compile.
-    for (auto* end = candidates_.begin(); end != candidates_.end();)
-      std::push_heap(candidates_.begin(), ++end, is_before);
-    std::sort_heap(candidates_.begin(), candidates_.end(), is_before);
+    std::sort(candidates_.begin(), candidates_.end(), is_before);
 
     for (std::size_t index = 1; index < candidates_.size(); ++index) {
       candidate& row = candidates_[index];
@@ -80,7 +76,7 @@ class shared_prefixes {
   struct candidate {
     std::int64_t row;
     std::int32_t table_row;
-    std::int32_t max_tokens;         // the most it can share: whole tiles that all its queries see, less one key
+    std::int32_t max_tokens;         // shareable: whole tiles that all its queries see, before its last key
     std::int32_t common_tokens = 0;  // with the candidate before it
 
     // The best grouping of the candidates up to this one: the reads that it saves, and its last group.
@@ -92,6 +88,7 @@ class shared_prefixes {
   template <class Table>
   void list_candidates(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows) {
     candidates_.clear();
+    candidates_.reserve(static_cast<std::size_t>(rows.size()));
     if (shape.has_bias) return;  // a key that one row hides may be NaN, and another row may read it
     for (std::int64_t index = 0; rows.size() > 1 && index < rows.size(); ++index) {
       const batch_row& row = rows[index];
@@ -125,12 +122,11 @@ class shared_prefixes {
     }
   }
 
-  [[KVCACHE_COLD]] void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
+  void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
     prefixes_.clear();
     queries_.clear();
-    if (candidates_.empty() || candidates_[candidates_.size() - 1].saving == 0) return;
-    shares_.clear();
-    for (std::int64_t row = 0; row < rows.size(); ++row) shares_.push_back({});
+    if (candidates_.empty() || candidates_.back().saving == 0) return;
+    shares_.assign(static_cast<std::size_t>(rows.size()), share{});
     const std::int64_t stride = shape.state_stride();
     std::int64_t tokens = 0;
     for (const candidate& row : candidates_) tokens += rows[row.row].tokens;
@@ -155,10 +151,10 @@ class shared_prefixes {
     }
   }
 
-  plain_list<candidate> candidates_;
-  plain_list<prefix> prefixes_;
-  plain_list<sharing_query> queries_;
-  plain_list<share> shares_;  // [row]
+  std::vector<candidate> candidates_;
+  std::vector<prefix> prefixes_;
+  std::vector<sharing_query> queries_;
+  std::vector<share> shares_;  // [row]
   growing_buffer memory_;
 };
 

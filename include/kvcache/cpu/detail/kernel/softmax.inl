@@ -108,7 +108,8 @@ inline void exponentiate(float* logits, vec largest, vec correction, float* sum_
   }
 }
 
-/// Merges the softmaxes over one more segment into the totals. An empty segment changes no bit.
+/// Merges the softmaxes over one more segment into the totals. An empty segment changes no bit. Never inlined, so
+/// that the compiler cannot round differently for a work item that is split between threads.
 [[KVCACHE_NOINLINE]] inline void merge_states(float* totals, const float* parts, int queries,
                                               const attention_shape& shape) noexcept {
   for (int query = 0; query < queries; ++query, totals += shape.state_stride(), parts += shape.state_stride()) {

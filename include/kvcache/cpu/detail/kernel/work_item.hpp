@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/step_plan.hpp"
 #include "kvcache/cpu/detail/kernel/key_tile.hpp"
 #include "kvcache/view/batch_view.hpp"
@@ -39,8 +38,8 @@ struct attention_shape {
   /// The keys of one part that a query sees. They are positions, or key numbers if the row has holes, which keeps its
   /// tiles full.
   template <class Table>
-  [[nodiscard, KVCACHE_NOINLINE]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
-                                                         key_part part) const noexcept {
+  [[nodiscard]] position_range visible(const Table& table, const batch_row& row, std::int64_t query,
+                                       key_part part) const noexcept {
     const position_range keys =
         causality.visible(row, static_cast<std::int32_t>(query / group_size), part, span, staged_block);
     return row.has_holes ? key_numbers(table, row.table_row, keys, block_size) : keys;
@@ -53,8 +52,7 @@ struct attention_shape {
   }
 
   /// A query's bins are stored part after part. The bin of a key in `part` is this shift + key ÷ bin size.
-  [[nodiscard, KVCACHE_NOINLINE]] int bin_shift(const std::array<position_range, 4>& keys,
-                                                key_part part) const noexcept {
+  [[nodiscard]] int bin_shift(const std::array<position_range, 4>& keys, key_part part) const noexcept {
     const auto index = static_cast<std::size_t>(part);
     int shift = -(keys[index].begin - keys[index].begin % tile_tokens) / bin_size();
     for (std::size_t earlier = 0; earlier < index; ++earlier) shift += bins_in(keys[earlier]);
@@ -122,7 +120,7 @@ struct work_item {
 
   [[nodiscard]] int states() const noexcept { return heads * queries; }
   /// The segments of all parts of the keys. They are numbered part after part.
-  [[nodiscard, KVCACHE_NOINLINE]] int segments() const noexcept {
+  [[nodiscard]] int segments() const noexcept {
     int count = 0;
     for (const position_range part : keys) count += segments_in(part);
     return count;
@@ -131,7 +129,7 @@ struct work_item {
   [[nodiscard]] int closed_segments() const noexcept {
     return sharers == nullptr ? segments() : keys[static_cast<std::size_t>(key_part::recent)].end / segment_tokens;
   }
-  [[nodiscard, KVCACHE_NOINLINE]] query_place place_of(int head_index, int query, int group_size) const noexcept {
+  [[nodiscard]] query_place place_of(int head_index, int query, int group_size) const noexcept {
     const std::int64_t number = first_query + query;
     const int first = (first_head + head_index) * group_size;
     if (sharers != nullptr) return {sharers[number].token, first + sharers[number].place};

@@ -46,7 +46,7 @@ class worker {
     return item_.tasks > 1 ? work_.partial(item_, segment) : scratch_.segment;
   }
 
-  [[KVCACHE_NOINLINE]] void start_states(float* states, const float* carried) const noexcept {
+  void start_states(float* states, const float* carried) const noexcept {
     if (carried == nullptr) {
       clear_states(states, item_.states(), shape_);
     } else {
@@ -188,7 +188,7 @@ class worker {
   }
 
   /// Stores the softmaxes over a shared prefix, from which each row's own work item continues.
-  [[KVCACHE_NOINLINE]] void carry_over() noexcept {
+  void carry_over() noexcept {
     const int stride = shape_.state_stride();
     const int closed = item_.closed_segments();
     if (closed == item_.segments()) clear_states(scratch_.segment, item_.states(), shape_);
@@ -204,7 +204,7 @@ class worker {
     }
   }
 
-  [[KVCACHE_NOINLINE]] void write_output() noexcept {
+  void write_output() noexcept {
     float* state = scratch_.total;
     for (int index = 0; index < item_.heads; ++index) {
       for (int query = 0; query < item_.queries; ++query, state += shape_.state_stride()) {

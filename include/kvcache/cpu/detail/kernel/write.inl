@@ -1,5 +1,6 @@
 // `write` for the plain formats, a vector at a time. It stores the same bytes as scalar_write.hpp. An instruction
-// set that has `store_codes` includes this after kernel.inl.
+// set that has `store_codes` includes this after kernel.inl. `write_run` and `seal_head` are called from code compiled
+// for another instruction set, so they are never inlined.
 
 /// The minimum and maximum of some values, in each lane.
 struct value_span {
