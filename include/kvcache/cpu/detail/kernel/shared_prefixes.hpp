@@ -3,28 +3,27 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
-#include "kvcache/core/detail/plain_list.hpp"
 #include "kvcache/cpu/detail/kernel/work_item.hpp"
 #include "kvcache/cpu/detail/page_buffer.hpp"
 
 namespace kvcache::detail::cpu {
 
-/// Finds the rows of a batch that begin with the same blocks, so that their queries can read those together. It
-/// looks only at the table, and so serves an engine's own too.
+/// Finds the rows of a batch that begin with the same blocks, so that their queries can read those blocks together. It
+/// looks only at the block table, so it works with an engine's own tables too.
 class shared_prefixes {
  public:
   struct prefix {
-    batch_row row;  ///< One of those that share it.
+    batch_row row;  ///< Any one of the rows that share the prefix.
     std::int32_t tokens;
     std::size_t first_query;
     std::size_t queries;
   };
 
-  /// What one row takes from its prefix. It has no tokens if it shares none.
+  /// A row's shared prefix, and its softmaxes over that prefix. `tokens` is 0 if the row shares none.
   struct share {
     std::int32_t tokens = 0;
     carried_states carried{};
@@ -38,9 +37,9 @@ class shared_prefixes {
       return table.entry(row.table_row, index).block;
     };
     const auto common_blocks = [&](const candidate& a, const candidate& b) {
-      const std::int32_t most = ceil_div(lesser(a.max_tokens, b.max_tokens), shape.block_size);
+      const std::int32_t max_blocks = ceil_div(lesser(a.max_tokens, b.max_tokens), shape.block_size);
       std::int32_t count = 0;
-      while (count < most && block(a, count) == block(b, count)) ++count;
+      while (count < max_blocks && block(a, count) == block(b, count)) ++count;
       return count;
     };
     const auto blocks_of = [&](const candidate& row) { return ceil_div(row.max_tokens, shape.block_size); };
@@ -49,10 +48,7 @@ class shared_prefixes {
       if (common == blocks_of(a) || common == blocks_of(b)) return a.max_tokens < b.max_tokens;
       return block(a, common) < block(b, common);
     };
-    // A heap sort, because std::sort takes three times as long to compile.
-    for (auto* end = candidates_.begin(); end != candidates_.end();)
-      std::push_heap(candidates_.begin(), ++end, is_before);
-    std::sort_heap(candidates_.begin(), candidates_.end(), is_before);
+    std::sort(candidates_.begin(), candidates_.end(), is_before);
 
     for (std::size_t index = 1; index < candidates_.size(); ++index) {
       candidate& row = candidates_[index];
@@ -74,13 +70,13 @@ class shared_prefixes {
 
  private:
   static constexpr std::int32_t min_tokens = 2 * tile_tokens;
-  /// A row with more is bound by arithmetic, and would gain nothing.
+  /// A row with more queries than this is bound by arithmetic, and would gain nothing from sharing reads.
   static constexpr std::int64_t max_row_queries = 24;
 
   struct candidate {
     std::int64_t row;
     std::int32_t table_row;
-    std::int32_t max_tokens;         // whole tiles that all its queries see, which leave it a key of its own
+    std::int32_t max_tokens;         // shareable: whole tiles that all its queries see, before its last key
     std::int32_t common_tokens = 0;  // with the candidate before it
 
     // The best grouping of the candidates up to this one: the reads that it saves, and its last group.
@@ -92,6 +88,7 @@ class shared_prefixes {
   template <class Table>
   void list_candidates(const attention_shape& shape, const Table& table, array_ref<const batch_row> rows) {
     candidates_.clear();
+    candidates_.reserve(static_cast<std::size_t>(rows.size()));
     if (shape.has_bias) return;  // a key that one row hides may be NaN, and another row may read it
     for (std::int64_t index = 0; rows.size() > 1 && index < rows.size(); ++index) {
       const batch_row& row = rows[index];
@@ -104,7 +101,8 @@ class shared_prefixes {
     }
   }
 
-  /// A row shares one prefix. A long one of a few rows may save more than a short one of all.
+  /// Groups the sorted candidates so as to save the most reads, by dynamic programming. A row joins at most one group,
+  /// and a long prefix of a few rows may save more than a short prefix of all.
   void choose_groups() noexcept {
     for (std::size_t last = 1; last < candidates_.size(); ++last) {
       candidate& row = candidates_[last];
@@ -124,12 +122,11 @@ class shared_prefixes {
     }
   }
 
-  [[KVCACHE_COLD]] void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
+  void list_queries(const attention_shape& shape, array_ref<const batch_row> rows) {
     prefixes_.clear();
     queries_.clear();
-    if (candidates_.empty() || candidates_[candidates_.size() - 1].saving == 0) return;
-    shares_.clear();
-    for (std::int64_t row = 0; row < rows.size(); ++row) shares_.push_back({});
+    if (candidates_.empty() || candidates_.back().saving == 0) return;
+    shares_.assign(static_cast<std::size_t>(rows.size()), share{});
     const std::int64_t stride = shape.state_stride();
     std::int64_t tokens = 0;
     for (const candidate& row : candidates_) tokens += rows[row.row].tokens;
@@ -154,10 +151,10 @@ class shared_prefixes {
     }
   }
 
-  plain_list<candidate> candidates_;
-  plain_list<prefix> prefixes_;
-  plain_list<sharing_query> queries_;
-  plain_list<share> shares_;  // [row]
+  std::vector<candidate> candidates_;
+  std::vector<prefix> prefixes_;
+  std::vector<sharing_query> queries_;
+  std::vector<share> shares_;  // [row]
   growing_buffer memory_;
 };
 
