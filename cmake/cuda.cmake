@@ -26,3 +26,13 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings}>")
 if(KVCACHE_WARNINGS_AS_ERRORS)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()
+
+# Adds the given .cu files to a target as one translation unit. UNITY_BUILD does this for CUDA only from CMake 3.31 on.
+# scripts/lint recognises a unity source by its folder, Unity/.
+function(kvcache_add_cuda_unity_source target)
+  list(TRANSFORM ARGN REPLACE "^.+$" "#include \"${CMAKE_CURRENT_SOURCE_DIR}/\\0\"" OUTPUT_VARIABLE includes)
+  list(JOIN includes "\n" includes)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/Unity/${target}.cu)
+  file(CONFIGURE OUTPUT ${source} CONTENT "@includes@\n" @ONLY)
+  target_sources(${target} PRIVATE ${source})
+endfunction()

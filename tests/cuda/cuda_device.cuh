@@ -18,6 +18,11 @@
 
 namespace test {
 
+// Storage that only the CUDA tests use.
+inline constexpr storage_kind unscaled_storage{.first = number::unscaled_e4m3};
+inline constexpr storage_kind f16_latent_storage{.first = number::f16, .is_latent = true};
+inline constexpr storage_kind fp8_latent_storage{.first = number::e4m3, .second = number::bf16, .is_latent = true};
+
 inline void must(cudaError_t code) { kvcache::detail::cuda::check(code, "a test's own CUDA call failed"); }
 
 inline void skip_on_a_gpu() {

@@ -1,7 +1,9 @@
-add_executable(test_tiers all_cases.cpp)
+add_executable(test_tiers ../docs/tier_samples.cpp chain.cpp contention.cpp disk.cpp prometheus.cpp remote.cpp saved.cpp
+  system_calls.cpp tls.cpp windows.cpp)
+set_target_properties(test_tiers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # each cache is compiled once
 target_link_libraries(test_tiers PRIVATE test_settings kvcache::remote)
 target_compile_definitions(test_tiers PRIVATE KVCACHE_TESTS="${PROJECT_SOURCE_DIR}/tests")
-target_link_options(test_tiers PRIVATE LINKER:--wrap=write,--wrap=fsync) # for system_calls.hpp
+target_link_options(test_tiers PRIVATE LINKER:--wrap=write,--wrap=fsync) # for system_calls.cpp
 if(KVCACHE_SANITIZE)
   target_compile_options(test_tiers PRIVATE -fsanitize=thread)
   target_link_options(test_tiers PRIVATE -fsanitize=thread)

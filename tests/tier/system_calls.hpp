@@ -1,9 +1,6 @@
 #pragma once
 
-// The linker sends the library's calls of write and fsync here, so that a test can fill the disk and see what is
-// synced. Include it in one file.
-
-#include <unistd.h>
+// Intercepts the library's calls of write and fsync, so that a test can fill the disk and see what is synced.
 
 #include <cerrno>
 #include <functional>
@@ -40,17 +37,3 @@ class call_watcher {
 };
 
 }  // namespace test
-
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, misc-definitions-in-headers): the linker's
-extern "C" {
-ssize_t __real_write(int descriptor, const void* bytes, size_t size);
-int __real_fsync(int descriptor);
-
-ssize_t __wrap_write(int descriptor, const void* bytes, size_t size) {
-  return test::call_watcher::fails("write", descriptor) ? -1 : __real_write(descriptor, bytes, size);
-}
-int __wrap_fsync(int descriptor) {
-  return test::call_watcher::fails("fsync", descriptor) ? -1 : __real_fsync(descriptor);
-}
-}
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, misc-definitions-in-headers)

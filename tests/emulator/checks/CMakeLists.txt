@@ -1,7 +1,8 @@
 set(CMAKE_CUDA_FLAGS_RELEASE "-O0") # for host code: device code is always optimised
 
 # On a GPU, the same cases show whether the emulator's idea of each instruction is right.
-add_executable(test_ptx all_cases.cu)
+add_executable(test_ptx)
+kvcache_add_cuda_unity_source(test_ptx arithmetic.cu cooperation.cu matrices.cu runtime.cu) # nvcc reads Catch2 once
 target_link_libraries(test_ptx PRIVATE test_settings kvcache::cuda)
 set_target_properties(test_ptx PROPERTIES CUDA_ARCHITECTURES 80)
 add_dependencies(tests test_ptx)

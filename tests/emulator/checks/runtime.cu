@@ -1,5 +1,3 @@
-#pragma once
-
 // The runtime's rules. Cases that need the emulator's counts or its second device skip on a GPU.
 
 #include <thread>

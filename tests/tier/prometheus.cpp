@@ -1,5 +1,3 @@
-#pragma once
-
 #include <cstdio>
 #include <kvcache/interop/prometheus.hpp>
 

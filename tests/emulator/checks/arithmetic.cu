@@ -1,5 +1,3 @@
-#pragma once
-
 // The edges of the arithmetic instructions, as the PTX manual gives them.
 
 #include "emulator/checks/expectations.cuh"

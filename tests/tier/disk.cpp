@@ -1,5 +1,3 @@
-#pragma once
-
 #include <sys/resource.h>
 
 #include <random>

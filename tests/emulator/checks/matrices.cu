@@ -1,5 +1,3 @@
-#pragma once
-
 // The layouts of the matrix instructions. Lane 4g + t is thread t of group g, as in the PTX manual.
 
 #include "emulator/checks/expectations.cuh"

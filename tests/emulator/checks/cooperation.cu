@@ -1,5 +1,3 @@
-#pragma once
-
 // Instructions through which threads exchange values.
 
 #include "emulator/checks/expectations.cuh"

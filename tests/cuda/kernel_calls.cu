@@ -1,5 +1,3 @@
-#pragma once
-
 #include <cmath>
 
 #include "cuda/cuda_device.cuh"

@@ -1,5 +1,3 @@
-#pragma once
-
 // The code samples of docs/tiers.md. They are built with the tiers' tests.
 
 #include <kvcache/tier/remote_store.hpp>

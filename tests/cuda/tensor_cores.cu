@@ -1,5 +1,3 @@
-#pragma once
-
 // What only the CUDA kernels tell apart: their widths, the rows that each takes, and how pieces are merged.
 
 #include <algorithm>
@@ -10,13 +8,7 @@
 #include "support/mask_rules.hpp"
 #include "support/session.hpp"
 
-namespace test {
-
-inline constexpr storage_kind unscaled_storage{.first = number::unscaled_e4m3};
-inline constexpr storage_kind f16_latent_storage{.first = number::f16, .is_latent = true};
-inline constexpr storage_kind fp8_latent_storage{.first = number::e4m3, .second = number::bf16, .is_latent = true};
-
-namespace tensor_cores_cases {
+namespace test::tensor_cores_cases {
 
 /// Changes the emulator's devices while it lives. On a GPU it does nothing.
 class emulated_devices {
@@ -257,5 +249,4 @@ TEMPLATE_TEST_CASE("a decode step is two launches a layer", "", kvcache::f16, kv
   CHECK(emulator::executed().launches - before == 2);
 }
 
-}  // namespace tensor_cores_cases
-}  // namespace test
+}  // namespace test::tensor_cores_cases

@@ -1,5 +1,3 @@
-#pragma once
-
 #include "support/checks.hpp"
 #include "tier/rig.hpp"
 

@@ -1,5 +1,3 @@
-#pragma once
-
 // Transfers that compete: for the same blocks, for the pool, and for a store's room.
 
 #include <array>

@@ -1,5 +1,3 @@
-#pragma once
-
 #include "tier/system_calls.hpp"
 
 namespace test::saved_cases {

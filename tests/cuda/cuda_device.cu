@@ -1,9 +1,6 @@
-// One translation unit, so that each kernel is compiled once.
+// Runs the cases of tests/kernels on the CUDA back end.
 
-#include "cuda/devices.cuh"
-#include "cuda/kernel_calls.cuh"
-#include "cuda/stream_order.cuh"
-#include "cuda/tensor_cores.cuh"
+#include "cuda/cuda_device.cuh"
 
 namespace test {
 

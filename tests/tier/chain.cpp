@@ -1,5 +1,3 @@
-#pragma once
-
 #include <future>
 
 #include "tier/gated_store.hpp"

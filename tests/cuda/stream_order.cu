@@ -1,5 +1,3 @@
-#pragma once
-
 #include <future>
 #include <kvcache/conformance/backend.hpp>
 

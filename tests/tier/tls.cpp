@@ -1,5 +1,3 @@
-#pragma once
-
 #include "tier/servers.hpp"
 
 namespace test::remote_cases {
