@@ -2,6 +2,7 @@
 
 import re
 import unittest
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 LIBRARY = Path(__file__).resolve().parents[2] / "include/kvcache"
@@ -18,10 +19,14 @@ def code_of(file):
 
 class Spellings(unittest.TestCase):
     def forbid(self, pattern, remedy, but=()):
+        """`but` has patterns for the paths that are exempt, from include/kvcache on. Their `*` also matches a `/`."""
+        files = {file.relative_to(LIBRARY).as_posix(): file for file in sorted(LIBRARY.rglob("*.*"))}
+        for allowed in but:
+            self.assertTrue(any(fnmatchcase(name, allowed) for name in files), f"no header matches {allowed}")
         found = [
-            f"{file.relative_to(LIBRARY)}:{number}: {line.strip()}"
-            for file in sorted(LIBRARY.rglob("*.*"))
-            if not any(file.match(allowed) for allowed in but)
+            f"{name}:{number}: {line.strip()}"
+            for name, file in files.items()
+            if not any(fnmatchcase(name, allowed) for allowed in but)
             for number, line in enumerate(code_of(file), 1)
             if re.search(pattern, line)
         ]
@@ -33,8 +38,8 @@ class Spellings(unittest.TestCase):
 
     def test_msvc_meets_no_gnu_extension(self):
         extension = r"gnu::|__attribute__|__builtin_(?!bit_cast)|__int128|__x86_64__|\[\[no_unique_address"
-        self.forbid(extension, "use core/compiler.hpp", but=["core/compiler.hpp"])
-        self.forbid(r"\b(asm|__asm__|__restrict__)\b", "use KVCACHE_GNU_ONLY", but=["*.cuh", "simd/neon*"])
+        self.forbid(extension, "use core/detail/compiler.hpp", but=["core/detail/compiler.hpp"])
+        self.forbid(r"\b(asm|__asm__|__restrict__)\b", "use KVCACHE_GNU_ONLY", but=["*.cuh", "cpu/detail/simd/neon*"])
 
     def test_only_the_tiers_need_exceptions(self):
         self.forbid(r"\b(throw|try|catch)\b", "use require or throw_or_abort", but=["tier/*", "core/error.hpp"])

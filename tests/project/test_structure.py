@@ -21,9 +21,50 @@ ROWS = [
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
 GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "sched.h", "sys/auxv.h", "sys/mman.h"}
 
+# Public headers that declare nothing themselves: umbrella headers, a macro's header, and a forwarding header.
+WITHOUT_DECLARATIONS = {
+    "kvcache.hpp",
+    "conformance.hpp",
+    "tiers.hpp",
+    "cuda.cuh",
+    "core/host_device.hpp",
+    "cuda/hardware.cuh",
+}
+
+# The headers that the docs of the first release named. Programs may include them, so none may move.
+RELEASED_HEADERS = """
+    alloc/block_allocator.hpp cache.hpp conformance.hpp core/config.hpp core/float16.hpp core/ids.hpp
+    core/model_shape.hpp core/rope.hpp core/step_plan.hpp core/visibility.hpp cpu/attend.hpp cpu/cpu_context.hpp
+    cpu/executor.hpp cpu/gather.hpp cpu/instruction_set.hpp cpu/thread_team.hpp cpu/write.hpp cuda.cuh
+    cuda/cuda_context.cuh cuda/hardware.cuh eviction/adaptive.hpp eviction/block_ranking.hpp eviction/budget.hpp
+    eviction/eviction_policy.hpp eviction/orders.hpp eviction/ranked.hpp eviction/sink_window.hpp
+    interop/export_table.cuh interop/prometheus.hpp interop/table_forms.hpp kvcache.hpp manager/events.hpp
+    manager/manager.hpp manager/requests.hpp prefix/block_key.hpp storage/storage.hpp storage/storage_format.hpp
+    table/block_table.hpp table/foreign_tables.hpp table/table_view.hpp tier/block_store.hpp tier/cuda.cuh
+    tier/digest.hpp tier/disk_store.hpp tier/host_store.hpp tier/remote_store.hpp tier/saved_sequence.hpp
+    tier/tiers.hpp tiers.hpp view/attend_options.hpp view/backend.hpp view/batch_view.hpp view/cache_view.hpp
+    view/layer_view.hpp view/plane_view.hpp view/sizing.hpp view/tensor.hpp
+"""
+
 
 def squeezed(text):
     return " ".join(text.split())
+
+
+def public_code(text):
+    """The code of a header that is outside every namespace named `detail`, without comments, directives and assertions."""
+    text = re.sub(r"""//.*|"(?:[^"\\\n]|\\.)*"|'[{}"]'|^\s*#(?:.*\\\n)*.*""", "", text, flags=re.MULTILINE)
+    text = re.sub(r"\bstatic_assert\([^;]*;", "", text)
+    scopes = []  # for each open brace, whether it opens a `detail` namespace
+    code = ""
+    for token in re.findall(r"\bnamespace\s+[\w:]+\s*\{|\S", text):
+        if token.endswith("{"):
+            scopes.append(re.search(r"\bdetail\b", token) is not None)
+        elif token == "}":
+            scopes.pop()
+        elif not any(scopes):
+            code += token
+    return code
 
 
 class Structure(unittest.TestCase):
@@ -35,13 +76,25 @@ class Structure(unittest.TestCase):
 
     def test_the_core_needs_only_the_standard_library(self):
         for file in [*LIBRARY.rglob("*.hpp"), *LIBRARY.rglob("*.inl")]:
-            if file.parent.name == "tier":  # which is opt-in, and which kvcache.hpp does not include
+            if file.is_relative_to(LIBRARY / "tier"):  # which is opt-in, and which kvcache.hpp does not include
                 self.assertNotIn("tier", (LIBRARY / "kvcache.hpp").read_text(encoding="utf-8"))
                 continue
             for header in re.findall(r"#include <(.+)>", file.read_text(encoding="utf-8")):
                 self.assertTrue(
                     re.fullmatch(r"[a-z_]+|\w*intrin\.h", header) or header in GUARDED_SYSTEM_HEADERS, (file, header)
                 )
+
+    def test_a_header_outside_detail_declares_something_public(self):
+        self.assertEqual(public_code("namespace kvcache {\nnamespace detail { struct a {}; }  // b\n}"), "")
+        internal = {
+            file.relative_to(LIBRARY).as_posix()
+            for file in LIBRARY.rglob("*.*")
+            if "detail" not in file.relative_to(LIBRARY).parts and not public_code(file.read_text(encoding="utf-8"))
+        }
+        self.assertEqual(internal, WITHOUT_DECLARATIONS, "a header with only internals belongs in a detail/ folder")
+
+    def test_the_headers_that_released_docs_named_still_exist(self):
+        self.assertEqual([name for name in RELEASED_HEADERS.split() if not (LIBRARY / name).is_file()], [])
 
     def test_every_macro_has_the_librarys_prefix(self):
         texts = [file.read_text(encoding="utf-8") for file in LIBRARY.rglob("*.*")]

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "kvcache/core/error.hpp"
+#include "kvcache/tier/detail/remote_socket.hpp"
 #include "kvcache/tier/detail/remote_url.hpp"
-#include "kvcache/tier/remote_socket.hpp"
 
 namespace kvcache::detail {
 
