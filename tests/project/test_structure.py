@@ -52,9 +52,9 @@ def squeezed(text):
 
 
 def public_code(text):
-    """The code of a header that is outside every namespace named `detail`, without comments, directives and assertions."""
+    """A header's code outside every `detail` namespace, without comments, directives and assertions."""
     text = re.sub(r"""//.*|"(?:[^"\\\n]|\\.)*"|'[{}"]'|^\s*#(?:.*\\\n)*.*""", "", text, flags=re.MULTILINE)
-    text = re.sub(r"\bstatic_assert\([^;]*;", "", text)
+    text = re.sub(r"^static_assert\(.*\);$", "", text, flags=re.MULTILINE)
     scopes = []  # for each open brace, whether it opens a `detail` namespace
     code = ""
     for token in re.findall(r"\bnamespace\s+[\w:]+\s*\{|\S", text):
