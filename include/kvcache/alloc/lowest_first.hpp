@@ -56,7 +56,8 @@ class lowest_first {
   static constexpr std::size_t word_bits = 64;
   static constexpr std::uint64_t bit(std::size_t index) noexcept { return std::uint64_t{1} << (index % word_bits); }
 
-  /// Level 0 has a bit for each free block; a higher level, one for each non-zero word below it.
+  /// A tree of bitmaps. Level 0 has a set bit for each free block. Each higher level has a set bit for each non-zero
+  /// word of the level below.
   std::vector<std::vector<std::uint64_t>> levels_;
   std::size_t available_ = 0;
 };

@@ -12,7 +12,7 @@ namespace kvcache::conformance {
 template <block_allocator Allocator>
 void check_allocator() {
   using detail::expect;
-  detail::dice dice;
+  detail::seeded_random random;
   for (const std::size_t blocks : {1U, 2U, 63U, 64U, 65U, 4097U}) {
     Allocator allocator = Allocator(blocks);
     std::vector<block_id> taken;
@@ -21,8 +21,8 @@ void check_allocator() {
       expect(allocator.available() == blocks - taken.size(), "available() is ", allocator.available(), " with ",
              taken.size(), " of ", blocks, " blocks taken");
       const bool is_draining = step / (4 * blocks) % 2 == 0;
-      if (!taken.empty() && dice.below(8) < (is_draining ? 1 : 7)) {
-        const block_id block = dice.take_from(taken);
+      if (!taken.empty() && random.below(8) < (is_draining ? 1 : 7)) {
+        const block_id block = random.take_from(taken);
         is_taken[static_cast<std::size_t>(block)] = false;
         allocator.give_back(block);
       } else if (const auto block = allocator.take()) {

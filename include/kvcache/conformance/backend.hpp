@@ -13,7 +13,7 @@
 
 namespace kvcache::conformance {
 
-/// Copies bytes to or from a back end's memory, once its earlier work is done.
+/// Copies bytes to or from a back end's memory. It must first wait for the work that the back end has queued.
 using copy_function = std::function<void(void* to, const void* from, std::size_t bytes)>;
 
 /// Applies plans with random copies, table edits and batches, and reads the results back. Throws `failure`.
@@ -44,30 +44,30 @@ void check_backend(const copy_function& copy = [](void* to, const void* from, st
   };
   expect(holds(backend.places(), places), "places() differs from the shape's places");
 
-  detail::dice dice;
+  detail::seeded_random random;
   std::vector<std::byte> bytes(blocks * block_bytes);
   std::vector<std::int32_t> words(std::size_t{lines} * table_edit::line_words);
   for (int step = 0; step < 20; ++step) {
-    for (std::byte& byte : bytes) byte = static_cast<std::byte>(dice.below(256));
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random.below(256));
     copy(backend.pool(), bytes.data(), bytes.size());
 
     step_plan plan;
-    for (std::size_t to = blocks / 2 + dice.below(blocks / 2 + 1); to < blocks; ++to) {
-      const std::size_t from = dice.below(blocks / 2);
+    for (std::size_t to = blocks / 2 + random.below(blocks / 2 + 1); to < blocks; ++to) {
+      const std::size_t from = random.below(blocks / 2);
       plan.copies.push_back({static_cast<block_id>(from), static_cast<block_id>(to)});
       std::copy_n(&bytes[from * block_bytes], block_bytes, &bytes[to * block_bytes]);
     }
     table_edit& edit = plan.table_edits.emplace_back();
-    edit.first_word = std::int64_t{dice.below(lines)} * table_edit::line_words;
-    for (std::int32_t& word : edit.words) word = dice.below(1000);
+    edit.first_word = std::int64_t{random.below(lines)} * table_edit::line_words;
+    for (std::int32_t& word : edit.words) word = random.below(1000);
     std::copy_n(edit.words, table_edit::line_words, words.begin() + edit.first_word);
 
-    plan.rows = {{.table_row = 1, .first_token = 0, .tokens = 1 + dice.below(6), .length = 10 + step}};
+    plan.rows = {{.table_row = 1, .first_token = 0, .tokens = 1 + random.below(6), .length = 10 + step}};
     plan.sequences = {{.index = 1, .generation = 1}};
     for (std::int32_t token = 0; token < plan.rows[0].tokens; ++token) {
       plan.positions.push_back(plan.rows[0].cache_position(token));
       plan.sink_positions.push_back(token);
-      plan.slots.insert(plan.slots.end(), {dice.below(100), dice.below(100)});
+      plan.slots.insert(plan.slots.end(), {random.below(100), random.below(100)});
     }
 
     const batch_view batch = backend.apply(plan);

@@ -9,8 +9,8 @@
 
 namespace kvcache::conformance {
 
-/// Takes blocks through random lives, as a manager would, and checks that the policy only ever gives
-/// up one that is on offer. Throws `failure`.
+/// Stores, reuses, releases and offers blocks in random order, as a manager would, and checks that `take` only returns
+/// a block that is on offer. Throws `failure`.
 template <eviction_policy Policy>
 void check_eviction(Policy policy = {}) {
   constexpr std::size_t blocks = 40;
@@ -19,34 +19,34 @@ void check_eviction(Policy policy = {}) {
   detail::expect(retention.sinks >= 0 && retention.window >= (retention.sinks > 0 ? 1 : 0), "retention() has ",
                  retention.sinks, " sinks and a window of ", retention.window);
 
-  detail::dice dice;
+  detail::seeded_random random;
   std::vector<block_id> free;
   std::vector<block_id> held;
-  std::vector<block_id> idle;  // and not on offer, as behind a longer prefix
+  std::vector<block_id> idle;  // unused but not yet evictable, like a block that has a cached successor
   std::vector<block_id> offered;
   while (free.size() < blocks) free.push_back(static_cast<block_id>(free.size()));
   const auto move = [&](std::vector<block_id>& from, std::vector<block_id>& to) {
-    return to.emplace_back(dice.take_from(from));
+    return to.emplace_back(random.take_from(from));
   };
 
   for (int step = 0; step < 20'000; ++step) {
-    const int action = dice.below(8);
+    const int action = random.below(8);
     if constexpr (learning_policy<Policy>) {
-      if (action == 1 && !held.empty()) policy.finish(held.back(), dice.below(1000));
+      if (action == 1 && !held.empty()) policy.finish(held.back(), random.below(1000));
     }
     if (action == 0 && !free.empty()) {
       [[maybe_unused]] const block_id parent = held.empty() ? detail::no_block : held.back();
       move(free, held);
       if constexpr (learning_policy<Policy>)
         policy.introduce(held.back(),
-                         {static_cast<std::uint64_t>(dice.below(100)) * 0x9E37'79B9'7F4A'7C15U, parent, 16});
+                         {static_cast<std::uint64_t>(random.below(100)) * 0x9E37'79B9'7F4A'7C15U, parent, 16});
       policy.record(held.back(), block_event::stored);
     }
     if (action == 1 && !held.empty()) policy.record(move(held, idle), block_event::released);
     if (action == 2 && !idle.empty()) policy.record(move(idle, held), block_event::reused);
     if ((action == 3 || action == 4) && !idle.empty()) policy.offer(move(idle, offered));
     if (action == 5 && !offered.empty()) policy.withdraw(move(offered, idle));
-    if (action == 6 && !held.empty()) policy.record(held[dice.below(held.size())], block_event::reused);
+    if (action == 6 && !held.empty()) policy.record(held[random.below(held.size())], block_event::reused);
     if (action == 7 && !offered.empty()) {
       const block_id block = free.emplace_back(policy.take());
       detail::expect(std::erase(offered, block) == 1, "take() gave block ", index_of(block),

@@ -8,8 +8,8 @@
 
 namespace kvcache::conformance {
 
-/// Stores values from −1 to 1, as a row whose extreme is −1. They must keep their order and
-/// come back within `largest_error`, and zero must stay zero. Throws `failure`.
+/// Quantizes values from −1 to 1, with the scale of a head whose value of largest magnitude is −1. The values must keep
+/// their order and read back within `largest_error`, and zero must stay zero. Throws `failure`.
 template <element_format Format>
 void check_format(float largest_error) {
   float scale = 1;
@@ -29,14 +29,15 @@ void check_format(float largest_error) {
   }
 }
 
-/// The same for random groups of such values, in any order. A group of zeros must stay zero.
+/// Encodes groups of random values from −1 to 1. Each value must read back within `largest_error`, and a group of zeros
+/// must stay zero. Throws `failure`.
 template <grouped_format Format>
 void check_format(float largest_error) {
-  detail::dice dice;
+  detail::seeded_random random;
   for (int round = 0; round < 1000; ++round) {
     float values[std::size_t{Format::channels}];
     float stored[std::size_t{Format::channels}];
-    for (float& value : values) value = round == 0 ? 0 : static_cast<float>(dice.below(2001) - 1000) / 1000;
+    for (float& value : values) value = round == 0 ? 0 : static_cast<float>(random.below(2001) - 1000) / 1000;
     Format::decode(Format::encode(values), stored);
     for (int i = 0; i < Format::channels; ++i) {
       if (!(std::abs(stored[i] - values[i]) <= (round == 0 ? 0 : largest_error)))

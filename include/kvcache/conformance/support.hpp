@@ -26,8 +26,8 @@ void expect(bool holds, Parts... parts) {
   require<conformance::failure>(holds, parts...);
 }
 
-/// The same choices on every platform, so that a failure repeats.
-class dice {
+/// A random number generator that gives the same numbers on every platform, so that a failure can be reproduced.
+class seeded_random {
  public:
   template <class Number>
   Number below(Number limit) {

@@ -13,7 +13,7 @@ namespace kvcache::conformance {
 template <block_table Table>
 void check_table() {
   using detail::expect;
-  detail::dice dice;
+  detail::seeded_random random;
   for (const table_shape shape : {table_shape{1, 1, 1}, table_shape{5, 300, 300}, table_shape{48, 700, 700},
                                   table_shape{48, 700, 700, 40, 200, 1000}}) {
     Table table(shape);
@@ -32,10 +32,10 @@ void check_table() {
     };
     std::int64_t used = 0;
     for (int step = 0; step < 300; ++step) {
-      const std::int32_t row = dice.below(shape.rows);
+      const std::int32_t row = random.below(shape.rows);
       std::int32_t& size = sizes[static_cast<std::size_t>(row)];
       const std::int32_t longest = row < shape.rows - shape.short_rows ? shape.row_entries : shape.short_row_entries;
-      const std::int32_t wanted = dice.below(5) == 0 ? 0 : dice.below(longest + 1);
+      const std::int32_t wanted = random.below(5) == 0 ? 0 : random.below(longest + 1);
       const std::int64_t needed = table.room_for(wanted) - table.room_for(size);
       if (needed > table.room_left()) continue;
       table.resize(words, row, size, wanted);

@@ -21,7 +21,7 @@ class usage_error : public std::invalid_argument {
 
 namespace detail {
 
-/// In a build without exceptions, it prints the message and aborts.
+/// Throws `error`. In a build without exceptions, prints its message and aborts.
 template <class Error>
 [[noreturn]] void throw_or_abort(const Error& error) {
 #ifdef __cpp_exceptions
@@ -50,7 +50,7 @@ template <class Error = usage_error, class... Parts>
   throw_or_abort(Error(message));
 }
 
-/// Throws the joined parts unless the rule holds. Nothing is allocated when it does.
+/// Unless `holds`, throws an `Error` whose message is `parts` joined together. A check that passes allocates nothing.
 template <class Error = usage_error, class... Parts>
 constexpr void require(bool holds, Parts... parts) {  // NOLINT(performance-unnecessary-value-param): mostly numbers
   if (!holds) [[unlikely]] {
@@ -59,9 +59,10 @@ constexpr void require(bool holds, Parts... parts) {  // NOLINT(performance-unne
 }
 
 template <std::integral Number>
-constexpr void require_between(const char* name, Number value, std::type_identity_t<Number> least,
-                               std::type_identity_t<Number> most) {
-  require(least <= value && value <= most, name, " (", value, ") must be between ", least, " and ", most);
+constexpr void require_between(const char* name, Number value, std::type_identity_t<Number> min_value,
+                               std::type_identity_t<Number> max_value) {
+  require(min_value <= value && value <= max_value, name, " (", value, ") must be between ", min_value, " and ",
+          max_value);
 }
 
 }  // namespace detail

@@ -25,8 +25,8 @@ template <class To, class From>
 inline constexpr std::uint32_t float_infinity = 0x7F80'0000U;
 inline constexpr std::uint32_t float_magnitude = 0x7FFF'FFFFU;
 
-// In place of std::isfinite and std::isnan, which -ffast-math turns into constants. They read memory, because under
-// that flag clang takes a float that is passed by value to be finite.
+// These replace std::isfinite and std::isnan, which -ffast-math turns into constants. They take a reference, because
+// under that flag clang assumes that a float passed by value is finite.
 [[nodiscard]] inline bool is_finite(const float& value) noexcept {
   std::uint32_t bits = 0;
   std::memcpy(&bits, &value, sizeof bits);
@@ -81,7 +81,7 @@ struct half {
   }
 
  private:
-  // As the bits of floats.
+  // These three are bit patterns of 32-bit floats.
   static constexpr std::uint32_t exponent_gap = (127U - 15U) << 23U;
   static constexpr std::uint32_t smallest_normal = (127U - 14U) << 23U;
   static constexpr std::uint32_t smallest_overflow = (127U + 16U) << 23U;

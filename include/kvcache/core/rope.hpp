@@ -11,7 +11,7 @@
 
 namespace kvcache {
 
-/// Which two channels turn together.
+/// Which two channels form a pair that is rotated together.
 enum class rope_pairs : std::uint8_t {
   halves,    ///< i and i + size / 2, as in Hugging Face's Llama.
   adjacent,  ///< 2i and 2i + 1, as in GPT-J and ggml's Llama.
@@ -21,14 +21,14 @@ enum class rope_pairs : std::uint8_t {
 /// that streams for millions of tokens are wrong enough to change its attention.
 class rope {
  public:
-  /// Turns the first `size` channels of a head, pair i by base^(−2i / size) radians a position.
+  /// Rotates the first `size` channels of a head. Pair i has the frequency base^(−2i / size), in radians per position.
   explicit rope(int size, double base = 10'000, rope_pairs pairs = rope_pairs::halves) : pairs_(pairs) {
     detail::require(size > 0 && size % 2 == 0, "the rotary size (", size, ") must be positive and even");
     detail::require(base > 0, "the rotary base must be positive");
     for (int pair = 0; pair < size / 2; ++pair) frequencies_.push_back(std::pow(base, -2.0 * pair / size));
   }
 
-  /// For scaled variants: radians a position, for each pair.
+  /// Takes each pair's frequency in radians per position, for variants that scale the frequencies.
   explicit rope(std::vector<double> frequencies, rope_pairs pairs = rope_pairs::halves)
       : frequencies_(std::move(frequencies)), pairs_(pairs) {}
 
@@ -51,9 +51,9 @@ class rope {
       for (std::size_t head = 0; head < heads.size(); head += width) {
         float& x = heads[head + (halves ? pair : 2 * pair)];
         float& y = heads[head + (halves ? pair + count : 2 * pair + 1)];
-        const float turned = x * cosine - y * sine;
+        const float rotated = x * cosine - y * sine;
         y = y * cosine + x * sine;
-        x = turned;
+        x = rotated;
       }
     }
   }

@@ -10,42 +10,47 @@
 namespace kvcache {
 
 enum class block_event : std::uint8_t {
-  stored,    ///< It entered the prefix cache, with new contents.
-  reused,    ///< A request hit it.
-  released,  ///< The last sequence that held it let go.
+  stored,    ///< The block entered the prefix cache, with new contents.
+  reused,    ///< A request's prefix hit included the block.
+  released,  ///< The last sequence that used the block released it.
 };
 
-/// Orders the idle cached blocks, one of which is reclaimed whenever the pool has no free one. The
-/// manager offers a block only once no idle one follows it, unless it has slid out of a window.
+/// Chooses which idle cached block to evict when the pool has no free block. The manager *offers* a block when it
+/// becomes evictable, and *withdraws* it when it no longer is. A prefix is evicted from its end: an idle block is
+/// offered only if no idle block follows it, or if it has slid out of a sliding window.
 ///
 /// A policy that also has `token_retention retention() const` drops tokens of live sequences.
 template <class Policy>
 concept eviction_policy =
     std::movable<Policy> && requires(Policy policy, std::size_t blocks, block_id block, block_event event) {
-      // Called once, first.
+      // Called once, before any other function.
       policy.resize(blocks);
       // Never called for a block that is on offer.
       { policy.record(block, event) } noexcept;
       { policy.offer(block) } noexcept;
       { policy.withdraw(block) } noexcept;
-      // Withdraws and returns one of the blocks on offer. There is at least one.
+      // Chooses an offered block, withdraws it and returns it. Called only when a block is on offer.
       { policy.take() } noexcept -> std::same_as<block_id>;
     };
 
-/// Where a block comes from.
+/// Describes a block that is entering the prefix cache.
 struct block_origin {
-  std::uint64_t hash;   ///< Of its whole prefix, so the same whenever that is stored again.
-  block_id parent;      ///< The block before it, or −1.
-  std::int32_t tokens;  ///< In it.
+  /// A hash of the prefix that ends with this block. It is the same each time that prefix is cached.
+  std::uint64_t hash;
+  block_id parent;      ///< The previous block of the prefix, or −1 for the first.
+  std::int32_t tokens;  ///< The number of tokens in the block.
 };
 
-/// An eviction policy that is told more.
+/// An eviction policy that is also told each block's prefix and each request's end, so that it can learn from the
+/// workload.
 template <class Policy>
 concept learning_policy =
     eviction_policy<Policy> && requires(Policy policy, block_id block, block_origin origin, std::int32_t tokens) {
-      // Just before the block is `stored`. The manager may have ended its last life without `take`.
+      // Called just before the block's `stored` event. The manager may have discarded the block's earlier contents
+      // without calling `take`.
       { policy.introduce(block, origin) } noexcept;
-      // A sequence whose last cached block this is will now be released, after an answer of so many tokens.
+      // Called just before a sequence is released, with its last cached block and the number of tokens that it
+      // generated.
       { policy.finish(block, tokens) } noexcept;
     };
 

@@ -29,8 +29,9 @@ struct lru : ranked<detail::least_recently_used> {
 };
 static_assert(eviction_policy<lru> && block_ranking<lru>);
 
-/// Reclaims the block with the fewest hits since it was stored; among equals, as `lru`. As a budget's
-/// ranking, it drops the one that got attention least often: a rate, so that being new costs nothing.
+/// Reclaims the block with the fewest hits since it was stored, and breaks ties as `lru` does. As a budget's ranking,
+/// it drops the block that the smallest fraction of queries attended to. Using a fraction and not a count keeps new
+/// blocks from always losing.
 struct lfu : ranked<detail::least_frequently_used> {
   [[nodiscard]] static double worth(const held_block& block) noexcept {
     return (block.attended + 1.0) / (block.queries + 1.0);

@@ -9,7 +9,7 @@
 
 namespace kvcache {
 
-/// What has happened to a cached block. Times count events, so no two blocks share one.
+/// The use history of a cached block. The clock ticks once for each event, so no two blocks have the same time.
 struct block_history {
   std::uint64_t stored_at;
   std::uint64_t used_at;  ///< When it was last stored, hit or released.
@@ -19,7 +19,8 @@ struct block_history {
 template <class Order>
 concept block_order = std::default_initializable<Order> && std::predicate<const Order&, block_history, block_history>;
 
-/// Makes an eviction policy of a comparison: `Order{}(a, b)` is true if `a` should go before `b`.
+/// Builds an eviction policy from a comparison: `Order{}(a, b)` is true if block `a` should be evicted before block
+/// `b`.
 template <block_order Order>
 class ranked {
  public:

@@ -15,9 +15,10 @@ namespace detail {
 
 struct ggml_scale {
   half stored;
-  float inverse;  ///< Of the scale before it was rounded to f16, as in ggml. 0 if every code is to be 0.
+  float inverse;  ///< 1 / the scale before its rounding to f16, as in ggml. 0 makes every code 0.
 
-  /// Gives the value of largest magnitude the code `extreme_code`, or its opposite unless `is_signed`.
+  /// Chooses the scale that maps the value of largest magnitude to `extreme_code`. Unless `is_signed`, that value's
+  /// sign is ignored, so a negative value gets the code −`extreme_code`.
   [[nodiscard]] KVCACHE_HOST_DEVICE static ggml_scale of(const float (&values)[scaled_group_channels],
                                                          float extreme_code, bool is_signed) noexcept {
     constexpr float largest_half = 65504;

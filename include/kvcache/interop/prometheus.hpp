@@ -15,7 +15,8 @@
 
 namespace kvcache {
 
-/// One cache's part of a document. A label is a name and a value, which may be any UTF-8 text.
+/// One cache's statistics, and the labels to put on its samples. A label is a name and a value. The value may be any
+/// UTF-8 text.
 struct labeled_statistics {
   cache_statistics statistics{};
   std::vector<std::pair<std::string, std::string>> labels{};
@@ -23,10 +24,11 @@ struct labeled_statistics {
 
 namespace detail {
 
-/// Labels as they stand between the braces.
+/// One cache's statistics, and its labels already formatted as `name="value",...`.
 using metric_source = std::pair<const cache_statistics*, std::string>;
 
-/// All samples of a metric follow its one header. A name that ends in `_total` is a counter.
+/// Prints each metric's HELP and TYPE lines once, followed by one sample for each source. A metric whose name ends in
+/// `_total` is a counter, and any other is a gauge.
 [[nodiscard]] inline std::string metrics_text(std::span<const metric_source> sources) {
   std::string text;
   const auto add = [&](std::string_view name, auto field, std::string_view help) {
@@ -73,7 +75,8 @@ using metric_source = std::pair<const cache_statistics*, std::string>;
   return true;
 }
 
-/// Sorted, and without those whose value is empty, since Prometheus tells no such sets apart.
+/// Formats labels as `name="value",...`. It sorts them and omits those with an empty value, because Prometheus ignores
+/// both order and empty labels, and equal label sets must give equal text.
 [[nodiscard]] inline std::string labels_text(std::vector<std::pair<std::string, std::string>> labels) {
   constexpr std::string_view name_characters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789";
   std::sort(labels.begin(), labels.end());
@@ -98,14 +101,16 @@ using metric_source = std::pair<const cache_statistics*, std::string>;
 
 }  // namespace detail
 
-/// In Prometheus's text format. `labels`, such as `model="a"`, go on every sample as they are.
+/// Formats one cache's statistics in Prometheus's text format. `labels`, such as `model="a"`, is copied to every sample
+/// without escaping.
 [[nodiscard]] inline std::string prometheus_text(const cache_statistics& now, std::string_view labels = {}) {
   const detail::metric_source sources[] = {{&now, std::string(labels)}};
   return detail::metrics_text(sources);
 }
 
-/// One document for any number of caches, whose labels it escapes. No two may have the same labels.
-template <class = void>  // so that `prometheus_text({})` is the form above
+/// Formats the statistics of any number of caches as one document, and escapes their labels. No two caches may have the
+/// same labels.
+template <class = void>  // a template, so that `prometheus_text({})` chooses the overload above
 [[nodiscard]] std::string prometheus_text(const std::vector<labeled_statistics>& caches) {
   std::vector<detail::metric_source> sources;
   std::set<std::string> seen;

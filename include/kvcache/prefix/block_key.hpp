@@ -11,12 +11,11 @@
 #include <vector>
 
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/ids.hpp"
 
 namespace kvcache {
 
-/// Says what is behind some placeholder tokens, such as an image: the positions `begin` up to `end`.
+/// Identifies the image or other media that the placeholder tokens at positions [`begin`, `end`) stand for.
 struct media_range {
   std::int32_t begin = 0;
   std::int32_t end = 0;
@@ -27,17 +26,18 @@ struct media_range {
 
 namespace detail {
 
-/// Salt and adapter: two strings that are compared one by one, and never joined.
+/// A request's cache salt and adapter name. Only requests with the same scope share cached blocks. The two strings are
+/// compared separately, so ("ab", "c") differs from ("a", "bc").
 using scope_ref = std::tuple<std::string_view, std::string_view>;
 
-/// A copy of a request's media, which the blocks that it stored share.
+/// A copy of a request's media ranges that outlives the request. All the blocks that the request cached share it.
 struct owned_media {
   std::string digests;
   std::vector<media_range> ranges;
 };
 using media_owner = std::shared_ptr<const owned_media>;
 
-[[nodiscard, KVCACHE_COLD]] inline media_owner own(std::span<const media_range> media) {
+[[nodiscard]] inline media_owner own(std::span<const media_range> media) {
   if (media.empty()) return {};
   const auto copy = std::make_shared<owned_media>();
   for (const media_range& range : media) copy->digests += range.digest;
@@ -49,15 +49,16 @@ using media_owner = std::shared_ptr<const owned_media>;
   return copy;
 }
 
-/// What tells a block from the others that follow the same prefix: its tokens, and the media that begin in it.
+/// Distinguishes a block from other blocks that follow the same prefix: its tokens, and the media ranges that begin in
+/// it.
 struct block_key {
   std::span<const token_id> tokens;
   std::span<const media_range> media;
   std::int32_t position = 0;
 
-  /// Takes what it needs of a sequence's `media`.
-  [[nodiscard, KVCACHE_NOINLINE]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
-                                                      std::span<const media_range> media) noexcept {
+  /// The key of the block that holds `tokens` from `position` on. `media` is the whole sequence's, sorted by `begin`.
+  [[nodiscard]] static block_key at(std::int32_t position, std::span<const token_id> tokens,
+                                    std::span<const media_range> media) noexcept {
     const auto from = [&](std::int64_t first) {
       return std::partition_point(media.begin(), media.end(),
                                   [&](const media_range& range) { return range.begin < first; });
@@ -68,7 +69,8 @@ struct block_key {
   [[nodiscard]] std::int32_t size() const noexcept { return static_cast<std::int32_t>(tokens.size()); }
 };
 
-/// How many leading tokens two keys at one position have in common.
+/// Counts the leading tokens that two keys for the same position share. The count stops where their media first differ.
+/// Only `b` needs a valid `position`.
 [[nodiscard]] inline std::int32_t common_tokens(const block_key& a, const block_key& b) noexcept {
   auto count =
       std::mismatch(a.tokens.begin(), a.tokens.end(), b.tokens.begin(), b.tokens.end()).first - a.tokens.begin();
@@ -78,8 +80,8 @@ struct block_key {
   return static_cast<std::int32_t>(count);
 }
 
-/// Orders keys position by position, by the media that begin there and then by the token, so that those with a
-/// common start are adjacent.
+/// Orders keys lexicographically, so that keys with a common prefix are adjacent. At each position it compares first
+/// the media range that begins there, and then the token.
 [[nodiscard]] inline bool is_before(const block_key& a, const block_key& b, std::int32_t block_size) noexcept {
   const auto [token_a, token_b] = std::mismatch(a.tokens.begin(), a.tokens.end(), b.tokens.begin(), b.tokens.end());
   const auto [x, y] = std::mismatch(a.media.begin(), a.media.end(), b.media.begin(), b.media.end());
@@ -92,13 +94,14 @@ struct block_key {
   return x->end != y->end ? x->end < y->end : x->digest < y->digest;
 }
 
-/// A prompt, and all else that its keys and values depend on.
+/// A prompt's tokens, with the scope and the media that its keys and values also depend on.
 struct prompt_ref {
   scope_ref scope;
   std::span<const token_id> tokens;
   std::span<const media_range> media;
 
-  /// Short or empty at the prompt's end.
+  /// The key of the block that starts at `position`. It has fewer than `block_size` tokens, or none, where the prompt
+  /// ends.
   [[nodiscard]] block_key block_at(std::int32_t position, std::int32_t block_size) const noexcept {
     const auto rest = tokens.subspan(lesser(tokens.size(), static_cast<std::size_t>(position)));
     return block_key::at(position, rest.first(lesser(rest.size(), static_cast<std::size_t>(block_size))), media);

@@ -13,7 +13,7 @@ struct fp8_e4m3 {
 };
 static_assert(scaled_format<fp8_e4m3>);
 
-/// The same with 2 bits of mantissa, and a wider range.
+/// Like `fp8_e4m3`, but with 2 bits of mantissa and a wider range.
 struct fp8_e5m2 {
   using code = detail::float8_e5m2;
   static constexpr float largest_code = code::largest;

@@ -8,9 +8,11 @@
 
 namespace kvcache {
 
-/// Four bits for each value. Values have a scale for each token and head, whose sign gives their
-/// largest magnitude the code −8, so that all 16 codes are used. Keys are staged, and have a step
-/// and a centre for each channel of a block, which is then 64 tokens by default.
+/// Stores each number in four bits.
+///
+/// Values have a scale for each token and head. The scale's sign is chosen so that the value of largest magnitude gets
+/// the code −8, which puts all 16 codes to use. Keys stay in f16 until their block is full, and are then quantized with
+/// a scale (`step`) and an offset (`centre`) for each channel. The default block size is 64 tokens.
 struct int4 {
   using code = std::int8_t;
   static constexpr int bits = 4;

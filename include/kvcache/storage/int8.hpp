@@ -8,8 +8,11 @@
 
 namespace kvcache {
 
-/// A signed byte for each value. Values have a one-byte scale for each token and head. Keys are staged, and
-/// have a one-byte step and centre for each channel of a block, which is then 32 tokens by default.
+/// Stores each number in a signed byte.
+///
+/// Values have a one-byte scale for each token and head. Keys stay in f16 until their block is full, and are then
+/// quantized with a one-byte scale (`step`) and offset (`centre`) for each channel. The default block size is 32
+/// tokens.
 struct int8 {
   using code = std::int8_t;
   using scale = detail::short_scale;

@@ -7,7 +7,8 @@
 
 namespace kvcache {
 
-/// The formats of a layer's two planes, and how they make up its keys and values.
+/// A layer stores two arrays, called planes: usually its keys and its values. A storage policy gives the format of each
+/// plane, and says whether the two are ordinary keys and values or those of latent attention.
 template <class Storage>
 concept storage_policy =
     storage_format<typename Storage::first_format> && storage_format<typename Storage::second_format> && requires {
@@ -33,11 +34,12 @@ struct latent {
 
 namespace detail {
 
-/// That of the plane which only keys use.
+/// The format of the plane that holds only key channels: the keys, or in latent attention the rotary part.
 template <class Storage>
 using key_format_of =
     std::conditional_t<Storage::is_latent, typename Storage::second_format, typename Storage::first_format>;
 
+/// A storage policy whose keys stay in f16 until their block is full. See `staged_format`.
 template <class Storage>
 concept staged_storage = staged_format<key_format_of<Storage>>;
 

@@ -15,16 +15,16 @@ concept element_format = std::is_trivially_copyable_v<typename Format::code> &&
                            static_cast<float>(code);
                          };
 
-/// An element format whose codes share one scale for each token and head. The scale maps the largest
-/// magnitude to at most `largest_code`, and `encode` gets values already divided by it. With 4 bits,
-/// the scale's sign makes that code negative, and the others are at most 7.
+/// An element format whose codes share one scale for each token and head. The scale maps the head's largest magnitude
+/// to at most `largest_code`, and `encode` receives values that are already divided by the scale. With 4 bits, the
+/// scale's sign is chosen so that the value of largest magnitude gets a negative code, and positive codes stop at 7.
 template <class Format>
 concept scaled_format = element_format<Format> && requires {
   { Format::largest_code } -> std::convertible_to<float>;
 };
 
-/// Stores each run of `channels` values of a token and head as one `code`, in any way it likes. A head's
-/// last run is filled up with zeros.
+/// Stores each group of `channels` adjacent values of a token and head as one `code`, as ggml's block formats do. If
+/// the head size is not a multiple of `channels`, the last group is padded with zeros.
 template <class Format>
 concept grouped_format = std::is_trivially_copyable_v<typename Format::code> &&
                          requires(float (&values)[std::size_t{Format::channels}], typename Format::code code) {
@@ -37,9 +37,10 @@ concept storage_format = element_format<Format> || grouped_format<Format>;
 
 namespace detail {
 
-/// A format for keys, with a step and a centre for each channel of a block: a code stands for
-/// code × step + centre. That follows keys' outlier channels, and takes the whole block to compute. So the
-/// keys of a block are *staged* in f16, and quantized when its last token is written.
+/// A key format with a scale (`step`) and an offset (`centre`) for each channel of a block: a code stands for code ×
+/// step + centre. Per-channel scales suit keys, whose outliers sit in a few channels, but can be computed only from a
+/// whole block. So a block's keys are first *staged*, which means kept in f16, and are quantized when the block's last
+/// token is written.
 template <class Format>
 concept staged_format = element_format<Format> && sizeof(typename Format::step) == sizeof(typename Format::centre);
 
@@ -48,8 +49,8 @@ concept nibble_format = element_format<Format> && Format::bits == 4;
 
 inline constexpr int scaled_group_channels = 32;
 
-/// An f16 scale, and then a code of `Bits` bits for each of 32 channels. Bytes are signed. Codes of 4 bits are raised
-/// by 8, and the low halves of the bytes hold the first 16.
+/// The byte layout of ggml's q8_0 and q4_0: an f16 scale, and then a code of `Bits` bits for each of 32 channels. 8-bit
+/// codes are signed. 4-bit codes are stored plus 8, with channels 0 to 15 in the low nibbles and 16 to 31 in the high.
 template <int Bits>
 struct scale_then_codes {
   static constexpr int bits = Bits;
@@ -64,6 +65,7 @@ concept scaled_group_format =
     std::same_as<typename Format::group_layout, scale_then_codes<Format::group_layout::bits>> &&
     sizeof(typename Format::code) == Format::group_layout::scale_bytes + Format::group_layout::code_bytes;
 
+/// The format in which `Format` stores keys: its nested `key_format` if it has one, and otherwise `Format` itself.
 template <class Format>
 struct for_keys {
   using type = Format;

@@ -9,16 +9,16 @@
 
 namespace kvcache {
 
-/// Gives every row its longest length up front. A lookup is one multiplication and room never runs
-/// out; the price is 8 bytes for each block that each sequence could hold.
+/// Reserves the maximum length for every row up front. A lookup is one multiplication and a row can always grow. The
+/// cost is 8 bytes for each block that each sequence could hold.
 ///
-/// Where that price is over the shape's `max_words`, as it is for a model with very small blocks, the rows share that
-/// many words as a `paged_table`'s do.
+/// If that would exceed the shape's `max_words`, as it can with very small blocks, the table falls back to a
+/// `paged_table` whose rows share that many words.
 class flat_table {
  public:
   struct locator_type {
     std::int64_t row_entries;
-    paged_table::locator_type paged{};  ///< Used instead if it has pages.
+    paged_table::locator_type paged{};  ///< Used after the fallback, when its `row_pages` is not 0.
 
     KVCACHE_HOST_DEVICE std::int64_t operator()(const std::int32_t* words, std::int32_t row,
                                                 std::int32_t index) const noexcept {

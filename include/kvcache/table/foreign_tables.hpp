@@ -46,9 +46,10 @@ struct ragged_table_view {
 };
 static_assert(table_view<ragged_table_view>);
 
-/// An engine's own list of each row's cells, in any order, as in llama.cpp and SGLang. A cell holds one token, so
-/// the layer's `block_size` is 1, its `blocks` are the cells, and a plane's strides for blocks and tokens are equal.
-/// Kernels still take keys a tile at a time, and adjacent cells together. `attend` skips a negative cell.
+/// An engine's own table with one entry for each token, as in llama.cpp and SGLang. A *cell* is the slot that holds one
+/// token, and a row's cells may lie anywhere in memory. The layer's `block_size` must be 1, its `blocks` is the number
+/// of cells, and each plane's block and token strides must be equal. Kernels still process keys in tiles, and read
+/// adjacent cells together. `attend` skips a position whose cell is negative.
 struct cell_table_view {
   static constexpr std::int32_t block_size = 1;
 

@@ -9,9 +9,9 @@
 
 namespace kvcache {
 
-/// Two levels, like a CPU's page table: a row is a short directory of pages, which all rows draw
-/// from one supply. For many sequences that could each be long, it is far smaller than `flat_table`.
-/// The supply covers each block being shared 16 times over; past that, requests find no room.
+/// A two-level table, like a CPU's page table: a row is a short directory of pages, and all rows allocate their pages
+/// from one pool. With many sequences that could each be long, this is far smaller than `flat_table`. There are enough
+/// pages for every block to be shared by 16 sequences. Beyond that, a request is refused as if the cache were full.
 class paged_table {
   static constexpr std::int32_t page_entries = 128;
   static constexpr std::int64_t sharing = 16;
@@ -21,7 +21,7 @@ class paged_table {
     std::int64_t row_pages;
     std::int64_t first_page_word;
     std::int32_t first_short_row = 0;
-    std::int32_t saved_pages = 0;  ///< By each short row.
+    std::int32_t saved_pages = 0;  ///< How many fewer pages a short row's directory lists.
 
     /// Where the row's directory starts.
     [[nodiscard]] KVCACHE_HOST_DEVICE constexpr std::int64_t directory(std::int32_t row) const noexcept {
@@ -45,7 +45,7 @@ class paged_table {
     return locator_for(shape).first_page_word + pages * 2 * page_entries;
   }
 
-  /// The supply that fits the shape's `max_words`, but at least enough for rows that share no block.
+  /// The number of pages that fit in the shape's `max_words`, but at least enough to list every block once.
   [[nodiscard]] static constexpr std::int64_t pages_within_limit(table_shape shape) noexcept {
     const std::int64_t max_pages = locator_for(shape).first_page_word;
     const std::int64_t pages =

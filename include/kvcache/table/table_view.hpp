@@ -10,8 +10,8 @@
 
 namespace kvcache {
 
-/// A block and the position of its first token, a multiple of the block size. A row's positions
-/// ascend, and skip where blocks were dropped.
+/// A block, and the position of its first token, which is a multiple of the block size. Positions increase along a row,
+/// and have gaps where blocks were dropped.
 struct table_entry {
   block_id block;
   std::int32_t first_position;
@@ -26,14 +26,15 @@ concept table_view =
       { view.entry(row, index) } -> std::same_as<table_entry>;
     };
 
-/// The index of the entry that holds `position`, or else of the first one after it, or else the
-/// row's size.
+/// Returns the index of the entry whose block holds `position`. If that block was dropped, returns the index of the
+/// next entry, or the row's size if there is none.
 template <table_view View>
 [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t find_entry(const View& table, std::int32_t row, std::int32_t position,
                                                           std::int32_t block_size) noexcept {
   std::int32_t high = table.size(row);
   if (high == 0) return 0;
-  // Counting back from the row's end gives a lower bound, which is the answer unless a hole follows.
+  // Counting blocks back from the row's end gives a lower bound on the index. The bound is exact unless a later block
+  // was dropped, so the binary search tries it first.
   const std::int32_t last = table.entry(row, high - 1).first_position;
   if (position - last >= block_size) return high;
   std::int32_t low = high - 1 - (last / block_size - position / block_size);
@@ -50,7 +51,8 @@ template <table_view View>
 
 namespace detail {
 
-/// The *key number* of a position. Those count the tokens of a row's blocks in order, and so skip no hole.
+/// Counts the keys that the row stores before `position`. This count is the position's *key number*: unlike positions,
+/// key numbers have no gaps where blocks were dropped.
 template <table_view View>
 [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t keys_before(const View& table, std::int32_t row, std::int32_t position,
                                                            std::int32_t block_size) noexcept {
@@ -77,7 +79,7 @@ class group_table {
                                   std::int32_t rows) noexcept
       : words_(words), sizes_(sizes), locator_(locator), rows_(rows) {}
 
-  /// The same tables, seen from another group.
+  /// A view of the table of another layer group in the same cache.
   [[nodiscard]] KVCACHE_HOST_DEVICE group_table of_group(std::int32_t group) const noexcept {
     group_table other = *this;
     other.first_row_ = group * rows_;

@@ -11,8 +11,8 @@
 
 namespace kvcache {
 
-/// The array that holds a cache's block tables, zero at first. It remembers which lines changed, so
-/// that a back end keeps its own copy current without knowing the table policy.
+/// The array of 32-bit words that holds a cache's block tables, initially zero. It tracks which 64-byte lines have
+/// changed, so that a back end can update its own copy without knowing the table's layout.
 class table_words {
  public:
   explicit table_words(std::int64_t size)

@@ -32,16 +32,17 @@ using store_veto = std::function<bool(const block_digest& victim)>;
 
 struct store_key {
   block_digest digest{};
-  /// For `put`: how long the value lives, or 0 for no limit. For `contains`: a value with a limit lives at least
-  /// this much longer.
+  /// For `put`: how long the value lives, or 0 for no limit. For `contains`: if the value has a time limit, the store
+  /// extends it to at least this long from now.
   std::chrono::milliseconds time_to_live{};
   /// For `get`: a store may cut a longer value to this size, rather than read it all.
   union {
     std::size_t max_bytes = SIZE_MAX;
-    std::size_t most_bytes;  ///< Its older name.
+    std::size_t most_bytes;  ///< An older name of `max_bytes`.
   };
-  /// For `put`: if it is set, a full store may ask it, and leave this value out at the first no. That is no error: it
-  /// is how a prefix larger than the store keeps its head.
+  /// For `put`, optional: a full store may call this for each value that it would evict. If a call returns false, the
+  /// store skips the new value and reports no error. This keeps the later blocks of a prefix that is larger than the
+  /// store from evicting its first blocks.
   store_veto may_displace{};
 };
 
@@ -50,18 +51,21 @@ struct store_value {
   std::shared_ptr<const std::vector<std::byte>> bytes;
 };
 
-/// Ends a call, exactly once. `error` is empty, or says why some of the call failed. A miss is no error.
+/// Called exactly once, when a store has finished a call. `error` is empty on success, and otherwise says why some or
+/// all of the call failed. A missing key is not an error.
 using store_done = std::function<void(const std::string& error)>;
-/// Tells of a key that is there, by its index.
+/// Called for each key that the store has, with the key's index in the request.
 using store_found = std::function<void(std::size_t index)>;
-/// Borrows a key's value. False means that it is damaged, and that the store should drop it.
+/// Receives the value of the key at `index`. `bytes` is valid only during the call. Returns false if the value is
+/// damaged, and the store should then delete it.
 using store_reader = std::function<bool(std::size_t index, std::span<const std::byte> bytes)>;
 
-/// Somewhere to keep values by their digests. Each call returns at once, and may come from any thread. Its callbacks
-/// run on any thread, one at a time, and do not throw. A value is there whole or not at all, and `put` and `contains`
-/// count as uses of the keys, in their order.
+/// An asynchronous key-value store whose keys are digests. Each call returns at once, and may come from any thread. The
+/// callbacks run on any thread, one at a time, and do not throw. A value is stored completely or not at all. For the
+/// store's eviction order, `put` and `contains` count as uses of their keys, in the order given.
 ///
-/// A store that cannot damage a value has `static constexpr bool is_trusted = true`, and is spared the checksum.
+/// A store that cannot corrupt a value may declare `static constexpr bool is_trusted = true`. The checksums of its
+/// values are then not verified.
 template <class Store>
 concept block_store = std::move_constructible<Store> &&
                       requires(Store store, std::vector<store_key> keys, std::vector<store_value> values) {

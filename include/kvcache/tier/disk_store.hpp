@@ -23,8 +23,8 @@ struct disk_store_config {
 
 namespace detail {
 
-/// Keeps each value as a `block_file` in `blocks/`. The folder is the only index, so processes can share it, and none
-/// has anything to repair after a crash.
+/// The blocking implementation of `disk_store`. Each value is one file in `blocks/`, as `block_file` describes. There
+/// is no index besides the folder itself, so processes can share it, and a crash leaves nothing to repair.
 class disk_medium {
  public:
   using config_type = disk_store_config;
@@ -48,7 +48,7 @@ class disk_medium {
   }
 
   void get(std::span<const store_key> keys, const store_reader& read) {
-    // The system reads the next files while this one is checked and copied.
+    // The next files are opened early, so that the operating system reads them while this one is checked and copied.
     constexpr std::size_t max_ahead = 32;
     std::deque<found_file> ahead;
     for (std::size_t index = 0; index < keys.size(); ++index, ahead.pop_front()) {
@@ -61,7 +61,8 @@ class disk_medium {
       if (!next.file) continue;
       if (buffer_.size() < next.bytes) buffer_.resize(next.bytes);
       const std::span<const std::byte> bytes = next.file.read(std::span(buffer_).first(next.bytes), next.path);
-      // The read may have moved the access time, which would make a prefix's head older than its tail.
+      // Restore the access time, which records this file's last use. If reading updated it, a prefix's first blocks
+      // would look older than its last, and be evicted first.
       if (next.block.deadline) next.file.set_times(next.block.used, std::nullopt);
       if (!read(index, bytes)) remove_file(next.path);
     }
@@ -83,7 +84,7 @@ class disk_medium {
   struct found_file {
     open_file file;
     std::filesystem::path path;
-    std::size_t bytes = 0;  // to read
+    std::size_t bytes = 0;  // how many bytes to read
     block_file block{};
   };
 
@@ -99,7 +100,8 @@ class disk_medium {
     make_private_folder(folder_);
   }
 
-  /// No two uses have one time, however coarse the clock.
+  /// Returns the timestamp for a use of a file. Timestamps increase even on a coarse clock, so that they order all
+  /// uses.
   file_time next_use() noexcept {
     const file_time now = file_time::clock::now();
     const file_time next = last_use_ + std::chrono::microseconds(1);
@@ -121,8 +123,9 @@ class disk_medium {
     return {};
   }
 
-  /// Makes the folder again if it is gone, and evicts if the disk is full. If that keeps failing, something else is
-  /// taking the room, and the store should not empty itself for it.
+  /// Writes a value. If the folder was deleted, this recreates it, and if the disk is full, this evicts files. Retries
+  /// are limited: when the disk stays full, another program is filling it, and the store should not evict everything
+  /// for that program.
   void write_with_repairs(const store_value& value, std::uint64_t room) {
     constexpr int max_repairs = 16;
     bool is_missing = false;

@@ -21,14 +21,16 @@ namespace kvcache {
 
 struct host_store_config {
   std::size_t bytes = 0;
-  /// That many bytes to use, such as `pinned_bytes` gives. Empty allocates them.
+  /// Optional memory of size `bytes` to use, for example from `pinned_bytes`. If it is null, the store allocates its
+  /// own.
   std::shared_ptr<std::byte> memory{};
 };
 
 namespace detail {
 
-/// Keeps each value as a list of pages of one arena, and drops the least recently used. A page is as large as the
-/// first value, so a value mostly is one page. Only models with unequal groups of windows have values of several sizes.
+/// The blocking implementation of `host_store`. It divides one arena into pages, keeps each value as a list of pages,
+/// and evicts the least recently used value. The page size is that of the first value stored, so a value is usually one
+/// page. Values differ in size only if a model has more layers with one window than with another.
 class host_medium {
   using clock = std::chrono::steady_clock;
 
@@ -104,7 +106,7 @@ class host_medium {
     for (std::size_t page = all_pages_; page-- > 0;) free_.push_back(memory + page * page_bytes_);
   }
 
-  /// Expired values go first.
+  /// Evicts until `pages` pages are free, expired values first. Returns false if `may_displace` forbids an eviction.
   [[nodiscard]] bool make_room(std::size_t pages, const store_veto& may_displace) {
     while (free_.size() < pages) {
       if (!by_deadline_.empty() && by_deadline_.begin()->first <= clock::now()) {

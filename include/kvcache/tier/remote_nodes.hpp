@@ -18,17 +18,19 @@
 namespace kvcache {
 
 struct remote_store_config {
-  /// `valkey://[[user]:password@]host[:port][/database]`, or `valkeys://` for TLS; `redis` does as well. For a
-  /// cluster, any one node. It may end in `?ca_file=...&certificate_file=...`, for any field below that is left empty.
+  /// `valkey://[[user]:password@]host[:port][/database]`, or `valkeys://` for TLS. `redis://` and `rediss://` work too.
+  /// For a cluster, name any one node. A query such as `?ca_file=...&certificate_file=...` supplies any of the TLS
+  /// fields below that is left empty.
   std::string url{};
-  /// For connecting, and for sending or receiving any one value.
+  /// The time limit for connecting, and for sending or receiving any one value.
   std::chrono::milliseconds timeout{1000};
-  /// For TLS: the authorities to trust instead of the system's, and a client's own certificate. All are PEM files.
+  /// For TLS: the certificate authorities to trust instead of the system's, and the client's own certificate and key.
+  /// All are PEM files.
   std::string ca_file{};
   std::string certificate_file{};
   std::string key_file{};
-  /// For TLS: a node's certificate may be for this name, as well as for the URL's host and for what the cluster calls
-  /// it.
+  /// For TLS: another name that a node's certificate may be issued for. The URL's host and the name that the cluster
+  /// announces for the node are always accepted.
   std::string server_name{};
 };
 
@@ -36,7 +38,8 @@ namespace detail {
 
 inline constexpr std::size_t cluster_slots = 16384;
 
-/// CRC-16/XMODEM. Our keys have no hash tags.
+/// The cluster's hash slot for a key, by CRC-16/XMODEM. Hash tags (`{...}`) are not handled, since kvcache's keys have
+/// none.
 [[nodiscard]] inline std::size_t slot_of(std::string_view key) noexcept {
   unsigned crc = 0;
   for (const char byte : key) {
@@ -46,7 +49,8 @@ inline constexpr std::size_t cluster_slots = 16384;
   return crc % cluster_slots;
 }
 
-/// One server or the nodes of a cluster: which of them has a key, and a connection to each.
+/// Tracks which node of a cluster owns each key, and keeps a connection to each node. A single server is treated as one
+/// node that owns every key.
 class remote_nodes {
  public:
   struct node {
@@ -54,7 +58,9 @@ class remote_nodes {
     int port;
     std::string announced_name{};
     std::unique_ptr<remote_connection> connection{};
-    std::string failure{};  ///< Since `forget_failures`, so that a dead node costs a call one timeout.
+    /// The node's error since the last `forget_failures`, or empty. A failed node is skipped, so it costs a call only
+    /// one timeout.
+    std::string failure{};
   };
 
   remote_nodes(const remote_store_config& config, const closing_flag& closing)
@@ -76,7 +82,8 @@ class remote_nodes {
 
   [[nodiscard]] node*& owner_of(std::string_view key) noexcept { return owners_[slot_of(key)]; }
 
-  /// No name means the host of the node that gave it.
+  /// Finds or adds the node at `host` and `port`, which a reply from `source` named. An empty host or "?" means the
+  /// host of `source`.
   [[nodiscard]] node& named(std::string_view host, long long port, const node& source) {
     require<store_error>(0 < port && port < 65536, "the cluster names a node with the port ", port);
     if (host.empty() || host == "?") host = source.host;
@@ -89,7 +96,8 @@ class remote_nodes {
     for (node& each : nodes_) each.failure.clear();
   }
 
-  /// False if the node fails. If a connection from before turns out to be closed, `use` runs again on a new one.
+  /// Calls `use` with a connection to `target`, and returns false if the node fails. If an existing connection turns
+  /// out to be closed, `use` runs again on a new connection.
   bool with(node& target, const std::function<void(remote_connection&)>& use) {
     while (target.failure.empty()) {
       closing_.require_open();
@@ -111,7 +119,7 @@ class remote_nodes {
     return false;
   }
 
-  /// From any node that answers. A single server has no map, and keeps every slot.
+  /// Reads the cluster's slot map from the first node that answers. A single server has no map, and keeps every slot.
   void read_slot_map() {
     constexpr std::size_t max_map_bytes = std::size_t{1} << 25U;
     for (node& source : nodes_) {
@@ -131,7 +139,8 @@ class remote_nodes {
     return {reply.element, reply.element != nullptr ? reply.elements : 0};
   }
 
-  /// A range is its first and last slot and its primary, which is a host, a port, an id, and pairs that say more.
+  /// Applies one element of a CLUSTER SLOTS reply: [first slot, last slot, [host, port, id, metadata pairs],
+  /// replicas...].
   void add_range(reply_list range, const node& source) {
     const reply_list primary = range.size() < 3 ? reply_list() : elements_of(*range[2]);
     if (primary.size() < 2) return;
@@ -140,14 +149,15 @@ class remote_nodes {
          pairs = pairs.subspan(2)) {
       if (text_of(*pairs[0]) != "hostname" || text_of(*pairs[1]) == owner.announced_name) continue;
       owner.announced_name = text_of(*pairs[1]);
-      owner.failure.clear();  // its certificate may be for that name
+      owner.failure.clear();  // try again, since the node's certificate may be for the new name
     }
     for (auto slot = static_cast<std::size_t>(range[0]->integer);
          slot < cluster_slots && std::cmp_less_equal(slot, range[1]->integer); ++slot)
       owners_[slot] = &owner;
   }
 
-  /// What a cluster calls its nodes can be trusted, since it came from one whose certificate was checked.
+  /// The names that the certificate of `target` may be issued for. Names from the slot map can be trusted, because the
+  /// map came from a node whose certificate was verified.
   [[nodiscard]] std::vector<std::string> certified_hosts(const node& target) const {
     std::vector<std::string> hosts{target.announced_name, target.host == url_.host ? "" : target.host, server_name_,
                                    url_.host};

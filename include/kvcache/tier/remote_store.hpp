@@ -17,7 +17,8 @@
 namespace kvcache {
 namespace detail {
 
-/// Pipelines commands to one server, or to the nodes of a cluster by its slot map and its redirects.
+/// The blocking implementation of `remote_store`. It pipelines commands to one server, or routes them to the nodes of a
+/// cluster by the slot map and follows redirects.
 class remote_medium {
  public:
   using config_type = remote_store_config;
@@ -77,11 +78,12 @@ class remote_medium {
     std::string_view value{};
     std::string milliseconds{};
     std::size_t index = 0;
-    std::size_t max_reply_bytes = 0;  // of a value
-    node* asked_node = nullptr;       // that an ASK redirect named
-    bool is_retry = false;            // after a failure, as opposed to a redirect
+    std::size_t max_reply_bytes = 0;  // the largest value that the reply may hold
+    node* asked_node = nullptr;       // the node that an ASK redirect named, if any
+    bool is_retry = false;            // set when the call is resent after a failure, but not after a redirect
 
-    /// What it counts for in the pipeline, which therefore holds from 8 to 4,096 commands.
+    /// The bytes that this call counts toward `max_bytes_in_flight`, clamped so that the pipeline holds from 8 to 4,096
+    /// commands.
     [[nodiscard]] std::size_t weight() const noexcept {
       return std::clamp(value.size() + max_reply_bytes, max_bytes_in_flight / 4096, max_bytes_in_flight / 8);
     }
@@ -100,23 +102,24 @@ class remote_medium {
     return key.time_to_live.count() == 0 ? "" : std::to_string(key.time_to_live.count());
   }
 
-  /// Each round sends what the last one left in `again_`.
+  /// Sends the calls and passes their replies to `read`. Calls that were redirected or failed are sent again, for up to
+  /// five rounds.
   void run(std::vector<call> calls, const reply_reader& read) {
     error_.clear();
     nodes_.forget_failures();
-    again_ = std::move(calls);
-    for (int round = 0; round < 5 && !again_.empty(); ++round) {
+    pending_ = std::move(calls);
+    for (int round = 0; round < 5 && !pending_.empty(); ++round) {
       const bool has_failure =
-          std::any_of(again_.begin(), again_.end(), [](const call& each) { return each.is_retry; });
+          std::any_of(pending_.begin(), pending_.end(), [](const call& each) { return each.is_retry; });
       if (nodes_.is_map_stale && (round == 0 || has_failure)) nodes_.read_slot_map();
       std::map<node*, std::vector<call>> by_node;
-      for (call& next : std::exchange(again_, {})) {
+      for (call& next : std::exchange(pending_, {})) {
         node* const owner = next.asked_node != nullptr ? next.asked_node : nodes_.owner_of(next.key);
         by_node[owner].push_back(std::move(next));
       }
       for (const auto& [owner, own] : by_node) send(*owner, own, read);
     }
-    if (!again_.empty()) note_error("the cluster keeps redirecting");
+    if (!pending_.empty()) note_error("the cluster keeps redirecting");
     require<store_error>(error_.empty(), std::string_view(error_));
   }
 
@@ -128,8 +131,8 @@ class remote_medium {
       } catch (const reply_too_large& error) {
         if (calls[0].verb != "GET") throw;
         note_error(error.what());
-        again_.push_back({"DEL", calls[0].key});  // it cannot be a sound record
-        again_.insert(again_.end(), calls.begin() + 1, calls.end());
+        pending_.push_back({"DEL", calls[0].key});  // a value this large cannot be a valid record
+        pending_.insert(pending_.end(), calls.begin() + 1, calls.end());
         stays_open = false;
       }
     });
@@ -140,14 +143,15 @@ class remote_medium {
     }
   }
 
-  /// Takes each call off `calls` once it is answered. False if the server has become a replica: its name may by now
-  /// lead to the new primary.
+  /// Pipelines `calls` to one server, and removes each from the span once it is answered. Returns false if the server
+  /// has become a replica. The caller then reconnects, since the host name may by now resolve to the new primary.
   [[nodiscard]] bool exchange(remote_connection& server, const node& source, std::span<const call>& calls,
                               const reply_reader& read) {
     bool is_primary = true;
     std::span<const call> unsent = calls;
     for (std::size_t in_flight = 0; !calls.empty(); calls = calls.subspan(1)) {
-      // Topping up only now and then saves a system call for each small command.
+      // The pipeline is refilled only after an eighth of it has drained, which avoids a system call for each small
+      // command.
       const bool tops_up = in_flight <= max_bytes_in_flight / 8 * 7;
       for (; tops_up && !unsent.empty() && in_flight < max_bytes_in_flight; unsent = unsent.subspan(1)) {
         closing_.require_open();
@@ -166,7 +170,7 @@ class remote_medium {
         continue;
       }
       if (text.starts_with("MOVED ") || text.starts_with("ASK ")) {
-        again_.push_back(redirect(next, std::string(text), source));
+        pending_.push_back(redirect(next, std::string(text), source));
         continue;
       }
       if (text.starts_with("READONLY ")) {
@@ -179,15 +183,16 @@ class remote_medium {
     return is_primary;
   }
 
-  /// False if the call has had its second try.
+  /// Queues a failed call for the next round. Returns false if the call has already been retried once.
   [[nodiscard]] bool retry(call failed) {
     if (std::exchange(failed.is_retry, true)) return false;
     failed.asked_node = nullptr;
-    again_.push_back(std::move(failed));
+    pending_.push_back(std::move(failed));
     return true;
   }
 
-  /// `answer` is "MOVED slot host:port", for good, or "ASK slot host:port", for this once.
+  /// Returns the call to resend after a redirect. `answer` is "MOVED slot host:port", which changes the slot's owner,
+  /// or "ASK slot host:port", which applies to this call only.
   call redirect(call sent, const std::string& answer, const node& source) {
     const std::size_t start = answer.rfind(' ') + 1;
     const std::size_t colon = answer.rfind(':');
@@ -207,8 +212,8 @@ class remote_medium {
 
   remote_nodes nodes_;
   const closing_flag& closing_;
-  std::vector<call> again_;
-  std::string error_;  // the first of this run
+  std::vector<call> pending_;
+  std::string error_;  // the first error of the current `run`
 };
 
 }  // namespace detail

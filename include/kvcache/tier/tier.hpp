@@ -15,24 +15,25 @@
 
 namespace kvcache {
 
-/// Totals for one store. Here a block is one position's block of all layers with one window.
+/// Counters for one store. Here one block covers a block's worth of tokens in all the layers that have the same window.
 struct tier_statistics {
   std::string name;
   std::uint64_t loaded_blocks = 0;
   std::uint64_t stored_blocks = 0;
   std::uint64_t errors = 0;
   std::string last_error{};
-  std::uint64_t lost_blocks = 0;  ///< That left the pool before the store was ready for them.
+  std::uint64_t lost_blocks = 0;  ///< Blocks that left the pool before they could be copied to the store.
 };
 
 namespace detail {
 
-/// What all threads know of one store. Callbacks share it, since they may outlive whoever asked.
+/// One store's statistics, calls in progress and back-off state, safe to use from any thread. The store's callbacks
+/// share ownership of this object, because they may outlive the transfer that started them.
 class tier_health {
  public:
   using clock = std::chrono::steady_clock;
 
-  tier_health(std::string name, std::chrono::milliseconds rest) : totals_{std::move(name)}, rest_(rest) {}
+  tier_health(std::string name, std::chrono::milliseconds cooldown) : totals_{std::move(name)}, cooldown_(cooldown) {}
 
   [[nodiscard]] tier_statistics statistics() const {
     const std::scoped_lock lock(mutex_);
@@ -44,8 +45,8 @@ class tier_health {
     totals_.*total += blocks;
   }
 
-  /// After a failure, a store is left alone for a while, so that one that is gone does not cost every request a
-  /// timeout.
+  /// Which calls are suspended for the cooldown after a failure. Without a pause, an unreachable store would cost every
+  /// request a timeout.
   enum class pause : std::uint8_t { none, writes, all };
 
   void report(const std::string& error, pause kind) {
@@ -53,7 +54,7 @@ class tier_health {
     const std::scoped_lock lock(mutex_);
     ++totals_.errors;
     totals_.last_error = error;
-    if (kind != pause::none) writes_from_ = clock::now() + rest_;
+    if (kind != pause::none) writes_from_ = clock::now() + cooldown_;
     if (kind == pause::all) reads_from_ = writes_from_;
   }
 
@@ -61,8 +62,10 @@ class tier_health {
     report("no answer in " + std::to_string(timeout.count()) + " ms", pause::all);
   }
 
-  /// A store that answers any call is not silent: the others may be queued behind that one.
+  /// Records that the store answered a call. That restarts the timeout of all other calls, which may only be queued
+  /// behind it.
   void hear() noexcept { last_heard_ = clock::now(); }
+  /// When the timeout starts for a call made at `asked`: then, or at the store's latest answer if that is later.
   [[nodiscard]] clock::time_point silent_from(clock::time_point asked) const noexcept {
     return std::max<clock::time_point>(asked, last_heard_);
   }
@@ -76,7 +79,7 @@ class tier_health {
     return !is_closed_ && clock::now() >= writes_from_;
   }
 
-  /// Counts the calls for writing that have not ended.
+  /// `start_call` and `end_call` count the writer's calls that are still in progress.
   void start_call() {
     const std::scoped_lock lock(mutex_);
     ++calls_;
@@ -91,13 +94,13 @@ class tier_health {
     const std::scoped_lock lock(mutex_);
     return calls_;
   }
-  /// Ends every wait, and all writing.
+  /// Wakes every thread in `wait_for_calls`, and makes `may_write` false from now on.
   void close() {
     const std::scoped_lock lock(mutex_);
     is_closed_ = true;
     ended_.notify_all();
   }
-  /// False if the store is silent for `timeout` first.
+  /// Waits until at most `max_calls` calls are in progress. Returns false if the store answers nothing for `timeout`.
   [[nodiscard]] bool wait_for_calls(int max_calls, std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
     for (const auto asked = clock::now(); calls_ > max_calls && !is_closed_;
@@ -111,7 +114,7 @@ class tier_health {
   mutable std::mutex mutex_;
   std::condition_variable ended_;
   tier_statistics totals_;
-  std::chrono::milliseconds rest_;
+  std::chrono::milliseconds cooldown_;
   clock::time_point reads_from_{};
   clock::time_point writes_from_{};
   std::atomic<clock::time_point> last_heard_{};
@@ -119,10 +122,11 @@ class tier_health {
   bool is_closed_ = false;
 };
 
-/// A store of any type.
+/// A type-erased `block_store`, with its health.
 struct tier {
   template <block_store Store>
-  tier(Store given, std::chrono::milliseconds rest) : health(std::make_shared<tier_health>(given.name(), rest)) {
+  tier(Store given, std::chrono::milliseconds cooldown)
+      : health(std::make_shared<tier_health>(given.name(), cooldown)) {
     const auto store = std::make_shared<Store>(std::move(given));
     put = [store](auto... arguments) { store->put(std::move(arguments)...); };
     get = [store](auto... arguments) { store->get(std::move(arguments)...); };

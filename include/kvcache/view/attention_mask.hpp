@@ -14,9 +14,9 @@ struct attention_mask {
   /// its row may hold anything, even NaN.
   input_tensor values{};
   int keys = 0;   ///< The last dimension: at least the length of the longest row.
-  int heads = 1;  ///< 1 if the heads share the mask, and else the query heads.
-  /// The values are ALiBi's distances, negated, as in ggml. Each head multiplies them by its slope, and positions are
-  /// not used.
+  int heads = 1;  ///< 1 if all heads share the mask, and otherwise the number of query heads.
+  /// If true, `values` holds the negated distances from query to key, as in ggml's ALiBi masks. Each head multiplies
+  /// them by its ALiBi slope, and no distance is computed from positions.
   bool holds_distances = false;
 };
 
@@ -24,9 +24,10 @@ namespace detail {
 
 inline constexpr float hiding_mask_value = -1e30F;
 
-/// A mask and ALiBi's slopes, checked.
+/// A validated mask and ALiBi slopes, in the form that kernels read.
 struct logit_bias {
-  shaped_tensor<const void> mask;  ///< Its data is null if there is none. Heads that share it have a stride of 0.
+  /// `data` is null without a mask. A mask that all heads share has a head stride of 0.
+  shaped_tensor<const void> mask;
   int mask_keys = 0;
   bool mask_holds_distances = false;
   const float* slopes = nullptr;

@@ -37,12 +37,13 @@ struct plane_view {
   /// [block][head][token] for a `scaled_format`, and [block][head][channel] for staged keys.
   scale_type* scales = nullptr;
   plane_strides scale_strides{};
-  typename detail::scale_of<Format>::centre* centres = nullptr;  ///< Like `scales`, for staged keys.
-  bool is_interleaved = false;  ///< As in `block_layout::interleaved`. Only a cache's own views are.
+  /// The offsets of staged keys, laid out like `scales`.
+  typename detail::scale_of<Format>::centre* centres = nullptr;
+  bool is_interleaved = false;  ///< True for `block_layout::interleaved`, which only a cache's own views use.
 
   /// The code of a token's first channel. `offset` counts tokens from the start of the block.
   [[nodiscard]] KVCACHE_HOST_DEVICE code* row(block_id block, int head, int offset) const noexcept {
-    return codes + strides.at(block, head, offset) - pulled_back<false>(offset, strides.token);
+    return codes + strides.at(block, head, offset) - interleave_shift<false>(offset, strides.token);
   }
 
   /// A *pack* is the smallest part of a head that can be written alone: one code, a byte of two 4-bit codes, or a
@@ -50,15 +51,15 @@ struct plane_view {
   [[nodiscard]] KVCACHE_HOST_DEVICE int packs() const noexcept { return detail::packing<Format>::packs(width); }
   [[nodiscard]] KVCACHE_HOST_DEVICE code* pack(block_id block, int head, int offset, int index) const noexcept {
     return row(block, head, offset) + index * strides.channel * detail::packing<Format>::pack_size -
-           pulled_back<true>(index, strides.channel);
+           interleave_shift<true>(index, strides.channel);
   }
-  // Their older names.
+  // Older names of `packs` and `pack`.
   [[nodiscard]] KVCACHE_HOST_DEVICE int units() const noexcept { return packs(); }
   [[nodiscard]] KVCACHE_HOST_DEVICE code* unit(block_id block, int head, int offset, int index) const noexcept {
     return pack(block, head, offset, index);
   }
 
-  /// All the channels of one pack of a `grouped_format`.
+  /// Decodes one pack of a `grouped_format` into its channels.
   template <std::size_t Channels>
   KVCACHE_HOST_DEVICE void decode(block_id block, int head, int offset, int index,
                                   float (&values)[Channels]) const noexcept {
@@ -76,10 +77,11 @@ struct plane_view {
   }
 
  private:
-  /// How far interleaving moves a token of values, or a pack of keys, from where its stride would put it.
+  /// In an interleaved plane, an element lies this far before the address that its stride gives. `index` is a pack's
+  /// index for keys, and a token's offset for values. The result is 0 if the plane is not interleaved along that axis.
   template <bool IsOfKeys>
-  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t pulled_back([[maybe_unused]] int index,
-                                                             [[maybe_unused]] std::int64_t stride) const noexcept {
+  [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t interleave_shift([[maybe_unused]] int index,
+                                                                  [[maybe_unused]] std::int64_t stride) const noexcept {
     if constexpr (detail::interleave_depth<Format> > 1 && IsOfKeys == detail::staged_format<Format>) {
       if (is_interleaved) return index % detail::interleave_depth<Format> * (stride - 1);
     }

@@ -11,7 +11,7 @@
 
 namespace kvcache {
 
-/// In elements. 0 means packed; a head's channels always are.
+/// Strides in elements, not bytes. 0 means densely packed. The channels of a head are always contiguous.
 struct tensor_strides {
   std::int64_t token = 0;
   std::int64_t head = 0;
@@ -39,10 +39,10 @@ struct shaped_tensor {
   Void* data = nullptr;
   element_type type = element_type::none;
   tensor_strides strides{};
-  std::int64_t tokens = 0;  ///< How many it has room for.
+  std::int64_t tokens = 0;  ///< The number of tokens that the tensor has room for.
 
   /// Calls `visitor` with a typed pointer to one head's channels.
-#ifdef __NVCC__  // The visitor is for the host or the device, as its caller is.
+#ifdef __NVCC__  // Lets host code pass a host-only visitor, and device code a device-only one.
 #pragma nv_exec_check_disable
 #endif
   template <class Visitor>
@@ -95,7 +95,8 @@ class basic_tensor {
   basic_tensor(const basic_tensor<Other>& other) noexcept
       : data_(other.data_), size_(other.size_), strides_(other.strides_), type_(other.type_) {}
 
-  /// Throws, using `name`, unless the tensor holds at least `tokens` tokens of this shape.
+  /// Applies a shape to the tensor. Throws unless the tensor holds at least `tokens` tokens of `heads` × `width`
+  /// elements. The error calls the tensor `name`.
   friend shaped_tensor<Void> shaped(const basic_tensor& tensor, const char* name, std::int64_t tokens, int heads,
                                     int width) {
     constexpr std::int64_t longest_stride = std::int64_t{1} << 48U;

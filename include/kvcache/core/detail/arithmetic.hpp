@@ -7,7 +7,7 @@
 
 namespace kvcache::detail {
 
-/// For a value of at least 0. Cannot overflow.
+/// Divides and rounds up, without overflow. `value` must not be negative.
 template <std::integral T>
 [[nodiscard]] KVCACHE_HOST_DEVICE constexpr T ceil_div(T value, std::type_identity_t<T> step) noexcept {
   return value / step + (value % step != 0 ? 1 : 0);

@@ -14,7 +14,7 @@ struct float8 {
   static_assert(MantissaBits == 2 || MantissaBits == 3);
   static constexpr float largest = MantissaBits == 3 ? 448 : 57344;
   static constexpr float smallest_normal = MantissaBits == 3 ? 0x1p-6F : 0x1p-14F;
-  /// Between a float's exponent and this one's, as bits of the float.
+  /// The difference between the exponent biases of float and of this type, shifted into a float's exponent field.
   static constexpr std::uint32_t exponent_gap = (MantissaBits == 3 ? 120U : 112U) << 23U;
 
   std::uint8_t bits;
@@ -24,7 +24,7 @@ struct float8 {
   KVCACHE_HOST_DEVICE explicit float8(float value) noexcept {
     const auto word = bit_cast<std::uint32_t>(value);
     const float magnitude = lesser(bit_cast<float>(word & float_magnitude), largest);
-    // Adding this leaves a subnormal's code in the lowest bits, rounded.
+    // Adding this constant to a subnormal magnitude rounds it, and leaves its code in the sum's lowest bits.
     constexpr float subnormal_anchor = MantissaBits == 3 ? 0x1p14F : 0x1p7F;
     const std::uint32_t code = magnitude < smallest_normal
                                    ? bit_cast<std::uint32_t>(magnitude + subnormal_anchor) & 0xFU
@@ -56,7 +56,7 @@ struct short_half {
   KVCACHE_HOST_DEVICE explicit operator float() const noexcept { return static_cast<float>(static_cast<half>(*this)); }
 };
 
-/// The same, 64 times smaller: a scale that fits the values of f16's range into bytes.
+/// A one-byte scale: a `short_half` divided by 64. That range suits a scale which maps f16 values to int8 codes.
 struct short_scale {
   static constexpr float unit = 1.0F / 64;
   short_half units;
@@ -64,7 +64,7 @@ struct short_scale {
   KVCACHE_HOST_DEVICE explicit operator float() const noexcept { return static_cast<float>(units) * unit; }
 };
 
-/// The greatest finite value of a type of scale.
+/// The largest finite value of each type that is used for scales.
 template <class Number>
 inline constexpr float max_finite = 0x1.FEp127F;  // bfloat16's
 template <>
@@ -72,8 +72,8 @@ inline constexpr float max_finite<half> = 65504;
 template <>
 inline constexpr float max_finite<short_scale> = 61440 * short_scale::unit;
 
-/// The least `Number` that is at least `value`, which is not negative. Infinite past its range, and
-/// NaN for NaN.
+/// Rounds `value`, which must not be negative, up to the nearest `Number`. A value beyond the type's range becomes
+/// infinite, and NaN stays NaN.
 template <class Number>
 [[nodiscard]] KVCACHE_HOST_DEVICE Number rounded_up(float value) noexcept {
   if constexpr (std::is_same_v<Number, short_scale>) {

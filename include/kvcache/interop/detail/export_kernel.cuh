@@ -1,7 +1,7 @@
 #pragma once
 
-// Fills the arrays that other libraries' tables are made of. It reads every count on the device, so each replay of a
-// graph describes the latest plan.
+// The kernel that fills other libraries' block tables. It reads all counts from device memory, so each replay of a CUDA
+// graph exports the latest plan.
 
 #include <cstdint>
 #include <cub/block/block_reduce.cuh>
@@ -29,11 +29,11 @@ struct exported_row {
   }
 };
 
-/// Those that a form lacks are empty.
+/// The output arrays of every table format. An array that the chosen format lacks is empty.
 struct exported_arrays {
   std::int64_t rows = 0;
   array_ref<std::int32_t> pages{};
-  int row_size = 0;                             ///< Of `pages`, unless there are `page_starts`.
+  int row_size = 0;                             ///< Entries in a row of `pages`, if `page_starts` is empty.
   array_ref<std::int32_t> page_starts{};        ///< [rows + 1]
   array_ref<std::int32_t> query_starts{};       ///< [rows + 1]
   array_ref<std::int32_t> lengths{};            ///< [row]
@@ -46,7 +46,7 @@ struct exported_arrays {
 struct batch_totals {
   std::int64_t pages = 0;
   std::int64_t tokens = 0;
-  std::int64_t pages_before = 0;  ///< In the rows before the thread block's own.
+  std::int64_t pages_before = 0;  ///< Summed over the rows before this thread block's row.
   std::int64_t tokens_before = 0;
   fault found = fault::none;
 
@@ -83,7 +83,8 @@ template <class Layer>
   return result.Alias();
 }
 
-/// A thread block for each row, and one more for the ends of the arrays of starts.
+/// Launched with one thread block for each row, and one more that writes the final entries of `page_starts` and
+/// `query_starts`.
 template <class Layer>
 __global__ void __launch_bounds__(block_threads)
     export_rows(Layer layer, batch_view batch, exported_arrays arrays, volatile fault* found) {

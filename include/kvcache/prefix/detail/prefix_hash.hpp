@@ -5,7 +5,8 @@
 
 #include "kvcache/prefix/block_key.hpp"
 
-// Names a prefix in events and in histories, the same in every process. No hit depends on it.
+// A hash that identifies a prefix in cache events and in an eviction policy's history. It is the same in every process.
+// Prefix lookup compares tokens and never uses this hash, so a collision cannot cause a false hit.
 
 namespace kvcache::detail {
 

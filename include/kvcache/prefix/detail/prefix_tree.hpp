@@ -7,15 +7,15 @@
 #include <string_view>
 #include <tuple>
 
-#include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/prefix/detail/prefix_hash.hpp"
 #include "kvcache/prefix/detail/sibling_order.hpp"
 
 namespace kvcache::detail {
 
-/// The token sequences that are cached, one node a block. Each scope has a root of its own. A node
-/// lives while it has a child or a holder; a node shorter than a block never has children.
+/// A trie of the cached token prefixes, with one node for each block of tokens. Each scope (salt and adapter) has its
+/// own root. Nodes are reference counted by `hold` and `let_go`, and a node is removed once it has neither references
+/// nor children. A node with less than a full block of tokens is always a leaf.
 class prefix_tree {
  public:
   struct match {
@@ -27,12 +27,13 @@ class prefix_tree {
   prefix_tree(std::int32_t capacity, int block_size)
       : nodes_(capacity), siblings_(capacity, block_size), free_(capacity - 1), scopes_(capacity) {}
 
+  /// How many more nodes can be added.
   [[nodiscard]] std::int64_t room() const noexcept { return free_.available(); }
   [[nodiscard]] node_id parent(node_id node) const noexcept { return nodes_[node].parent; }
   [[nodiscard]] std::span<const token_id> tokens(node_id node) const noexcept { return siblings_.tokens(node); }
 
   [[nodiscard]] bool has_children(node_id node) const noexcept { return nodes_[node].children != no_node; }
-  /// None unless it has exactly one.
+  /// The node's child if it has exactly one, and otherwise `no_node`.
   [[nodiscard]] node_id only_child(node_id node) const noexcept {
     return has_children(node) && siblings_.is_alone(nodes_[node].children) ? nodes_[node].children : no_node;
   }
@@ -45,8 +46,9 @@ class prefix_tree {
     return root == roots_.end() ? no_node : root->second;
   }
 
-  /// The scope's root, made if need be, or none if there is no room for it. Hold it at once.
-  [[nodiscard, KVCACHE_COLD]] node_id root(scope_ref scope) {
+  /// Finds or creates the scope's root. Returns `no_node` if the tree is full. The caller must `hold` a new root at
+  /// once, or it would never be removed.
+  [[nodiscard]] node_id root(scope_ref scope) {
     if (const node_id found = find_root(scope); found != no_node || room() == 0) return found;
     const auto entry = roots_.emplace(scope, no_node).first;
     entry->second = make_node(no_node, hash_of(scope));
@@ -54,16 +56,16 @@ class prefix_tree {
     return entry->second;
   }
 
-  /// The child that shares the most leading tokens with `key`, and one equal to it if there is one.
-  [[nodiscard, KVCACHE_NOINLINE]] match closest_child(node_id node, const block_key& key) const noexcept {
+  /// Finds the child of `node` that shares the most leading tokens with `key`. A child equal to `key` wins any tie.
+  [[nodiscard]] match closest_child(node_id node, const block_key& key) const noexcept {
     const auto [before, after] = siblings_.find(nodes_[node].children, key);
     const match first = compare(before, key);
     const match second = compare(after, key);
     return first.tokens > second.tokens ? first : second;
   }
 
-  /// The same among the children for which `is_usable` holds. Less than a block is at stake, so it gives up once 64
-  /// closer ones were not.
+  /// Finds the child that shares the most leading tokens with `key`, among those for which `is_usable(child)` is true.
+  /// The search is cut short after 64 unusable children, since a partial match saves less than one block.
   [[nodiscard]] match closest_child(node_id node, const block_key& key, const auto& is_usable) const noexcept {
     match best;
     int tries = 64;
@@ -77,7 +79,8 @@ class prefix_tree {
     return best;
   }
 
-  /// Needs room, and no child with the same tokens. Hold the new node at once.
+  /// Adds a child with this `key`, which no other child of `node` may have. Requires `room() > 0`. The caller must
+  /// `hold` the new node at once, or it would never be removed.
   [[nodiscard]] node_id add_child(node_id node, const block_key& key, const media_owner& owner) noexcept {
     const node_id child = make_node(node, hash_of(hash(node), key));
     siblings_.insert(nodes_[node].children, child, key, owner);
@@ -88,8 +91,9 @@ class prefix_tree {
     if (node != no_node) ++nodes_[node].holders;
   }
 
-  /// Removes the node, and then its ancestors, as far as nothing else keeps them.
-  [[KVCACHE_NOINLINE]] void let_go(node_id node) noexcept {
+  /// Drops one reference to `node`. If the node then has no references and no children, it is removed, and the same
+  /// rule is applied to its ancestors.
+  void let_go(node_id node) noexcept {
     if (node != no_node) --nodes_[node].holders;
     while (node != no_node && nodes_[node].holders == 0 && nodes_[node].children == no_node) {
       const node_id above = parent(node);
@@ -106,7 +110,7 @@ class prefix_tree {
  private:
   struct node_state {
     node_id parent;
-    node_id children;  // the top of their treap
+    node_id children;  // the root of the children's treap in `siblings_`
     std::int32_t holders;
     node_id root;
     std::uint64_t hash;
@@ -127,7 +131,7 @@ class prefix_tree {
     return node;
   }
 
-  [[nodiscard, KVCACHE_NOINLINE]] match compare(node_id node, const block_key& key) const noexcept {
+  [[nodiscard]] match compare(node_id node, const block_key& key) const noexcept {
     if (node == no_node) return {};
     return {node, common_tokens(siblings_.key_of(node), key)};
   }

@@ -1,14 +1,14 @@
 #pragma once
 
-// A CPU's dot product sums adjacent bytes. So `block_layout::interleaved` stores together the codes that attention
-// sums: a few channels of one key, or one channel of a few values.
+// A CPU's integer dot-product instruction sums adjacent bytes. `block_layout::interleaved` therefore puts side by side
+// the codes that attention sums together: a few channels of one key, or the same channel of a few tokens' values.
 
 #include "kvcache/storage/int4.hpp"
 #include "kvcache/storage/int8.hpp"
 
 namespace kvcache::detail {
 
-/// How many codes lie together. 1 for a format that is never interleaved.
+/// The number of stored bytes that are placed side by side, or 1 for a format that is never interleaved.
 template <class Format>
 inline constexpr int interleave_depth = 1;
 template <>
@@ -20,8 +20,9 @@ inline constexpr int interleave_depth<int4> = 4;
 template <>
 inline constexpr int interleave_depth<int4::key_format> = 4;
 
-/// Whether dot products take a plane with `width` channels in a head. Keys are taken 32 tokens at a time, and more
-/// than 512 of their channels could overflow a sum. Values are taken 32 packs at a time.
+/// Whether the integer dot-product kernels support a plane with `width` channels in a head. A head must be a multiple
+/// of 16 packs. Keys may have at most 512 channels, since more could overflow a sum. Values need at least 32 packs,
+/// because the kernels read that many at a time.
 [[nodiscard]] constexpr bool suits_dot_products(bool is_of_keys, int width, int pack_channels) noexcept {
   return width % (16 * pack_channels) == 0 && (is_of_keys ? width <= 512 : width >= 32 * pack_channels);
 }

@@ -1,7 +1,8 @@
 #pragma once
 
-// How a head's channels lie in memory. A *pack* is what is written at once: a code, a byte of two 4-bit
-// codes, or a group. Strides count `stored` elements, which for a group are its bytes.
+// How a head's channels lie in memory. A *pack* is the smallest part of a head that can be written alone: one code, a
+// byte of two 4-bit codes, or one group of a `grouped_format`. Strides count `stored` elements, which for a grouped
+// format are bytes.
 
 #include <cstddef>
 #include <cstdint>
@@ -13,8 +14,8 @@
 
 namespace kvcache::detail {
 
-/// A byte, read as its low (0) or high (1) four bits. The low halves of a head's bytes hold the first half
-/// of its channels, so that either half converts a vector at a time.
+/// Reads the low (`Field` 0) or high (`Field` 1) four bits of a byte as a signed code. A head's first half of channels
+/// is in the low nibbles and its second half in the high nibbles, so that a vector load yields adjacent channels.
 template <int Field>
 struct nibble {
   std::int8_t byte;

@@ -10,8 +10,8 @@
 
 namespace kvcache::detail {
 
-/// Orders floats by magnitude, with NaN above infinity, so that a maximum cannot lose a NaN. The sign is
-/// the lowest bit.
+/// Maps a float to an integer that sorts by magnitude, with NaN above infinity, so that taking a maximum never loses a
+/// NaN. The float's sign becomes the lowest bit.
 [[nodiscard]] KVCACHE_HOST_DEVICE inline std::uint32_t magnitude_rank(float value) noexcept {
   const auto bits = bit_cast<std::uint32_t>(value);
   return bits << 1U | bits >> 31U;
@@ -23,9 +23,9 @@ namespace kvcache::detail {
 
 [[nodiscard]] KVCACHE_HOST_DEVICE inline float not_a_number() noexcept { return bit_cast<float>(float_magnitude); }
 
-/// The scale of a row whose largest `magnitude_rank` is given. A row with a NaN or an infinity in it
-/// gets a NaN scale, and so reads as NaN throughout. A finite one saturates: at the largest scale, or at 2¹²⁰, which
-/// leaves room for attention's sums.
+/// The scale for one token and head, given the largest `magnitude_rank` of its channels. If a channel is NaN or
+/// infinite, the scale is NaN, so the whole head reads back as NaN. Otherwise the scale is capped: it must fit its
+/// type, and no stored value may exceed 2¹²⁰, which keeps attention's sums from overflowing.
 template <scaled_format Format>
 [[nodiscard]] KVCACHE_HOST_DEVICE auto scale_for(std::uint32_t rank) noexcept {
   using scale_type = typename scale_of<Format>::type;
@@ -38,8 +38,9 @@ template <scaled_format Format>
   return scale;
 }
 
-/// How staged keys are written: as f16, but a finite key saturates. The limit leaves room for half of int8's largest
-/// step, since a GPU's tensor cores get the quantized keys as f16 too.
+/// The format of staged keys: f16, except that a finite key is clamped to ±`limit` and never becomes infinite. A GPU's
+/// tensor cores also take the dequantized keys as f16, so `limit` is below f16's maximum by at least the rounding error
+/// of int8, which is half of its largest step.
 struct saturating_f16 {
   using code = half;
   static constexpr float limit = 65216;
@@ -49,24 +50,27 @@ struct saturating_f16 {
   }
 };
 
-/// What the codes of one channel of a block stand for, in a staged format.
+/// The quantization parameters of one key channel in one block: a code stands for code × step + centre.
 template <staged_format Format>
 struct channel_range {
   typename Format::step step;
   typename Format::centre centre;
 
-  /// For values from `least` to `most`. With a NaN or an infinity among them, the channel reads as NaN.
-  [[nodiscard]] KVCACHE_HOST_DEVICE static channel_range covering(float least, float most, bool are_finite) noexcept {
+  /// Chooses parameters whose codes span `min_value` to `max_value`. Unless `are_finite`, the whole channel reads back
+  /// as NaN.
+  [[nodiscard]] KVCACHE_HOST_DEVICE static channel_range covering(float min_value, float max_value,
+                                                                  bool are_finite) noexcept {
     using step_type = typename Format::step;
     using centre_type = typename Format::centre;
     if (!are_finite) return {rounded_up<step_type>(not_a_number()), centre_type(0.0F)};
-    if constexpr (Format::lowest_code == -Format::highest_code) {  // The step makes up for a rough centre.
-      const centre_type middle((least + most) / 2);
+    // The centre is rounded coarsely, so the step is measured from the rounded centre.
+    if constexpr (Format::lowest_code == -Format::highest_code) {
+      const centre_type middle((min_value + max_value) / 2);
       const auto at = static_cast<float>(middle);
-      return {rounded_up<step_type>(greater(most - at, at - least) / Format::highest_code), middle};
+      return {rounded_up<step_type>(greater(max_value - at, at - min_value) / Format::highest_code), middle};
     } else {
-      const auto size = rounded_up<step_type>((most - least) / (Format::highest_code - Format::lowest_code));
-      return {size, centre_type(least - Format::lowest_code * static_cast<float>(size))};
+      const auto size = rounded_up<step_type>((max_value - min_value) / (Format::highest_code - Format::lowest_code));
+      return {size, centre_type(min_value - Format::lowest_code * static_cast<float>(size))};
     }
   }
 

@@ -12,11 +12,12 @@ namespace kvcache::detail {
 template <block_table Table>
 using group_table_of = group_table<decltype(std::declval<const Table&>().locator())>;
 
-/// The tables of every layer group, in one array: the policy's words, and then each row's size.
+/// Holds the block tables of every layer group in one array: first the words that the `Table` policy lays out, and then
+/// the size of each row.
 template <block_table Table>
 class table_store {
  public:
-  /// The shape has a row for each of `sequences` in each group.
+  /// `shape.rows` must be `sequences` times the number of layer groups.
   table_store(table_shape shape, int sequences)
       : table_(shape),
         locator_(table_.locator()),
@@ -27,13 +28,13 @@ class table_store {
   [[nodiscard]] const Table& policy() const noexcept { return table_; }
   [[nodiscard]] std::int64_t words() const noexcept { return words_.size(); }
 
-  /// Reads a copy of the array that the edits have kept current.
+  /// A view of one group's table in `words`, a back end's copy of the array, which `take_edits` keeps up to date.
   [[nodiscard]] group_table_of<Table> view(int group, const std::int32_t* words) const noexcept {
     return group_table_of<Table>(words, words + first_size_, locator_, sequences_).of_group(group);
   }
   [[nodiscard]] group_table_of<Table> view(int group) const noexcept { return view(group, words_.data()); }
 
-  // As in a view, but without making one.
+  // These two equal `view(group).size` and `view(group).entry`, without the cost of building the view.
   [[nodiscard]] std::int32_t size(int group, int sequence) const noexcept {
     return words_[first_size_ + (group * sequences_ + sequence)];
   }

@@ -21,9 +21,9 @@
 
 namespace kvcache::detail {
 
-/// Keeps a folder of blocks within its limit, and free of expired files, one file at a time. The folder is the truth
-/// and the catalog only a hint, so a file is examined again before it is deleted. A thread of its own *scans* the
-/// folder to learn of other processes' files. No lock is held during a call to the system.
+/// Keeps a folder of block files within its size limit, and deletes expired files. Other processes may change the
+/// folder, so the in-memory catalog is only a hint, and each file is examined again just before it is deleted. A
+/// background thread scans the folder to find other processes' files. No lock is held during a file operation.
 class disk_upkeep {
   using clock = std::chrono::steady_clock;
 
@@ -32,37 +32,40 @@ class disk_upkeep {
 
   disk_upkeep(std::filesystem::path folder, std::uint64_t limit) : folder_(std::move(folder)), limit_(limit) {}
 
-  /// Before each batch of writes.
-  void start_batch() noexcept { renewals_left_ = max_renewals; }
+  /// Call this before each batch of writes.
+  void start_batch() noexcept { skips_left_ = max_skips; }
 
-  /// Before a value is written. False if it may not displace what it would have to.
+  /// Evicts files to make room for `value`, before it is written. Returns false if the value's `may_displace` forbids
+  /// an eviction.
   [[nodiscard]] bool make_room(const store_value& value) {
     const std::uint64_t room = block_file::room_for(value.bytes->size());
     const std::uint64_t period = greater(room, limit_ / 16);
     if (std::hash<std::string>()(hex_of(value.key.digest)) % period < room) must_finish_scan_ = true;
-    if (room > allowance_) {
+    if (room > bytes_until_scan_) {
       request_scan();
-      allowance_ = period;
+      bytes_until_scan_ = period;
     }
-    allowance_ -= room;
-    // Any excess beyond this value's own room, or that it finds no file for, is left to the thread.
+    bytes_until_scan_ -= room;
+    // Evict at most this value's own size here. The background thread removes whatever is still over the limit.
     return evict(lesser(room, excess(room)), value.key.may_displace) != outcome::refused;
   }
 
-  /// After a value is written.
+  /// Adds a file that was just written to the catalog.
   void add(const block_file& file) {
     const std::scoped_lock lock(mutex_);
     catalog_.add(file);
     if (is_scanning_) written_[file.digest] = file;
   }
 
-  /// Frees that much room, from expired files and then from the least recently used. It gives up once the batch has met
-  /// too many files that were used since they were listed, because loads queue behind it.
+  /// Frees `room` bytes by deleting expired files, and then the least recently used. A file that was used since the
+  /// last scan is skipped. After `max_skips` skips in one batch of writes this gives up, because loads are waiting for
+  /// the same thread.
   outcome evict(std::uint64_t room, const store_veto& may_displace = {}) {
-    return evict(room, may_displace, renewals_left_);
+    return evict(room, may_displace, skips_left_);
   }
 
-  /// Waits only for a small folder, so that it stays within its limit, and not for so long that the store seems silent.
+  /// Starts a scan of the folder in the background. While the catalog is small, this waits for the scan, so that a
+  /// small folder stays within its limit. It waits for a second at most, so that the store's callers do not time out.
   void request_scan() {
     std::unique_lock lock(mutex_);
     if (!is_scanning_) thread_.push([this] { scan(); });
@@ -73,7 +76,7 @@ class disk_upkeep {
 
  private:
   static constexpr std::size_t small_folder = 1024;  // files
-  static constexpr std::size_t max_renewals = small_folder;
+  static constexpr std::size_t max_skips = small_folder;
 
   [[nodiscard]] bool is_closing() const noexcept {
     return thread_.is_stopping() && (has_scanned_ || !must_finish_scan_);
@@ -89,7 +92,8 @@ class disk_upkeep {
     return (catalog_.*which)();
   }
 
-  /// Deletes a file that was taken from the catalog, if it has expired or `may_go`, and else lists it as it is now.
+  /// `listed` has been taken out of the catalog. Deletes its file if that has expired or `may_go` allows it, and
+  /// otherwise puts it back with its current times. Returns whether the file is gone.
   bool remove_if(const block_file& listed, const std::function<bool(const block_file&)>& may_go) {
     const std::filesystem::path path = folder_ / block_file::name_of(listed.digest, listed.deadline.has_value());
     const std::optional<file_status> status = status_of(path);
@@ -104,7 +108,7 @@ class disk_upkeep {
     return false;
   }
 
-  outcome evict(std::uint64_t room, const store_veto& may_displace, std::size_t& renewals_left) {
+  outcome evict(std::uint64_t room, const store_veto& may_displace, std::size_t& skips_left) {
     for (std::uint64_t freed = 0; freed < room;) {
       std::optional<block_file> listed = take(&file_catalog::take_expired);
       const bool is_due = listed.has_value();
@@ -121,8 +125,8 @@ class disk_upkeep {
         continue;
       }
       if (is_refused) return outcome::refused;
-      if (renewals_left == 0) return outcome::none_found;
-      --renewals_left;
+      if (skips_left == 0) return outcome::none_found;
+      --skips_left;
     }
     return outcome::done;
   }
@@ -133,10 +137,11 @@ class disk_upkeep {
       if (!due) break;
       remove_if(*due, [](const block_file& /*renewed*/) { return false; });
     }
-    for (std::size_t no_renewals = 0; !is_closing() && excess() > 0;) evict(1, {}, no_renewals);
+    for (std::size_t no_skips = 0; !is_closing() && excess() > 0;) evict(1, {}, no_skips);
   }
 
-  /// Empty for any file but a block's. One that was left half-written is deleted.
+  /// Describes the block file at `path`, or returns nothing for any other file. A temporary file whose writer died is
+  /// deleted.
   [[nodiscard]] static std::optional<block_file> examine(const std::filesystem::path& path) {
     const std::string name = utf8_of(path.filename());
     if (name.find_first_not_of("0123456789abcdef") != 64) return std::nullopt;
@@ -166,7 +171,7 @@ class disk_upkeep {
       const std::size_t known = catalog_.size();
       lock.unlock();
       found.add(*file);
-      // Until a first scan ends, a part of the folder is better than nothing to evict from.
+      // Publish partial results of a long scan, so that there are files to evict before it ends.
       if (found.size() >= small_folder && found.size() > known && std::has_single_bit(found.size())) adopt(found);
     }
     adopt(std::move(found));
@@ -206,18 +211,19 @@ class disk_upkeep {
 
   std::filesystem::path folder_;
   std::uint64_t limit_;
-  std::uint64_t allowance_ = 0;  // what may be written before the next scan, since other processes may write too
-  std::size_t renewals_left_ = max_renewals;  // in this batch
+  std::uint64_t bytes_until_scan_ = 0;  // other processes may write too, so scans are repeated
+  std::size_t skips_left_ = max_skips;  // in this batch of writes
   clock::time_point next_scan_ = clock::now() + std::chrono::seconds(10);
-  /// Processes that all exit before their first scan ends would never evict. So about one value in each sixteenth of
-  /// the limit, chosen by its digest, makes the destructor wait for that scan.
+  /// Makes the destructor wait for the first scan. Without it, short-lived processes that all exit before their scan
+  /// ends would never evict. It is set about once for each sixteenth of the limit that is written, by values chosen by
+  /// their digest.
   std::atomic<bool> must_finish_scan_ = false;
   bool has_scanned_ = false;
 
   std::mutex mutex_;  // guards the next four
   std::condition_variable scanned_;
   file_catalog catalog_;
-  std::map<block_digest, block_file> written_;  // during this scan, which may miss them
+  std::map<block_digest, block_file> written_;  // files written during the current scan, which may miss them
   bool is_scanning_ = false;
   work_queue thread_{[this] { tidy(); }};  // last, so that it stops first
 };

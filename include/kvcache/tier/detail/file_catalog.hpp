@@ -14,11 +14,12 @@
 
 namespace kvcache::detail {
 
-/// A value on disk is one file, `<digest>.kv`, whose modification time is its last use. One with a time to live is
-/// `.kvt`: that time is then its deadline, and the access time its last use.
+/// Describes the file of one stored value. Normally it is named `<digest>.kv`, and its modification time records its
+/// last use. A value with a time to live is named `<digest>.kvt`: its modification time is then its deadline, and its
+/// access time is its last use.
 struct block_file {
   block_digest digest{};
-  std::uint64_t room = 0;  ///< What it takes of the disk, which is never 0.
+  std::uint64_t room = 0;  ///< The disk space that the file takes, in bytes. Never 0.
   file_time used{};
   std::optional<file_time> deadline{};
 
@@ -36,7 +37,7 @@ struct block_file {
   [[nodiscard]] bool has_expired() const noexcept { return deadline && *deadline <= file_time::clock::now(); }
 };
 
-/// Files as they were last seen, in order of use and of deadline.
+/// The block files as they were last seen, ordered both by last use and by deadline.
 class file_catalog {
  public:
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
@@ -57,7 +58,8 @@ class file_catalog {
   using place = std::pair<file_time, std::size_t>;
   using order = std::priority_queue<place, std::vector<place>, std::greater<>>;
 
-  /// A file that was taken stays in the other order, with no room.
+  /// Removes the first file of the queue `from`, unless its time is after `until`. The file's entry stays in the other
+  /// queue, where `room == 0` marks it as removed.
   std::optional<block_file> take(order& from, std::optional<file_time> until) {
     while (!from.empty() && (!until || from.top().first <= *until)) {
       block_file& file = files_[from.top().second];

@@ -19,7 +19,7 @@ struct file_status {
   file_time modified{};
 };
 
-/// The two failures that a disk store can repair.
+/// `file_missing` and `disk_full` are the two failures that a disk store can recover from.
 class file_missing : public store_error {
  public:
   using store_error::store_error;
@@ -29,7 +29,8 @@ class disk_full : public store_error {
   using store_error::store_error;
 };
 
-/// For messages. On Windows, `string()` fails for a name outside the system's code page.
+/// A path as UTF-8 text, for error messages. On Windows, `path.string()` fails for a name outside the system's code
+/// page.
 [[nodiscard]] inline std::string utf8_of(const std::filesystem::path& path) {
   const std::u8string text = path.u8string();
   return {text.begin(), text.end()};

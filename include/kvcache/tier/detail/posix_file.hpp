@@ -1,6 +1,7 @@
 #pragma once
 
-// What the tiers need of files and the standard library lacks. windows_file.hpp has the same names.
+// The file operations that the tiers need and the standard library lacks, for POSIX. windows_file.hpp has the same
+// interface.
 
 #if !defined(_WIN32)
 
@@ -68,14 +69,15 @@ class open_file {
     if (descriptor_ >= 0) ::close(descriptor_);
   }
 
-  /// Not open if there is no such file.
+  /// Opens a file for reading. The result converts to false if the file does not exist.
   [[nodiscard]] static open_file to_read(const std::filesystem::path& path) {
     open_file file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
     if (!file && errno != ENOENT) fail_to("open", path, last_file_error());
     return file;
   }
 
-  /// Creates a file for its owner alone, and locks it. Its name is `path` with an ending, which is added to `path`.
+  /// Creates and locks a new file that only its owner can access. A unique suffix is appended to `path` to form the
+  /// file's name.
   [[nodiscard]] static open_file create_unique(std::filesystem::path& path) {
     std::string name = path.native() + "XXXXXX";
     open_file file(::mkostemp(name.data(), O_CLOEXEC));
@@ -99,7 +101,7 @@ class open_file {
     return status_from(found);
   }
 
-  /// A failure is ignored, so a folder that is read-only still serves.
+  /// Sets the file's times. A failure is ignored, so that blocks can still be read from a read-only folder.
   void set_times(file_time accessed, std::optional<file_time> modified) const noexcept {
     const auto spec_of = [](file_time time) {
       const std::int64_t count = std::chrono::nanoseconds(time.time_since_epoch()).count();
@@ -119,7 +121,7 @@ class open_file {
 #endif
   }
 
-  /// Returns the part of `bytes` that the file filled, from its start.
+  /// Reads from the start of the file, and returns the part of `bytes` that was filled.
   [[nodiscard]] std::span<std::byte> read(std::span<std::byte> bytes, const std::filesystem::path& path) const {
     std::size_t done = 0;
     while (done < bytes.size()) {
@@ -140,13 +142,14 @@ class open_file {
     }
   }
 
-  /// Renames this file in one step, over any other. With `syncs`, its bytes and then its name reach the device.
+  /// Renames this file atomically, replacing any file at `to`. With `syncs`, the contents and then the new name are
+  /// flushed to the device.
   [[nodiscard]] std::error_code rename(const std::filesystem::path& from, const std::filesystem::path& to,
                                        bool syncs) const {
     if ((syncs && !sync()) || ::rename(from.c_str(), to.c_str()) != 0) return last_file_error();
     if (!syncs) return {};
     const open_file folder(::open(to.has_parent_path() ? to.parent_path().c_str() : ".", O_RDONLY | O_CLOEXEC));
-    // A folder that may only be written cannot be synced, and neither can those of some file systems.
+    // A write-only folder cannot be synced, and some file systems cannot sync any folder. Neither case is an error.
     return (folder && folder.sync()) || errno == EACCES || errno == EINVAL ? std::error_code() : last_file_error();
   }
 
@@ -155,7 +158,7 @@ class open_file {
 
   [[nodiscard]] bool sync() const noexcept {
 #if defined(__APPLE__)
-    if (::fcntl(descriptor_, F_FULLFSYNC) == 0) return true;  // fsync stops at the drive's cache there
+    if (::fcntl(descriptor_, F_FULLFSYNC) == 0) return true;  // on macOS, fsync does not flush the drive's cache
 #endif
     return ::fsync(descriptor_) == 0;
   }

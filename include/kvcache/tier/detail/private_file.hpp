@@ -17,8 +17,9 @@ inline void remove_file(const std::filesystem::path& path) noexcept {
   std::filesystem::remove(path, ignored);
 }
 
-/// A file, for its owner alone, that gets its name only once it is whole. Until then it is `path.part-...`, and
-/// locked, so one that is not locked was left by a writer that died.
+/// Writes a file atomically, readable only by its owner. The bytes go to a temporary file, `<path>.part-...`, which
+/// `finish` renames to `path`. The temporary file is locked meanwhile, so an unlocked one was left by a writer that
+/// died.
 class new_file {
  public:
   static constexpr std::string_view part_mark = ".part-";
@@ -33,7 +34,8 @@ class new_file {
 
   void set_times(file_time accessed, file_time modified) const noexcept { file_.set_times(accessed, modified); }
 
-  /// With `syncs`, the file and its name survive a power cut.
+  /// Renames the temporary file to its final path. With `syncs`, the contents and the name are flushed to survive a
+  /// power cut.
   [[nodiscard]] std::error_code finish(bool syncs) {
     const std::error_code error = file_.rename(part_.name, path_, syncs);
     part_.exists = static_cast<bool>(error);

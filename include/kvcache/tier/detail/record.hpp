@@ -1,6 +1,7 @@
 #pragma once
 
-// The envelope of all that is stored: a header, a payload, and the XXH3 of both. docs/tiers.md describes it.
+// Every stored block or sequence is a *record*: a header, a payload, and the XXH3 checksum of both. docs/tiers.md
+// describes the format.
 
 #include <xxhash.h>
 
@@ -18,7 +19,7 @@
 namespace kvcache::detail {
 
 inline constexpr std::uint32_t format_version = 1;
-/// A longer time to live is stored as this, which no clock overflows with.
+/// A time to live is capped at 100 years, so that adding it to a clock cannot overflow.
 inline constexpr std::int64_t longest_stored_ms = std::int64_t{100} * 365 * 24 * 3600 * 1000;
 
 enum class record_kind : std::uint32_t { block = 1, sequence = 2 };  // NOLINT(performance-enum-size): it is stored
@@ -35,13 +36,14 @@ static_assert(sizeof(record_header) == 64);
 
 inline constexpr std::size_t envelope_bytes = sizeof(record_header) + sizeof(std::uint64_t);
 
-/// With the right checksum it is sound, so it is refused but not deleted.
+/// Thrown for a record of a later format version. If its checksum is right, the record is valid for a newer release, so
+/// it is refused but not deleted.
 class newer_format : public store_error {
  public:
   using store_error::store_error;
 };
 
-/// `fill` gets the payload, as zeros.
+/// Builds a record. `fill` is called with the zeroed payload, and writes its contents.
 [[nodiscard]] std::vector<std::byte> make_record(const record_header& header, const auto& fill) {
   std::vector<std::byte> bytes(envelope_bytes + header.payload_bytes);
   const std::size_t covered = bytes.size() - sizeof(std::uint64_t);
@@ -52,7 +54,7 @@ class newer_format : public store_error {
   return bytes;
 }
 
-/// Checks the first bytes of a record of `size` bytes in all.
+/// Parses and validates the header at `start`, the first bytes of a record whose total length is `size`.
 [[nodiscard]] inline record_header read_header(std::span<const std::byte> start, std::uint64_t size, record_kind kind) {
   record_header header;
   require<store_error>(start.size() >= sizeof header && size >= envelope_bytes, "the record is cut short, at ", size,
@@ -68,7 +70,7 @@ class newer_format : public store_error {
   return header;
 }
 
-/// Every version ends with this checksum. `bytes` has at least a header.
+/// Verifies the checksum that ends a record in every format version. `bytes` must be at least as long as a header.
 [[nodiscard]] inline bool has_its_checksum(std::span<const std::byte> bytes) noexcept {
   std::uint64_t checksum = 0;
   std::memcpy(&checksum, bytes.last(sizeof checksum).data(), sizeof checksum);

@@ -25,12 +25,12 @@ class reply_too_large : public store_error {
   using store_error::store_error;
 };
 
-/// One server, ready for commands. hiredis reads the replies, each of which has a limit in time and in size. After an
-/// exception the connection is of no use.
+/// An authenticated connection to one server. hiredis parses the replies, each of which has a time limit and a size
+/// limit. After an exception, the connection must be discarded.
 class remote_connection {
  public:
   using command = std::vector<std::string_view>;
-  /// Enough for any reply but a value and the slot map.
+  /// The size limit for every reply except stored values and the slot map.
   static constexpr std::size_t short_reply_bytes = std::size_t{1} << 16U;
 
   /// With `tls`, the server's certificate must be for one of `certified_hosts`.
@@ -38,7 +38,7 @@ class remote_connection {
                     SSL_CTX* tls, const std::vector<std::string>& certified_hosts = {})
       : timeout_(timeout), socket_(host, port, deadline()) {
     require<store_error>(reader_ != nullptr, "out of memory");
-    reader_->maxbuf = 0;  // or it would give up its buffer after every large value
+    reader_->maxbuf = 0;  // otherwise hiredis frees its buffer after every large value
     limit_arrays();
     if (tls != nullptr) socket_.start_tls(tls, certified_hosts, deadline());
     if (!url.password.empty())
@@ -48,7 +48,7 @@ class remote_connection {
 
   [[nodiscard]] const std::string& name() const noexcept { return socket_.name(); }
 
-  /// It is sent by the next `receive`, if not before.
+  /// Queues a command. It is sent when the buffer fills, or at the latest by the next `receive`.
   void add(const command& words) {
     unsent_.append("*").append(std::to_string(words.size())).append("\r\n");
     for (const std::string_view word : words)
@@ -97,7 +97,8 @@ class remote_connection {
     return bytes;
   }
 
-  /// hiredis allocates an array as soon as its size is announced, and frees nested ones by recursion.
+  /// Limits the size and nesting of arrays in a reply. hiredis allocates an array as soon as its size is announced, and
+  /// frees nested arrays recursively, so a bad reply could otherwise exhaust the memory or the stack.
   void limit_arrays() noexcept {
     usual_ = limited_ = *reader_->fn;
     limited_.createArray = [](const redisReadTask* task, std::size_t elements) -> void* {
@@ -121,7 +122,7 @@ class remote_connection {
   redisReplyObjectFunctions usual_{};
   redisReplyObjectFunctions limited_{};
   std::unique_ptr<redisReader, freed_by<redisReaderFree>> reader_{redisReaderCreate()};
-  std::int64_t elements_left_ = 0;  // for the arrays of this reply
+  std::int64_t elements_left_ = 0;  // how many more array elements the current reply may have
   std::string unsent_;
   std::vector<char> buffer_ = std::vector<char>(std::size_t{1} << 18U);
 };

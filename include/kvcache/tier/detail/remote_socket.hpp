@@ -36,8 +36,9 @@ class connection_lost : public store_error {
   using store_error::store_error;
 };
 
-/// A TCP connection, with or without TLS, on which every wait has a deadline. hiredis connects. Few packages have its
-/// TLS library, so the bytes pass through OpenSSL. After an exception the connection is of no use.
+/// A TCP connection, with or without TLS, on which every wait has a deadline. hiredis opens the socket, but all reads
+/// and writes go through OpenSSL, because few packages of hiredis include its TLS library. After an exception, the
+/// connection must be discarded.
 class remote_socket {
  public:
   using time_point = std::chrono::steady_clock::time_point;
@@ -61,7 +62,8 @@ class remote_socket {
 
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
 
-  /// The certificate must be for one of `hosts`. The first that is not an address is told to the server.
+  /// Performs the TLS handshake. The server's certificate must be for one of `hosts`. The first host that is not an IP
+  /// address is sent as the server name (SNI).
   void start_tls(SSL_CTX* context, const std::vector<std::string>& hosts, time_point deadline) {
     BIO* const filter = BIO_new_ssl(context, 1);
     require<store_error>(filter != nullptr, "cannot set up TLS");
@@ -92,7 +94,7 @@ class remote_socket {
     }
   }
 
-  /// Returns the part of `buffer` that it filled, which is not empty.
+  /// Waits for at least one byte, and returns the part of `buffer` that was filled.
   [[nodiscard]] std::span<const char> receive(std::span<char> buffer, time_point deadline) {
     const std::size_t count =
         repeat([&] { return BIO_read(stream_.get(), buffer.data(), static_cast<int>(buffer.size())); }, deadline);
@@ -109,7 +111,7 @@ class remote_socket {
 #else
     ::fcntl(context_->fd, F_SETFD, FD_CLOEXEC);
 #endif
-#if defined(SO_NOSIGPIPE)  // macOS sends the signal to any thread, not to the one that writes and has it blocked
+#if defined(SO_NOSIGPIPE)  // macOS may send SIGPIPE to any thread, so blocking it in this one is not enough
     const int is_on = 1;
     ::setsockopt(context_->fd, SOL_SOCKET, SO_NOSIGPIPE, &is_on, sizeof is_on);
 #endif
@@ -128,7 +130,7 @@ class remote_socket {
     }
   }
 
-  /// Until the call's result is positive.
+  /// Repeats a non-blocking OpenSSL `call` until it returns a positive result, and waits on the socket between tries.
   std::size_t repeat(const auto& call, time_point deadline, const char* stage = "") {
     for (;;) {
       ERR_clear_error();
@@ -143,7 +145,8 @@ class remote_socket {
     if (const long verdict = tls_ != nullptr ? SSL_get_verify_result(tls_) : X509_V_OK; verdict != X509_V_OK)
       fail<store_error>(name_, ": TLS failed: ", reason, ": ", X509_verify_cert_error_string(verdict), "; see ca_file");
     const std::string detail = reason.empty() ? "" : " (" + reason + ")";
-    // In TLS 1.3 a refusal comes after the handshake, and may be lost to the reset that follows it.
+    // In TLS 1.3 a server rejects a client's certificate after the handshake, and the reset that follows may discard
+    // its alert. So the cause is inferred from the server's request for a certificate.
     if (may_want_certificate_ && SSL_get_certificate(tls_) == nullptr)
       fail<store_error>(name_, ": the server wants a client certificate; give a certificate_file", detail);
     if (may_want_certificate_) fail<store_error>(name_, ": the server refused the client certificate", detail);
@@ -155,7 +158,7 @@ class remote_socket {
   std::string name_;
   std::unique_ptr<redisContext, freed_by<redisFree>> context_;
   std::unique_ptr<BIO, freed_by<BIO_free_all>> stream_;
-  SSL* tls_ = nullptr;  // which the stream owns
+  SSL* tls_ = nullptr;  // owned by `stream_`
   bool may_want_certificate_ = false;
   bool has_received_ = false;
 };

@@ -23,7 +23,7 @@ struct freed_by {
 
 using tls_context = std::unique_ptr<SSL_CTX, freed_by<SSL_CTX_free>>;
 
-/// The first of this thread's OpenSSL errors, or empty. It clears them all.
+/// Returns the text of this thread's first OpenSSL error, or an empty string, and clears the error queue.
 [[nodiscard]] inline std::string tls_failure() {
   const unsigned long code = ERR_get_error();
   ERR_clear_error();
@@ -32,7 +32,7 @@ using tls_context = std::unique_ptr<SSL_CTX, freed_by<SSL_CTX_free>>;
   return reason != nullptr ? reason : "";
 }
 
-/// Each is a PEM file, or empty. Without a key's file, the certificate's has the key.
+/// Each argument is the path of a PEM file, or empty. If `key` is empty, the key is read from the certificate's file.
 [[nodiscard]] inline tls_context make_tls_context(const std::string& authorities, const std::string& certificate,
                                                   const std::string& key) {
   require(key.empty() || !certificate.empty(), "a remote store's key_file needs a certificate_file");
@@ -52,7 +52,7 @@ using tls_context = std::unique_ptr<SSL_CTX, freed_by<SSL_CTX_free>>;
   }
   if (certificate.empty()) return context;
 
-  // OpenSSL would ask for a passphrase on the terminal.
+  // Refuse an encrypted key. Without this callback, OpenSSL would prompt for its passphrase on the terminal.
   SSL_CTX_set_default_passwd_cb(context.get(), [](char*, int, int, void* is_encrypted) {
     *static_cast<bool*>(is_encrypted) = true;
     return -1;
@@ -75,7 +75,7 @@ using tls_context = std::unique_ptr<SSL_CTX, freed_by<SSL_CTX_free>>;
 
 [[nodiscard]] inline bool is_certificate_for(X509* certificate, const std::string& host) {
   if (is_ip_address(host)) return X509_check_ip_asc(certificate, host.c_str(), 0) == 1;
-  // To OpenSSL, a name that begins with a dot stands for all below it.
+  // OpenSSL treats a name that begins with a dot as a wildcard for all its subdomains, so such a name is refused.
   return !host.starts_with('.') && X509_check_host(certificate, host.data(), host.size(), 0, nullptr) == 1;
 }
 

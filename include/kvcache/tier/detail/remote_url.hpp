@@ -12,8 +12,8 @@
 
 namespace kvcache::detail {
 
-/// `valkey://[[user]:password@]host[:port][/database][?option=value&...]`, or `redis://`; with an `s` for TLS. No
-/// message repeats a URL, since it may hold a password.
+/// Parses `valkey://[[user]:password@]host[:port][/database][?option=value&...]`. The scheme may also be `redis`, or
+/// for TLS `valkeys` or `rediss`. Error messages never quote the URL, since it may hold a password.
 struct remote_url {
   bool uses_tls = false;
   std::string user;
@@ -84,12 +84,12 @@ struct remote_url {
     fail("in a remote store's URL, the options are ca_file, certificate_file, key_file and server_name");
   }
 
-  static int number(std::string_view text, const char* name, int least, int most, int base = 10) {
+  static int number(std::string_view text, const char* name, int min_value, int max_value, int base = 10) {
     int value = -1;
     const char* const end = std::to_address(text.end());
-    require(
-        std::from_chars(std::to_address(text.begin()), end, value, base).ptr == end && least <= value && value <= most,
-        "in a remote store's URL, the ", name, " must be a number from ", least, " to ", most);
+    require(std::from_chars(std::to_address(text.begin()), end, value, base).ptr == end && min_value <= value &&
+                value <= max_value,
+            "in a remote store's URL, the ", name, " must be a number from ", min_value, " to ", max_value);
     return value;
   }
 

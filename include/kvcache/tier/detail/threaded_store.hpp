@@ -13,14 +13,16 @@
 
 namespace kvcache::detail {
 
-/// A medium checks this between values, so that a store's destructor waits for one value at most.
+/// Set when a store is being destroyed. The store's thread checks it between values, so the destructor waits for one
+/// value at most.
 struct closing_flag {
   std::atomic<bool> is_set = false;
 
   void require_open() const { require<store_error>(!is_set, "the store was closed"); }
 };
 
-/// Makes a `block_store` of a *medium*, whose calls block and throw, by giving it a thread.
+/// Turns a `Medium` into an asynchronous `block_store` by running its calls on a dedicated thread. A `Medium` has
+/// synchronous `put`, `get` and `contains` functions that throw on failure.
 template <class Medium>
 class threaded_store {
  public:

@@ -18,13 +18,15 @@
 
 namespace kvcache::detail {
 
-/// Copies prefixes to one store, on a thread of its own, so that a slow store holds up no other. Prefixes that queued
-/// up meanwhile are written together, as a *round*, so a distant server costs a few round trips for all of them.
+/// Copies cached prefixes to one store. Each store has its own writer thread, so that a slow store delays no other. All
+/// the prefixes that queued up while the thread was busy are written together as one *round*, so a distant server costs
+/// only a few round trips for all of them.
 class tier_writer {
   using pause = tier_health::pause;
 
  public:
-  /// `bit` is this tier's in `offload::unfinished`. A round pins its blocks all at once, hence the limit.
+  /// `bit` stands for this store in the mask `offload::unfinished`. `max_round_bytes` limits the size of a round,
+  /// because all of a round's blocks are pinned in the pool at once.
   tier_writer(tier store, unsigned bit, std::chrono::milliseconds timeout, std::size_t max_round_bytes)
       : store_(std::move(store)), bit_(bit), timeout_(timeout), max_round_bytes_(max_round_bytes) {}
 
@@ -35,9 +37,10 @@ class tier_writer {
 
  private:
   static constexpr std::size_t batch_bytes = std::size_t{4} << 20U;
-  static constexpr int max_calls = 8;  // which bounds the memory that waits for a slow store
+  static constexpr int max_calls = 8;  // calls in progress, which bounds the memory queued for a slow store
 
-  /// What a store's thread needs to keep a prefix's head rather than its tail.
+  /// The index of each block in one prefix. `may_displace` uses it to stop a later block from evicting an earlier block
+  /// of the same prefix, and sets `fills_store` when the store has no other room.
   struct prefix_order {
     std::map<block_digest, std::size_t> places;
     std::atomic<bool> fills_store = false;
@@ -46,7 +49,7 @@ class tier_writer {
   struct job {
     std::shared_ptr<offload> prefix;
     std::vector<store_key> keys{};
-    std::vector<std::size_t> missing{};  // indices of keys
+    std::vector<std::size_t> missing{};  // the indices in `keys` of the blocks that the store lacks
   };
 
   struct batch {
@@ -55,13 +58,13 @@ class tier_writer {
     std::shared_ptr<std::atomic<std::size_t>> left_out = std::make_shared<std::atomic<std::size_t>>(0);
   };
 
-  /// While it lives, the driving thread pins what the round has to copy.
-  class readiness {
+  /// While this object lives, the thread that calls `poll` pins the blocks that the round has to copy.
+  class pin_request {
    public:
-    explicit readiness(std::span<const job> round) noexcept : round_(round) { add(1); }
-    readiness(const readiness&) = delete;
-    readiness& operator=(const readiness&) = delete;
-    ~readiness() { add(-1); }
+    explicit pin_request(std::span<const job> round) noexcept : round_(round) { add(1); }
+    pin_request(const pin_request&) = delete;
+    pin_request& operator=(const pin_request&) = delete;
+    ~pin_request() { add(-1); }
 
    private:
     void add(int count) const noexcept {
@@ -93,7 +96,8 @@ class tier_writer {
     round_bytes_ = 0;
   }
 
-  /// Names each prefix's tail first, so that a store drops it before the head.
+  /// Calls the store's `contains` for every block of the round, which marks the blocks as used. Each prefix is listed
+  /// from its last block to its first, so that an LRU store evicts the end of a prefix first.
   void touch(store_found found) {
     std::vector<store_key> keys;
     for (const job& each : round_) keys.insert(keys.end(), each.keys.rbegin(), each.keys.rend());
@@ -105,7 +109,7 @@ class tier_writer {
     });
   }
 
-  /// False if the store fails, or lacks nothing.
+  /// Asks the store which of the round's blocks it lacks. Returns false if the store fails or already has them all.
   [[nodiscard]] bool find_missing() {
     std::size_t count = 0;
     for (job& each : round_) count += (each.keys = each.prefix->keys()).size();
@@ -122,9 +126,10 @@ class tier_writer {
     return std::any_of(round_.begin(), round_.end(), [](const job& each) { return !each.missing.empty(); });
   }
 
-  /// False if the store fails. A block that prefixes share is copied from the first that still has it.
+  /// Writes the missing blocks to the store in batches, and returns false if the store fails. A block that several
+  /// prefixes share is copied once, from the first prefix that still has it in the pool.
   [[nodiscard]] bool copy_missing() {
-    std::optional<readiness> ready(std::in_place, round_);
+    std::optional<pin_request> ready(std::in_place, round_);
     batch next;
     std::set<block_digest> copied;
     std::set<block_digest> lost;
@@ -150,7 +155,7 @@ class tier_writer {
     return true;
   }
 
-  /// False if the prefix no longer has that block.
+  /// Adds one block of a prefix to a batch. Returns false if the block has left the pool.
   static bool add(batch& to, const job& from, std::size_t index, const std::shared_ptr<prefix_order>& order) {
     store_value value{from.keys[index], from.prefix->pack(index, from.keys[index])};
     if (!value.bytes) return false;
@@ -177,7 +182,7 @@ class tier_writer {
     store_.put(std::move(full.values), std::move(done));
   }
 
-  /// False if the store is silent first, or has failed.
+  /// Waits until at most `calls` calls are in progress. Returns false if the store times out or has failed.
   [[nodiscard]] bool wait_for_calls(int calls) const {
     if (store_.health->wait_for_calls(calls, timeout_)) return store_.health->may_write();
     store_.health->report_silence(timeout_);

@@ -1,10 +1,10 @@
 #pragma once
 
-// Windows's form of posix_file.hpp, which gives the contracts.
+// The Windows implementation of the interface in posix_file.hpp, where the functions are documented.
 
 #if defined(_WIN32)
 
-// Neither macro outlives this include. Without the first, a later <winsock2.h> would not compile.
+// Both macros are restored after the include. Without WIN32_LEAN_AND_MEAN, a later <winsock2.h> would not compile.
 #pragma push_macro("WIN32_LEAN_AND_MEAN")
 #pragma push_macro("NOMINMAX")
 #undef WIN32_LEAN_AND_MEAN
@@ -45,11 +45,11 @@ struct handle_closer {
 };
 using owned_handle = std::unique_ptr<void, handle_closer>;
 
-/// A FILETIME counts these from the year 1601.
+/// A FILETIME counts these 100 ns ticks from the year 1601.
 using file_ticks = std::chrono::duration<std::int64_t, std::ratio<1, 10'000'000>>;
 inline constexpr std::int64_t ticks_before_1970 = 116'444'736'000'000'000;
 
-/// From either of the structs that have these members.
+/// Accepts either of the Win32 structs that hold a file's size and times.
 [[nodiscard]] file_status status_from(const auto& found) noexcept {
   const auto joined = [](DWORD high, DWORD low) { return std::uint64_t{high} << 32U | low; };
   const auto time_of = [&](FILETIME time) {
@@ -100,7 +100,7 @@ class private_access {
   }
 
  private:
-  /// Windows writes what a struct points to right behind it.
+  /// A struct with spare bytes after it, where Windows writes the data that the struct points to.
   template <class Head>
   struct with_room {
     Head head;
@@ -141,12 +141,13 @@ class open_file {
     };
     const auto is_missing = [] { return last_file_error() == std::errc::no_such_file_or_directory; };
     if (open_file file = open(GENERIC_READ | FILE_WRITE_ATTRIBUTES); file || is_missing()) return file;
-    open_file file = open(GENERIC_READ);  // as a folder that is read-only allows
+    open_file file = open(GENERIC_READ);  // read access alone, for a read-only folder
     if (!file && !is_missing()) fail_to("open", path, last_file_error());
     return file;
   }
 
-  /// The lock is that the file is not shared. Its ending names this thread, which writes one file at a time.
+  /// The file is opened without sharing, which serves as its lock. Its suffix identifies this thread, which writes one
+  /// file at a time.
   [[nodiscard]] static open_file create_unique(std::filesystem::path& path) {
     path += std::to_string(::GetCurrentProcessId()) + "-" + std::to_string(::GetCurrentThreadId());
     remove_unless_locked(path);
@@ -177,7 +178,7 @@ class open_file {
     ::SetFileTime(handle_.get(), nullptr, &times[0], modified ? &times[1] : nullptr);
   }
 
-  /// Windows has no such request. It reads ahead within a file, by the flag that opened it.
+  /// Does nothing, because Windows has no such call. The flag that the file was opened with already enables read-ahead.
   void read_ahead(std::size_t /*bytes*/) const noexcept {}
 
   [[nodiscard]] std::span<std::byte> read(std::span<std::byte> bytes, const std::filesystem::path& path) const {
@@ -197,7 +198,7 @@ class open_file {
     }
   }
 
-  /// It closes the file first, since a locked one cannot be renamed.
+  /// Closes the file before renaming it, since Windows cannot rename a file that is open without sharing.
   [[nodiscard]] std::error_code rename(const std::filesystem::path& from, const std::filesystem::path& to, bool syncs) {
     if (syncs && ::FlushFileBuffers(handle_.get()) == 0) return last_file_error();
     handle_.reset();

@@ -16,8 +16,9 @@
 
 namespace kvcache::detail {
 
-/// A thread that runs tasks in order. The destructor runs those that are left, which should then see `is_stopping`
-/// and hurry. The thread takes no signals, so a closed socket or a file size limit is only an error.
+/// A thread that runs tasks in order. The destructor waits for all queued tasks, which should check `is_stopping` and
+/// return early. The thread blocks all signals, so a closed socket or a file size limit causes an error and not SIGPIPE
+/// or SIGXFSZ.
 class work_queue {
  public:
   /// `tidy` runs about once a second.
@@ -36,7 +37,7 @@ class work_queue {
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
 
-  /// The tasks that have not begun.
+  /// The number of tasks that have not begun.
   [[nodiscard]] std::size_t size() {
     const std::scoped_lock lock(mutex_);
     return tasks_.size();

@@ -1,6 +1,7 @@
 #pragma once
 
-// The steps of `write` that the back ends share. Each stores one pack, and touches no other's bytes.
+// The steps of `write` that the CPU and CUDA back ends share. A step stores one pack and touches no other pack's bytes,
+// so different packs can be stored in parallel.
 
 #include <cstring>
 
@@ -11,7 +12,8 @@
 
 namespace kvcache::detail {
 
-/// `values` are one token and head, and `scale` is theirs if the format has one.
+/// Encodes and stores one pack of a head. `values` points to all the channels of that token and head, and `scale` is
+/// their scale if the format has one.
 template <class Format, class T>
 KVCACHE_HOST_DEVICE void store_pack(const plane_view<Format>& plane, token_place place, int head, int pack,
                                     const T* values, [[maybe_unused]] float scale) noexcept {
@@ -34,7 +36,8 @@ template <class Layer>
   return {static_cast<block_id>(slot / layer.block_size), static_cast<int>(slot % layer.block_size)};
 }
 
-/// Where the batch's `token` is staged, or would be at another `offset` of its block.
+/// Finds the f16 staging area of the block that the batch's `token` is written to, and returns the place in it of the
+/// block's token at `offset`.
 template <class Layer>
 [[nodiscard]] KVCACHE_HOST_DEVICE token_place staged_place(const Layer& layer, const batch_view& batch,
                                                            std::int64_t token, int offset) noexcept {
@@ -43,7 +46,8 @@ template <class Layer>
   return {static_cast<block_id>(slot / layer.block_size), offset % part_tokens};
 }
 
-/// The plane that `write` puts keys in.
+/// The plane that `write` stores keys in: the f16 staging plane if the format stages its keys, and otherwise the key
+/// plane.
 template <class Layer>
 [[nodiscard]] KVCACHE_HOST_DEVICE decltype(auto) written_key_plane(const Layer& layer) noexcept {
   if constexpr (staged_storage<typename Layer::storage>) {
@@ -66,7 +70,7 @@ void for_each_plane(const Layer& layer, const batch_view& batch, const plane_ten
         is_latent ? planes.second : planes.first);
 }
 
-/// Whether all the slots that the layer has for a token are in its blocks. A padding token's are not.
+/// Whether every slot that this layer writes `token` to lies inside the pool. False for a padding token.
 template <class Layer>
 [[nodiscard]] KVCACHE_HOST_DEVICE bool has_slots(const Layer& layer, const batch_view& batch,
                                                  std::int64_t token) noexcept {
@@ -88,21 +92,21 @@ template <class Layer>
   return batch.slot(token, layer.group) % layer.block_size == layer.block_size - 1 && has_slots(layer, batch, token);
 }
 
-/// Of one channel of a block's keys, which are added in order.
+/// The running minimum and maximum of one key channel over a block's tokens.
 struct key_bounds {
-  float least = 1e5F;
-  float most = -1e5F;
+  float min_key = 1e5F;
+  float max_key = -1e5F;
   bool are_finite = true;
 
   KVCACHE_HOST_DEVICE void add(float key) noexcept {
-    least = lesser(least, key);
-    most = greater(most, key);
+    min_key = lesser(min_key, key);
+    max_key = greater(max_key, key);
     are_finite = are_finite && is_finite_rank(magnitude_rank(key));
   }
 };
 
-/// Quantizes the staged keys of the block that the batch's `token` fills. If a truncation reopens the
-/// block, that happens again from the same staged keys.
+/// Quantizes one pack of the staged keys of the block whose last token is the batch's `token`. If a truncation later
+/// reopens the block, it is quantized again from the f16 keys when it refills.
 template <class Layer>
 KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
                                    int pack) noexcept {
@@ -121,7 +125,7 @@ KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, const batch_view& batch, 
     key_bounds bounds;
     for_each_key([&](int /*offset*/, float key) { bounds.add(key); });
 
-    const auto range = channel_range<format>::covering(bounds.least, bounds.most, bounds.are_finite);
+    const auto range = channel_range<format>::covering(bounds.min_key, bounds.max_key, bounds.are_finite);
     const std::int64_t index = plane.scale_strides.at(block, head, 0) + channel;
     plane.scales[index] = range.step;
     plane.centres[index] = range.centre;

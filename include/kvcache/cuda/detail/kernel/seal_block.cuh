@@ -52,7 +52,7 @@ class block_sealer {
 #pragma unroll 16
       for (int i = 0; i < layer_.staging.part_tokens; ++i) bounds.add(static_cast<float>(keys[i * plane_.width]));
     }
-    const auto range = channel_range<format>::covering(bounds.least, bounds.most, bounds.are_finite);
+    const auto range = channel_range<format>::covering(bounds.min_key, bounds.max_key, bounds.are_finite);
     plane_.scales[range_index(channel)] = range.step;
     plane_.centres[range_index(channel)] = range.centre;
   }
