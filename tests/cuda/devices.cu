@@ -3,6 +3,7 @@
 #include "cuda/engine.cuh"
 
 namespace test::devices_cases {
+namespace {
 
 TEST_CASE("a tensor, a stream, a context and a cache must all belong to the current device") {
   small_engine::engine run;
@@ -33,4 +34,5 @@ TEST_CASE("a tensor, a stream, a context and a cache must all belong to the curr
   CHECK(run.prepare(run.cache).tokens() == 3);
 }
 
+}  // namespace
 }  // namespace test::devices_cases

@@ -6,8 +6,9 @@
 #include "formats/rotated.hpp"
 
 namespace test::kernel_calls_cases {
+namespace {
 
-inline const kvcache::model_shape model{.layers = 1, .query_heads = 2, .kv_heads = 1, .head_size = 64};
+const kvcache::model_shape model{.layers = 1, .query_heads = 2, .kv_heads = 1, .head_size = 64};
 
 /// A batch of three tokens, written and ready to attend.
 struct prepared : cuda_device {
@@ -226,4 +227,5 @@ TEST_CASE_METHOD(cuda_device, "device blocks past 2^31 and 2^32 elements hold th
   CHECK_THROWS_WITH(context.synchronize(), ContainsSubstring("no valid block"));
 }
 
+}  // namespace
 }  // namespace test::kernel_calls_cases

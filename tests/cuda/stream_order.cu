@@ -4,6 +4,7 @@
 #include "cuda/engine.cuh"
 
 namespace test::stream_order_cases {
+namespace {
 
 using namespace small_engine;
 
@@ -164,4 +165,5 @@ TEST_CASE("code compiled for a GPU before sm_80 takes the general kernel") {
   CHECK((1e-5 < difference && difference < 1e-3));
 }
 
+}  // namespace
 }  // namespace test::stream_order_cases

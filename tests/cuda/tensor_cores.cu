@@ -9,6 +9,7 @@
 #include "support/session.hpp"
 
 namespace test::tensor_cores_cases {
+namespace {
 
 /// Changes the emulator's devices while it lives. On a GPU it does nothing.
 class emulated_devices {
@@ -28,7 +29,7 @@ class emulated_devices {
 
 /// Checks a prompt's chunk and a decode step against the reference. The kernel for floats would give the same bits
 /// for f16 queries as for those queries in float, so other bits show that tensor cores ran.
-inline void check_on_tensor_cores(const cache_spec& spec, const attend_request& options = {}) {
+void check_on_tensor_cores(const cache_spec& spec, const attend_request& options = {}) {
   const auto outputs = [&](bool as_floats) {
     variant way = variants().at(1);
     way.passes_floats = as_floats;
@@ -121,8 +122,8 @@ TEST_CASE("tensor cores take a mask and ALiBi, where there is room for longer st
 }
 
 /// One row of 128-wide heads, whose cells descend.
-inline attend_result attend_to_descending_cells(storage_kind storage, int length, int count, bool as_floats,
-                                                attend_request request = {}) {
+attend_result attend_to_descending_cells(storage_kind storage, int length, int count, bool as_floats,
+                                         attend_request request = {}) {
   cells_spec spec{.storage = storage,
                   .kv_heads = 1,
                   .head_size = 128,
@@ -249,4 +250,5 @@ TEMPLATE_TEST_CASE("a decode step is two launches a layer", "", kvcache::f16, kv
   CHECK(emulator::executed().launches - before == 2);
 }
 
+}  // namespace
 }  // namespace test::tensor_cores_cases

@@ -5,8 +5,9 @@
 #include "tier/support.hpp"
 
 namespace test::tier_samples {
+namespace {
 
-inline void add_server(kvcache::tiers& tiers) {
+[[maybe_unused]] void add_server(kvcache::tiers& tiers) {
   tiers.add(kvcache::remote_store({.url = "valkeys://user:password@cache.example:6379"}));
 }
 
@@ -37,4 +38,5 @@ TEST_CASE("the sample tiers keep a prompt, and the sample sequence is swapped") 
   CHECK(cache.length(resumed.value()) == 40);
 }
 
+}  // namespace
 }  // namespace test::tier_samples

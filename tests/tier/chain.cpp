@@ -3,6 +3,7 @@
 #include "tier/gated_store.hpp"
 
 namespace test::chain_cases {
+namespace {
 
 using namespace kvcache;
 
@@ -212,4 +213,5 @@ TEST_CASE("transfers overlap requests in a small pool") {
   CHECK(subject.totals(0).errors + subject.totals(1).errors == 0);
 }
 
+}  // namespace
 }  // namespace test::chain_cases

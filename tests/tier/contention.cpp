@@ -7,6 +7,7 @@
 #include "tier/system_calls.hpp"
 
 namespace test::contention_cases {
+namespace {
 
 using namespace kvcache;
 
@@ -123,7 +124,7 @@ TEST_CASE("in a roomy pool, writes need no further poll, and outlive the weights
 }
 
 /// Blocks of 1 KiB, for thousands of prefixes.
-inline cache_config tiny_config(std::size_t blocks) {
+cache_config tiny_config(std::size_t blocks) {
   return {.model = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 16},
           .pool_bytes = blocks * 1024,
           .block_size = 16,
@@ -234,4 +235,5 @@ TEST_CASE("a prefix larger than a store keeps its head there") {
   }
 }
 
+}  // namespace
 }  // namespace test::contention_cases

@@ -5,19 +5,20 @@
 #include "tier/system_calls.hpp"
 
 namespace test::disk_cases {
+namespace {
 
 using namespace kvcache;
 
-inline tokens prompt_of(int number) { return run_of(100, number % 40 * 100); }
+tokens prompt_of(int number) { return run_of(100, number % 40 * 100); }
 
-inline std::uintmax_t bytes_in(const scratch_folder& folder) {
+std::uintmax_t bytes_in(const scratch_folder& folder) {
   std::uintmax_t bytes = 0;
   for (const fs::path& file : folder.files()) bytes += fs::file_size(file);
   return bytes;
 }
 
 /// A process that stores into the folder until it is killed.
-inline child_process start_writer(const scratch_folder& folder, int number) {
+child_process start_writer(const scratch_folder& folder, int number) {
   ::setenv("KVCACHE_WRITER", (folder.path / std::to_string(number)).c_str(), 1);
   return child_process({fs::read_symlink("/proc/self/exe").string(), "writer", "--out", "/dev/null"});
 }
@@ -164,7 +165,7 @@ TEST_CASE("a folder that is deleted under a store is made again, as private") {
 }
 
 /// Each takes 4 KiB of a limit.
-inline void add_old_files(const scratch_folder& folder, int count, const char* ending) {
+void add_old_files(const scratch_folder& folder, int count, const char* ending) {
   for (int number = 0; number < count; ++number) {
     const fs::path file = folder.path / "blocks" / (std::string(58, 'a') + std::to_string(100'000 + number) + ending);
     std::ofstream(file) << "old";
@@ -247,4 +248,5 @@ TEST_CASE("200 writers are killed at random moments, while another process share
   CHECK(bytes_in(folder) <= 500'000);
 }
 
+}  // namespace
 }  // namespace test::disk_cases

@@ -4,10 +4,11 @@
 #include "tier/support.hpp"
 
 namespace test::prometheus_cases {
+namespace {
 
 using namespace kvcache;
 
-inline std::string two_caches() {
+std::string two_caches() {
   return prometheus_text({{{.blocks = 7}, {{"shard", "0"}, {"model", "C:\\\"a\"}\nb 1 ü€😀"}}},
                           {{.blocks = 9}, {{"model", "plain"}, {"adapter", ""}}}});
 }
@@ -46,4 +47,5 @@ TEST_CASE("promtool accepts that document, and not two that are joined") {
   CHECK(!is_accepted(prometheus_text({}, "model=\"a\"") + prometheus_text({}, "model=\"b\"")));
 }
 
+}  // namespace
 }  // namespace test::prometheus_cases

@@ -3,6 +3,7 @@
 #include "tier/servers.hpp"
 
 namespace test::remote_cases {
+namespace {
 
 TEST_CASE("a server is a store, which drops a damaged value and renews a time to live") {
   const server one;
@@ -124,7 +125,7 @@ TEST_CASE("a value that has grown is not read, and is dropped") {
 }
 
 /// Answers the request for a slot map as a single server does, and returns what is asked next.
-inline std::string greet(const tcp_socket& client) {
+std::string greet(const tcp_socket& client) {
   std::string asked = client.receive();
   if (asked.find("CLUSTER") == std::string::npos) return asked;
   client.send("-ERR no cluster\r\n");
@@ -132,8 +133,7 @@ inline std::string greet(const tcp_socket& client) {
 }
 
 /// Returns the call's error.
-inline std::string get_from(const listener& server, std::size_t keys, std::size_t bytes,
-                            std::chrono::milliseconds timeout) {
+std::string get_from(const listener& server, std::size_t keys, std::size_t bytes, std::chrono::milliseconds timeout) {
   std::promise<std::string> error;
   remote_store store({.url = server.url(), .timeout = timeout});
   store.get(
@@ -241,4 +241,5 @@ TEST_CASE("a cluster is a store, through a slot's migration and a node's death")
   CHECK(subject.totals().last_error.empty());
 }
 
+}  // namespace
 }  // namespace test::remote_cases

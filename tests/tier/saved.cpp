@@ -1,6 +1,7 @@
 #include "tier/system_calls.hpp"
 
 namespace test::saved_cases {
+namespace {
 
 using namespace kvcache;
 using quantized = kv<int8, int4>;
@@ -147,4 +148,5 @@ TEST_CASE("the files of format version 1 open") {
   CHECK(lossy.contents(restored) == lossy.contents(lossy.start(run_of(70))));
 }
 
+}  // namespace
 }  // namespace test::saved_cases

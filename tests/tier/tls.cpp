@@ -1,6 +1,7 @@
 #include "tier/servers.hpp"
 
 namespace test::remote_cases {
+namespace {
 
 /// A certificate that is its own authority.
 struct credentials {
@@ -26,7 +27,7 @@ struct credentials {
   }
 };
 
-inline std::string error_with(const remote_store_config& config) {
+std::string error_with(const remote_store_config& config) {
   tiered subject{remote_store(config)};
   CHECK(subject.fetch(run_of(70, 200)) == 0);
   return subject.totals().last_error;
@@ -86,4 +87,5 @@ TEST_CASE("the nodes of a cluster may each have a certificate for the name that 
   CHECK_THAT(error_with({first.url(), 30s, authorities}), ContainsSubstring("it is not for 127.0.0.1"));
 }
 
+}  // namespace
 }  // namespace test::remote_cases

@@ -2,6 +2,7 @@
 #include "tier/rig.hpp"
 
 namespace test {
+namespace {
 
 TEST_CASE("with tiers, no hit under a window is shorter than without") {
   const kvcache::cache_config config = small_config(GENERATE(values<std::vector<int>>({{32}, {32, 32, 0}})), 1 << 17);
@@ -28,4 +29,5 @@ TEST_CASE("with tiers, no hit under a window is shorter than without") {
   CHECK(hits(true) == without);
 }
 
+}  // namespace
 }  // namespace test

@@ -25,6 +25,8 @@ static __global__ void try_matrix_moves(findings& all) {
 }
 TEST_CASE("matrices are loaded and transposed into the right lanes") { check_kernel(try_matrix_moves); }
 
+namespace {
+
 /// Operands from -5 to 5 for a, and from 0 to 200 for b, which are exact in every format.
 __device__ inline int a_at(unsigned row, unsigned k) { return static_cast<int>((row * 7 + k * k) % 11) - 5; }
 __device__ inline int b_at(unsigned k, unsigned column) {
@@ -60,6 +62,8 @@ struct fragments {
     }
   }
 };
+
+}  // namespace
 
 static __global__ void try_products(findings& all) {
   const fragments<2> halves(

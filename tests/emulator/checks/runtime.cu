@@ -7,6 +7,8 @@
 
 namespace test {
 
+namespace {
+
 struct runtime {
   decltype(make_pinned<unsigned>()) word = make_pinned<unsigned>();
   cudaStream_t stream = nullptr;
@@ -42,6 +44,8 @@ struct runtime {
     return ending;
   }
 };
+
+}  // namespace
 
 static __global__ void add_one(unsigned* word) { atomicAdd(word, 1); }
 
