@@ -18,13 +18,12 @@ target_link_libraries(llm PUBLIC kvcache::kvcache nlohmann_json::nlohmann_json P
 set_source_files_properties(llm/matrix.cpp quality/score.cpp PROPERTIES
   COMPILE_OPTIONS "${KVCACHE_NATIVE_FLAGS};$<$<CONFIG:Release>:-O3>;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 
-add_library(policies STATIC policies/cpu_attention.cpp policies/flags.cpp)
-target_link_libraries(policies PUBLIC llm CLI11::CLI11)
+add_library(policies STATIC policies/flags.cpp)
+target_link_libraries(policies PUBLIC cpu_pools llm CLI11::CLI11)
 
 add_executable(kvcache-quality quality/divergence.cpp quality/main.cpp quality/panel.cpp quality/reader.cpp
   quality/retrieval.cpp quality/score.cpp quality/streaming.cpp quality/study.cpp)
 target_link_libraries(kvcache-quality PRIVATE files policies Eigen3::Eigen)
-target_include_directories(kvcache-quality PRIVATE ..) # for formats/
 
 add_executable(kvcache-replay replay/in_turn.cpp replay/main.cpp replay/output.cpp replay/timed.cpp replay/trace.cpp
   replay/workloads.cpp)

@@ -20,9 +20,9 @@ class RealModel(unittest.TestCase):
 
     def test_a_reused_prefix_gives_the_answer_of_a_cold_run(self):
         (cold,) = decode(PROMPTS[1:2], *EXACT, "--threads", "1")
-        self.assertEqual((cold["cache_read_tokens"], cold["output_ids"]), (0, ANSWERS[1]))
+        self.assertEqual((cold["cached_tokens"], cold["output_ids"]), (0, ANSWERS[1]))
         results = decode([PROMPTS[1]] * 2, *EXACT, "--chunk", "7")
-        self.assertGreaterEqual(results[1]["cache_read_tokens"], len(cold["prompt_ids"]) - 16)
+        self.assertGreaterEqual(results[1]["cached_tokens"], len(cold["prompt_ids"]) - 16)
         self.assertEqual(column(results, "output_ids"), [ANSWERS[1]] * 2)
 
     def test_preempted_runs_equal_transformers(self):

@@ -49,15 +49,16 @@ class TinyModels(unittest.TestCase):
     def test_prompts_that_arrive_together_compute_their_common_prefix_once(self):
         prompts = [" ".join([*PROMPTS, str(number)]) for number in range(8)]
         first, *others = decode(prompts, *self.model, "--max-tokens", "3", "--chunk", "20")
-        self.assertEqual(first["cache_read_tokens"], 0)
-        self.assertGreaterEqual(min(column(others, "cache_read_tokens")), len(first["prompt_ids"]) - 17)
+        self.assertEqual(first["cached_tokens"], 0)
+        self.assertEqual(column(others, "cache_read_tokens"), column(others, "cached_tokens"))  # its older name
+        self.assertGreaterEqual(min(column(others, "cached_tokens")), len(first["prompt_ids"]) - 17)
 
     def test_no_cache_gives_the_same_tokens(self):
         for storage in ("f16", "int4"):
             flags = [*self.model, "--storage", storage, "--ignore-eos", "--max-tokens", "70", "--temperature", "0.8"]
             fresh = decode(PROMPTS * 2, *flags, "--no-cache")
             self.assertEqual(column(fresh, "output_ids"), column(decode(PROMPTS * 2, *flags), "output_ids"))
-            self.assertEqual(set(column(fresh, "cache_read_tokens")), {0})
+            self.assertEqual(set(column(fresh, "cached_tokens")), {0})
 
     def test_a_sweep_has_a_line_for_each_length_and_format(self):
         lines = decode(["the"], *self.model, "--sweep", "5,90")
@@ -70,13 +71,13 @@ class TinyModels(unittest.TestCase):
         flags = [*self.model, "--ignore-eos", "--max-tokens", "9", "--cache-dir", str(self.folder / "kept")]
         prompt = [" ".join(PROMPTS * 2)]
         (first,), (second,) = decode(prompt, *flags), decode(prompt, *flags)
-        self.assertEqual((first["cache_read_tokens"], second["output_ids"]), (0, first["output_ids"]))
-        self.assertGreaterEqual(second["cache_read_tokens"], len(first["prompt_ids"]) - 16)
+        self.assertEqual((first["cached_tokens"], second["output_ids"]), (0, first["output_ids"]))
+        self.assertGreaterEqual(second["cached_tokens"], len(first["prompt_ids"]) - 16)
         weights = max(self.folder.glob("*.safetensors"))
         data = bytearray(weights.read_bytes())
         data[-4] ^= 1
         weights.write_bytes(data)
-        self.assertEqual(decode(prompt, *flags)[0]["cache_read_tokens"], 0)
+        self.assertEqual(decode(prompt, *flags)[0]["cached_tokens"], 0)
 
     def test_preempted_requests_come_back_from_host_memory(self):
         flags = [*self.model, "--ignore-eos", "--max-tokens", "70", "--temperature", "0.8"]

@@ -8,7 +8,9 @@
 #include <kvcache/core/config.hpp>
 #include <kvcache/core/step_plan.hpp>
 #include <kvcache/eviction/budget.hpp>
+#include <kvcache/manager/detail/block_transfers.hpp>
 #include <kvcache/manager/requests.hpp>
+#include <kvcache/view/detail/pool_description.hpp>
 #include <kvcache/view/tensor.hpp>
 #include <memory>
 #include <optional>
@@ -105,6 +107,13 @@ struct attend_request {
   test_mask mask{};
   std::vector<float> alibi_slopes{};
   bool is_causal = true;
+  std::vector<kvcache::position_range> images{};  // whose tokens see each other
+  std::vector<std::int32_t> mask_positions{};
+
+  [[nodiscard]] int mask_position(int position) const {
+    for (const kvcache::position_range image : images) position = image.contains(position) ? image.end - 1 : position;
+    return position;
+  }
 
   /// What is added to a logit, or −∞ if the mask hides its key.
   [[nodiscard]] double bias(int token, int head, int key, int distance) const {
@@ -162,6 +171,13 @@ class device_cache {
   virtual attend_result attend(int layer, const attend_request& request) = 0;
   virtual planes gather(int layer, kvcache::sequence_id id, kvcache::position_range positions) = 0;
   virtual std::vector<std::byte> pool_bytes() = 0;
+
+  // What the tiers ask of a cache.
+  device_cache& pool() { return *this; }
+  virtual kvcache::detail::pool_description describe() = 0;
+  virtual std::unique_ptr<kvcache::detail::block_transfers> transfers() = 0;
+  [[nodiscard]] virtual const kvcache::layer_groups& groups() const = 0;
+  [[nodiscard]] virtual std::size_t block_bytes() const = 0;
 };
 
 /// An engine's own f16 tensors, as strides into one array, with a table of its own.

@@ -75,7 +75,8 @@ attend_result run_attend(Device& device, const Layer& layer, const kvcache::batc
                    .log_sum_exp = log_sum_exp,
                    .mask = {mask_values, mask.keys, mask.heads, mask.holds_distances},
                    .alibi_slopes = device.upload(request.alibi_slopes),
-                   .is_causal = request.is_causal});
+                   .is_causal = request.is_causal,
+                   .mask_positions = device.upload(request.mask_positions)});
   return {device.download(output), device.download(log_sum_exp),
           device.download(std::span(batch.block_mass.data(), static_cast<std::size_t>(batch.block_mass.size())))};
 }
@@ -139,6 +140,11 @@ class cache_adapter final : public device_cache {
 
   std::vector<std::byte> pool_bytes() override { return device_.download(pool_); }
 
+  kvcache::detail::pool_description describe() override { return cache_.pool().describe(); }
+  std::unique_ptr<kvcache::detail::block_transfers> transfers() override { return cache_.transfers(); }
+  [[nodiscard]] const kvcache::layer_groups& groups() const override { return cache_.groups(); }
+  [[nodiscard]] std::size_t block_bytes() const override { return cache_.block_bytes(); }
+
  private:
   kvcache::cache_config config_for(const cache_spec& spec) {
     kvcache::cache_config config{.model = spec.model,
@@ -146,7 +152,7 @@ class cache_adapter final : public device_cache {
                                  .layout = spec.layout,
                                  .limits = {.sequences = 8, .rewind = 4}};
     const kvcache::detail::pool_layout<typename Cache::view_type::layer_type::storage> layout(
-        spec.model, 1, spec.block_size, spec.layout);
+        kvcache::layer_groups(spec.model).places(), spec.block_size, spec.layout);
     constexpr std::byte nan_in_every_format{0xFF};
     config.memory = pool_ = device_.upload(
         std::vector(Cache::block_bytes(config) * static_cast<std::size_t>(spec.blocks * (1 + layout.staging_parts())),

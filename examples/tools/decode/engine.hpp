@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <kvcache/kvcache.hpp>
 #include <kvcache/tier/tiers.hpp>
 #include <optional>
 #include <span>
@@ -65,7 +64,7 @@ class engine {
     return needed <= pool.free_blocks + pool.idle_blocks;
   }
 
-  /// The request holds its hit from now on, and reserves nothing until its turn comes.
+  /// The request holds its hit from now on, and reserves nothing until it is scheduled.
   bool admit_next() {
     request& next = *waiting_.front();
     const kvcache::request_options asked{.do_not_cache = options_.no_cache,
@@ -132,7 +131,7 @@ class engine {
     tokens_.clear();
     for (std::size_t row = 0; row < plan.rows.size(); ++row) {
       request& fed = *batch_[row];
-      if (!fed.cache_read_tokens) fed.cache_read_tokens = cache_.length(fed.sequence);
+      if (!fed.cached_tokens) fed.cached_tokens = cache_.length(fed.sequence);
       std::copy_n(unfed(fed).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
     }
     request::clock::duration attention_time{};

@@ -1,8 +1,9 @@
+#include <kvcache/any_pool.hpp>
 #include <kvcache/cuda.cuh>
 #include <kvcache/tier/cuda.cuh>
 #include <memory>
 
-#include "decode/dispatch.hpp"
+#include "decode/serve.hpp"
 
 namespace decode {
 namespace {
@@ -40,19 +41,18 @@ class mirror {
 /// copies its tensors there and back, which a real engine would not.
 class cuda_attention {
  public:
-  using backend = kvcache::cuda_backend;
-
-  kvcache::batch_view prepare(auto& cache) { return cache.prepare(gpu_.stream()); }
+  kvcache::batch_view prepare(kvcache::any_cache& cache) { return cache.prepare(gpu_.stream()); }
 
   static std::shared_ptr<std::byte> host_memory(std::size_t bytes) { return kvcache::pinned_bytes(bytes); }
 
   /// After the last layer. An engine waits here anyway, for its logits.
-  void finish(auto& cache) {
+  void finish(kvcache::any_cache& cache) {
     cache.observe();
     gpu_.synchronize();
   }
 
-  void operator()(const auto& layer, const kvcache::batch_view& batch, const llm::attention_tensors& tensors) {
+  void operator()(const kvcache::any_layer& layer, const kvcache::batch_view& batch,
+                  const llm::attention_tensors& tensors) {
     cudaStream_t stream = gpu_.stream();
     const std::span<float> output = output_.resize(tensors.output.size());
     kvcache::write(gpu_, layer, batch, keys_.upload(tensors.keys, stream), values_.upload(tensors.values, stream));
@@ -77,7 +77,7 @@ void require_cuda() {
 
 void run_on_cuda(const job& work) {
   cuda_attention attention;
-  run_chosen(work, attention);
+  serve(work, kvcache::standard_pools<kvcache::cuda_backend>(), attention);
 }
 
 }  // namespace decode

@@ -14,7 +14,7 @@ double to_hundredths(double value) { return std::round(value * 100) / 100; }
 void print_figures(const request& done) {
   std::cout << std::fixed << std::setprecision(0) << "\n[first token " << done.ttft_ms() << " ms | "
             << done.answer().size() << " tokens at " << std::setprecision(1) << done.tokens_per_second() << "/s | "
-            << done.cache_read_tokens.value_or(0) << " of " << done.prompt_size << " prompt tokens from the cache";
+            << done.cached_tokens.value_or(0) << " of " << done.prompt_size << " prompt tokens from the cache";
   if (done.loaded_tokens > 0) std::cout << ", " << done.loaded_tokens << " by way of a tier";
   if (done.preemptions > 0) std::cout << " | preempted " << done.preemptions << "x";
   std::cout << "]\n\n";
@@ -91,7 +91,8 @@ void report::print_json(const request& done) const {
   const nlohmann::ordered_json line{{"prompt_ids", std::vector(done.prompt().begin(), done.prompt().end())},
                                     {"output_ids", std::vector(done.answer().begin(), done.answer().end())},
                                     {"text", text_of(done.answer())},
-                                    {"cache_read_tokens", done.cache_read_tokens.value_or(0)},
+                                    {"cached_tokens", done.cached_tokens.value_or(0)},
+                                    {"cache_read_tokens", done.cached_tokens.value_or(0)},  // its older name
                                     {"loaded_tokens", done.loaded_tokens},
                                     {"ttft_ms", to_hundredths(done.ttft_ms())},
                                     {"tokens_per_s", to_hundredths(done.tokens_per_second())},

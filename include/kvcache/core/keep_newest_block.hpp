@@ -7,7 +7,8 @@
 
 namespace kvcache {
 
-/// Keeps only the block that a sequence is filling, and never caches it. The staged keys of int8 and int4 have this rule.
+/// Keeps only the block that a sequence is filling, and never caches it. The staged keys of int8 and int4 have this
+/// rule.
 struct keep_newest_block {
   static constexpr std::string_view name = "newest block";
   static constexpr std::int32_t tokens = 1;  ///< The manager keeps whole blocks, and so all of that token's.

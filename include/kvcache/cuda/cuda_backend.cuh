@@ -27,15 +27,15 @@ class cuda_backend {
   static constexpr block_layout native_layout = block_layout::head_major;
 
   explicit cuda_backend(const backend_shape& shape)
-      : fetched_(shape.max_masses),
+      : fetched_(detail::greater(shape.max_masses, shape.most_masses)),
         block_chunks_(static_cast<std::int64_t>(shape.block_bytes / sizeof(uint4))),
         groups_(shape.groups),
         size_(detail::round_up(shape.table_words, line_words)),
-        rows_(append<batch_row>(shape.max_rows)),
-        slots_(append<std::int64_t>(shape.max_tokens * shape.groups)),
-        positions_(append<std::int32_t>(shape.max_tokens)),
-        sink_positions_(append<std::int32_t>(shape.max_tokens)),
-        mass_(append<float>(shape.max_masses)),
+        rows_(append<batch_row>(detail::greater(shape.max_rows, shape.most_rows))),
+        slots_(append<std::int64_t>(detail::greater(shape.max_tokens, shape.most_tokens) * shape.groups)),
+        positions_(append<std::int32_t>(detail::greater(shape.max_tokens, shape.most_tokens))),
+        sink_positions_(append<std::int32_t>(detail::greater(shape.max_tokens, shape.most_tokens))),
+        mass_(append<float>(detail::greater(shape.max_masses, shape.most_masses))),
         places_(append<layer_place>(std::ssize(shape.places))),
         words_(detail::cuda::allocate_on_device<std::int32_t>(size_)),
         pool_(shape.memory.data()) {
@@ -127,7 +127,8 @@ class cuda_backend {
     cudaStream_t made = nullptr;
     cuda::check(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking), "could not create a stream for transfers");
     const std::shared_ptr<std::remove_pointer_t<cudaStream_t>> stream(made, cuda::releaser<cudaStreamDestroy>());
-    const auto copy = [device, stream](const detail::fence& after, std::byte* to, const std::byte* from, std::size_t bytes) {
+    const auto copy = [device, stream](const detail::fence& after, std::byte* to, const std::byte* from,
+                                       std::size_t bytes) {
       constexpr const char* failure = "could not transfer a block";
       const cuda::relaxed_capture engine_may_be_capturing;
       cuda::check(cudaSetDevice(device), failure);

@@ -56,16 +56,18 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   [[nodiscard]] std::optional<admission> admit(std::span<const token_id> prompt, const request_options& options = {}) {
     detail::require(options.chunk > 0, "chunk (0) must be at least 1");
     const auto chunk_end = [&](detail::prefix_hit hit) {
-      return detail::extended(hit.tokens, detail::lesser(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
+      return detail::extended(hit.tokens,
+                              detail::lesser(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
     };
 
-    // Look up the prompt, and work out the cost. A hit can cost more than a cold start: a partly hit block needs a copy,
-    // and a first chunk may be shorter than the hit. So if it doesn't fit, try its whole blocks, and then no hit.
+    // Look up the prompt, and work out the cost. A hit can cost more than a cold start: a partly hit block needs a
+    // copy, and a first chunk may be shorter than the hit. So if it doesn't fit, try its whole blocks, and then no hit.
     detail::prefix_hit hit = detail::look_up(as_state(), prompt, options);
     bool fits = has_room(detail::cost_to_admit(tables, hit, chunk_end(hit)));
     while (!fits && hit.tokens > 0) {
       const std::int32_t whole = tables.block_start(hit.tokens);
-      hit = detail::look_up(as_state(), prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + 1 : 0), options);
+      hit = detail::look_up(as_state(), prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + 1 : 0),
+                            options);
       fits = detail::cost_to_admit(tables, hit, chunk_end(hit)).fits(tables);
     }
     if (!fits || sequences.full()) return std::nullopt;
@@ -141,7 +143,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     if (!has_room(detail::cost_to_grow_all(tables, wanted, added))) return false;
     for (const reservation& each : wanted)
       budgets.make_room(each.id.index, detail::cost_to_grow(tables, each.id.index, added(each)).longest_row);
-    return std::all_of(wanted.begin(), wanted.end(), [&](const reservation& each) { return reserve(each.id, each.tokens); });
+    return std::all_of(wanted.begin(), wanted.end(),
+                       [&](const reservation& each) { return reserve(each.id, each.tokens); });
   }
 
   /// Makes a batch of all tokens reserved since the last one, and frees the blocks that have expired. The plan is
@@ -175,7 +178,9 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
   /// The largest `masses` of a plan with up to `tokens`.
-  [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept { return budgets.max_masses(tokens); }
+  [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept {
+    return budgets.max_masses(tokens);
+  }
   /// Its older name.
   [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept { return max_masses(tokens); }
 
@@ -186,7 +191,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     detail::sequence_progress progress = sequences.at(id);
     const std::int32_t before = progress.committed;
     detail::require(std::ssize(tokens) <= progress.prepared - before, "cannot commit ", tokens.size(),
-                    " tokens: sequence ", id.index, " has ", progress.prepared - before, " prepared and not yet committed");
+                    " tokens: sequence ", id.index, " has ", progress.prepared - before,
+                    " prepared and not yet committed");
     read_clock();
     requests.commit(tables, id.index, before, tokens);
     progress.committed += static_cast<std::int32_t>(tokens.size());
@@ -220,7 +226,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     auto end = static_cast<std::int32_t>(length);
     if (!tables.has_uncached_blocks(id.index, end)) end = tables.block_start(end);
     detail::require(can_resume(id.index, end, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
-                    " to ", length, " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
+                    " to ", length,
+                    " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
                     tables.rewind, ")");
     read_clock();
     tables.truncate(id.index, end);
@@ -245,7 +252,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
 
   /// Forgets every cached token, for when the weights have changed. Live sequences go on, but cache nothing more.
   void invalidate() noexcept {
-    for (int sequence = 0; sequence < config().limits.sequences; ++sequence) requests.cursors.close(prefixes().tree(), sequence);
+    for (int sequence = 0; sequence < config().limits.sequences; ++sequence)
+      requests.cursors.close(prefixes().tree(), sequence);
     tables.pool.unpublish_all();
     ++state::invalidations;
   }
@@ -267,7 +275,9 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
   /// The sequence's committed tokens, dropped ones included.
-  [[nodiscard]] std::size_t length(sequence_id id) const { return static_cast<std::size_t>(sequences.at(id).committed); }
+  [[nodiscard]] std::size_t length(sequence_id id) const {
+    return static_cast<std::size_t>(sequences.at(id).committed);
+  }
 
   /// How far back `truncate` can go: to this length or any above, it is exact and does not throw.
   [[nodiscard]] std::size_t min_length(sequence_id id) const {
@@ -316,7 +326,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   [[nodiscard]] std::size_t blocks_freed_by(sequence_id id) const {
     sequences.require_live(id);
     std::int64_t blocks = 0;
-    for (const detail::layer_kind& kind : tables.kinds) blocks += detail::unshared_entries(tables, id.index, kind) * kind.groups;
+    for (const detail::layer_kind& kind : tables.kinds)
+      blocks += detail::unshared_entries(tables, id.index, kind) * kind.groups;
     return static_cast<std::size_t>(blocks);
   }
 
@@ -327,7 +338,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     const detail::sequence_retention retention = limits.for_budget(budget);
     if (tokens > detail::longest_sequence) return false;
     const detail::block_cost peak = detail::peak_cost(tables, retention, static_cast<std::int64_t>(tokens),
-                                              static_cast<std::int64_t>(detail::lesser(chunk, tokens)));
+                                                      static_cast<std::int64_t>(detail::lesser(chunk, tokens)));
     return std::cmp_less_equal(peak.blocks, config().blocks) && state::is_within_token_limit(peak);
   }
 
@@ -368,7 +379,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   [[nodiscard]] const state& as_state() const noexcept { return *this; }
 
   /// Opens a sequence on a hit for which there is room, and reserves its tokens up to `end`.
-  sequence_id start(std::size_t prompt_tokens, detail::prefix_hit hit, std::int32_t end, const request_options& options) {
+  sequence_id start(std::size_t prompt_tokens, detail::prefix_hit hit, std::int32_t end,
+                    const request_options& options) {
     // All that can throw comes first.
     const auto cached_tokens = static_cast<std::size_t>(hit.tokens);
     const bool is_cached = !options.do_not_cache && prompt_tokens >= config().prompts.min_tokens;
@@ -407,7 +419,9 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
   [[nodiscard]] bool can_resume(int sequence, std::int32_t first, std::int32_t last) const noexcept {
-    const auto holds = [&](const detail::layer_kind& kind, position_range range) { return tables.holds(sequence, kind, range); };
+    const auto holds = [&](const detail::layer_kind& kind, position_range range) {
+      return tables.holds(sequence, kind, range);
+    };
     return tables.retention[sequence].can_resume(tables, first, last, holds);
   }
 
@@ -425,7 +439,9 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   /// small commit of a huge chunk would take quadratic time.
   [[nodiscard]] std::int32_t trim_interval(const detail::sequence_progress& progress) const noexcept {
     const auto uncommitted = static_cast<std::uint32_t>(progress.reserved - progress.committed);
-    return std::cmp_less_equal(uncommitted, 1024 * tables.block_size) ? 0 : static_cast<std::int32_t>(std::bit_floor(uncommitted) / 8);
+    return std::cmp_less_equal(uncommitted, 1024 * tables.block_size)
+               ? 0
+               : static_cast<std::int32_t>(std::bit_floor(uncommitted) / 8);
   }
 
   step_plan plan_;

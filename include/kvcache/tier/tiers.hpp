@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "kvcache/cache.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/tier/detail/load.hpp"
 #include "kvcache/tier/detail/offload_queue.hpp"
@@ -63,12 +64,9 @@ class tiers {
     detail::require_between<std::int64_t>("timeout, in ms,", config_.timeout.count(), 1, 3'600'000);
     detail::require_between<std::int64_t>("rest, in ms,", config_.rest.count(), 0, 86'400'000);
     detail::require_between<std::int64_t>("longest_load, in ms,", config_.longest_load.count(), 1, 86'400'000);
-    auto port =
-        std::make_unique<detail::transfer_port<std::remove_reference_t<decltype(detail::cache_parts::manager(cache))>>>(
-            detail::cache_parts::manager(cache));
-    io_ = std::make_shared<detail::pool_io>(cache, config_.identity, port->model());
-    invalidations_ = port->invalidations();
-    port_ = std::move(port);
+    manager_ = cache.transfers();
+    io_ = std::make_shared<detail::pool_io>(cache.pool().describe(), cache.groups(), config_.identity);
+    invalidations_ = manager_->invalidations();
     pool_blocks_ = static_cast<std::int64_t>(cache.statistics().blocks);
     max_round_bytes_ = detail::lesser(cache.statistics().blocks * cache.block_bytes() / 8, std::size_t{32} << 20U);
   }
@@ -78,10 +76,10 @@ class tiers {
   /// Cancels what is unfinished. Call `wait` first to keep it.
   ~tiers() {  // NOLINT(bugprone-exception-escape): only a clock that throws could
     for (const auto& each : loads_) {
-      if (each->close(true)) each->finish(*port_, false);
+      if (each->close(true)) each->finish(*manager_, false);
     }
     for (const detail::tier& each : stores_) each.health->close();
-    offloads_.cancel(*port_);
+    offloads_.cancel(*manager_);
   }
 
   /// Add the fastest first, and all before the first `fetch` or `store`.
@@ -99,11 +97,11 @@ class tiers {
   /// when that is done. A block that another load is reading is not read again.
   [[nodiscard]] prefix_load fetch(std::span<const token_id> prompt, const request_options& options = {}) {
     const auto started = std::make_shared<detail::load>(
-        io_, usable(prompt, options), detail::caching_terms{options.time_to_live.count(), options.priority},
+        io_, usable(prompt, options), detail::cache_hints{options.time_to_live.count(), options.priority},
         stores_.size());
     prefix_load handle(loads_.emplace_back(started));
     started->itself = started;
-    if (!started->start(*port_, stores_)) end_load(loads_.size() - 1);
+    if (!started->start(*manager_, stores_)) end_load(loads_.size() - 1);
     return handle;
   }
 
@@ -113,7 +111,7 @@ class tiers {
     const detail::prompt_ref prompt = usable(tokens, options);
     if (options.do_not_cache || stores_.empty()) return;
     const auto started = std::make_shared<detail::offload>(io_, prompt);
-    offloads_.start(started, *port_);
+    offloads_.start(started, *manager_);
     if (started->size() == 0) return;
     for (detail::tier_writer& each : writers_) each.push(started);
   }
@@ -140,25 +138,26 @@ class tiers {
   }
 
  private:
-  [[nodiscard]] bool is_current() const { return port_->invalidations() == invalidations_; }
+  [[nodiscard]] bool is_current() const { return manager_->invalidations() == invalidations_; }
 
   [[nodiscard]] detail::prompt_ref usable(std::span<const token_id> tokens, const request_options& options) {
     detail::require(is_current(), "the cache was invalidated: make new tiers, with the identity of the new weights");
     has_started_ = true;
-    return detail::prompt_of(tokens.first(static_cast<std::size_t>(port_->reusable(tokens.size(), options))), options);
+    return detail::prompt_of(tokens.first(static_cast<std::size_t>(manager_->reusable(tokens.size(), options))),
+                             options);
   }
 
-  /// It leaves the list first, so that an exception cannot end it twice.
+  /// The load leaves the list before it finishes, so that an exception cannot make it finish twice.
   void end_load(std::size_t index) {
     const auto ended = std::move(loads_[index]);
     loads_.erase(loads_.begin() + static_cast<std::ptrdiff_t>(index));
-    ended->finish(*port_, is_current());
+    ended->finish(*manager_, is_current());
   }
 
   bool advance(bool is_draining) {
-    // A slow store may take its time, but not with blocks that the pool is short of.
-    const bool is_short = std::exchange(shortages_, port_->shortages()) != port_->shortages();
-    offloads_.advance({.port = *port_,
+    // A slow store gets less time while the pool is short of blocks, since its transfers pin some.
+    const bool is_short = std::exchange(shortages_, manager_->shortages()) != manager_->shortages();
+    offloads_.advance({.manager = *manager_,
                        .pool_blocks = pool_blocks_,
                        .timeout = config_.timeout,
                        .has_host_first = !stores_.empty() && stores_[0].is_trusted,
@@ -170,7 +169,7 @@ class tiers {
       const auto longest = is_short && each.holds_blocks()
                                ? std::min<std::chrono::milliseconds>(config_.timeout, config_.longest_load)
                                : config_.longest_load;
-      if (each.advance({*port_, stores_, loads_, is_current()}, config_.timeout, longest) && each.close()) {
+      if (each.advance({*manager_, stores_, loads_, is_current()}, config_.timeout, longest) && each.close()) {
         end_load(index);
       } else {
         ++index;
@@ -180,7 +179,7 @@ class tiers {
   }
 
   tiers_config config_;
-  std::unique_ptr<detail::prefix_port> port_;
+  std::unique_ptr<detail::block_transfers> manager_;
   std::shared_ptr<const detail::pool_io> io_;
   std::uint64_t invalidations_ = 0;
   std::uint64_t shortages_ = 0;  // at the last `poll`

@@ -58,15 +58,17 @@ template <storage_policy Storage>
   std::uint64_t rest = 0;             // the bytes of the tokens left over, times the block size
   for (const layer_place& place : layout.places()) {
     const std::uint64_t bytes = place.keys_from < 0 ? count(layout.layer(place).bytes()) : 0;
-    const std::uint64_t seen = detail::lesser(tokens, tokens_kept(kinds_of(groups)[static_cast<std::size_t>(place.kind)]));
+    const std::uint64_t seen =
+        detail::lesser(tokens, tokens_kept(kinds_of(groups)[static_cast<std::size_t>(place.kind)]));
     block_of_tokens += bytes;
     whole_blocks = detail::add_product(whole_blocks, seen / block_size, bytes);
     rest += seen % block_size * bytes;
   }
   std::uint64_t blocks = 0;
   for (const detail::layer_kind& kind : kinds_of(groups)) {
-    blocks += count(kind.groups) * detail::lesser(ceil_div(tokens, block_size),
-                                                  ceil_div(tokens_kept(kind) + count(options.rewind) - 1, block_size) + 1);
+    blocks +=
+        count(kind.groups) * detail::lesser(ceil_div(tokens, block_size),
+                                            ceil_div(tokens_kept(kind) + count(options.rewind) - 1, block_size) + 1);
   }
   return {.bytes_per_token = ceil_div(block_of_tokens, block_size),
           .bytes = detail::add_product(whole_blocks, 1, ceil_div(rest, block_size)),
@@ -81,8 +83,7 @@ template <storage_policy Storage>
   const sequence_limits limits{options.sequences, options.tokens, options.rewind};
   detail::validate(limits);
   detail::require_between("pool_bytes", pool_bytes, 0, std::uint64_t{1} << 62U);
-  const detail::pool_layout<Storage> layout(layer_groups(model).places(), options.block_size,
-                                            block_layout::head_major);
+  const detail::pool_layout<Storage> layout(layer_groups(model).places(), options.block_size, block_layout::head_major);
   const layer_groups groups(model, layout.staging_parts());
   // A larger pool than one cache can have takes several.
   const std::uint64_t blocks = detail::greater(pool_bytes / layout.block_bytes(), 1);

@@ -9,8 +9,9 @@
 
 namespace kvcache::detail {
 
-/// A priority queue of blocks. Unlike std::priority_queue, it can remove any of them. A prefix is reclaimed a block at a time,
-/// and each block is pushed just before it is taken. So the first entry waits outside the heap, which saves two sifts.
+/// A priority queue of blocks. Unlike std::priority_queue, it can remove any of them. A prefix is reclaimed a block at
+/// a time, and each block is pushed just before it is taken. So the first entry waits outside the heap, which saves two
+/// sifts.
 template <class Key, class Before = std::less<>>
 class block_heap {
  public:

@@ -48,11 +48,13 @@ class fixed_array {
   std::int64_t size_ = 0;
 };
 
-/// Hands out the indices below a capacity: the last one returned, or else the lowest never used. It never allocates after
-/// its construction.
+/// Hands out the indices below a capacity: the last one returned, or else the lowest never used. It never allocates
+/// after its construction.
 class index_pool {
  public:
-  explicit index_pool(std::int32_t capacity) : capacity_(capacity) { returned_.reserve(static_cast<std::size_t>(capacity)); }
+  explicit index_pool(std::int32_t capacity) : capacity_(capacity) {
+    returned_.reserve(static_cast<std::size_t>(capacity));
+  }
 
   /// Needs `available() > 0`.
   [[nodiscard]] std::int32_t take() noexcept {

@@ -16,7 +16,8 @@ struct block_cost {
   std::int64_t longest_row = 0;  ///< In table entries.
 
   /// Adds a kind whose table rows go from one size to another, while it takes blocks for `taken` positions.
-  void add(const auto& tables, const layer_kind& kind, std::int32_t from, std::int64_t to, std::int64_t taken) noexcept {
+  void add(const auto& tables, const layer_kind& kind, std::int32_t from, std::int64_t to,
+           std::int64_t taken) noexcept {
     const auto& table = tables.store.policy();
     blocks += taken * kind.groups;
     table_room += (table.room_for(static_cast<std::int32_t>(to)) - table.room_for(from)) * kind.groups;
@@ -72,7 +73,8 @@ struct block_cost {
 }
 
 /// To reserve the positions `added`, on top of `cost`.
-[[nodiscard]] block_cost cost_to_grow(const auto& tables, int sequence, position_range added, block_cost cost = {}) noexcept {
+[[nodiscard]] block_cost cost_to_grow(const auto& tables, int sequence, position_range added,
+                                      block_cost cost = {}) noexcept {
   const std::int64_t fresh = tables.blocks_for(added.end) - tables.blocks_for(added.begin);
   for (const layer_kind& kind : tables.kinds) {
     const std::int32_t entries = tables.size(sequence, kind);
@@ -86,7 +88,8 @@ struct block_cost {
 [[nodiscard]] block_cost cost_to_grow_all(auto& tables, std::span<const reservation> wanted, const auto& added) {
   const auto add_owners = [&](const reservation& each, std::int32_t change) {
     if (!tables.continues_block(added(each))) return;
-    for (const layer_kind& kind : tables.kinds) tables.pool.suppose_owners(tables.last_block(each.id.index, kind), change);
+    for (const layer_kind& kind : tables.kinds)
+      tables.pool.suppose_owners(tables.last_block(each.id.index, kind), change);
   };
   block_cost cost;
   for (const reservation& each : wanted) {
@@ -125,7 +128,8 @@ struct block_cost {
 }
 
 /// For a live sequence that adds the positions `added`, beyond the blocks that it has.
-[[nodiscard]] std::int64_t peak_blocks(const auto& tables, int sequence, position_range added, std::int64_t chunk) noexcept {
+[[nodiscard]] std::int64_t peak_blocks(const auto& tables, int sequence, position_range added,
+                                       std::int64_t chunk) noexcept {
   std::int64_t blocks = 0;
   for (const layer_kind& kind : tables.kinds) {
     std::int64_t taken = tables.blocks_for(added.end) - tables.blocks_for(added.begin);

@@ -11,8 +11,8 @@
 namespace kvcache::detail {
 
 /// Counts the references to each block, and moves it between free, in use and idle. A layer kind with several groups
-/// takes a block for each at once. Those are linked by `next`, and all of the manager treats them as one block, with the
-/// id of the first.
+/// takes a block for each at once. Those are linked by `next`, and all of the manager treats them as one block, with
+/// the id of the first.
 template <eviction_policy Eviction, block_allocator Allocator>
 class block_pool {
  public:
@@ -93,8 +93,8 @@ class block_pool {
     while (prefixes_.tree().room() == 0 && prefixes_.idle_blocks() > 0) reclaim_one();
   }
 
-  /// The child of `parent` under which to publish a block with this `key`. If a longer child begins with the same tokens
-  /// and will stay cached at least as long, it returns that. None if the tree is full.
+  /// The child of `parent` under which to publish a block with this `key`. If a longer child begins with the same
+  /// tokens and will stay cached at least as long, it returns that. None if the tree is full.
   [[nodiscard]] node_id node_to_publish(node_id parent, const block_key& key, const media_owner& media,
                                         cache_hints hints) noexcept {
     prefix_tree& tree = prefixes_.tree();

@@ -70,14 +70,16 @@ class block_tables {
            find(sequence, kind, end) - find(sequence, kind, range.begin) == end / block_size - range.begin / block_size;
   }
 
-  /// Whether the kinds that are not cached, such as staged keys, still have the start of the block that `length` ends in.
+  /// Whether the kinds that are not cached, such as staged keys, still have the start of the block that `length` ends
+  /// in.
   [[nodiscard]] bool has_uncached_blocks(int sequence, std::int32_t length) const noexcept {
     return std::all_of(kinds.begin(), kinds.end(), [&](const layer_kind& kind) {
       return kind.keeps.is_cached() || holds(sequence, kind, {block_start(length), length});
     });
   }
 
-  /// Whether the sequence could publish its partly filled block at `position`: every kind is cached, and no fork shares it.
+  /// Whether the sequence could publish its partly filled block at `position`: every kind is cached, and no fork shares
+  /// it.
   [[nodiscard]] bool can_publish_partial(int sequence, std::int32_t position) const noexcept {
     return std::all_of(kinds.begin(), kinds.end(), [&](const layer_kind& kind) {
       return kind.keeps.is_cached() && pool.is_writable(entry(sequence, kind, find(sequence, kind, position)).block);
@@ -193,7 +195,8 @@ class block_tables {
     }
   }
 
-  /// Releases the blocks that end by `limit`, if `is_unwanted` holds for their first position. Returns the last of them.
+  /// Releases the blocks that end by `limit`, if `is_unwanted` holds for their first position. Returns the last of
+  /// them.
   block_id remove(int sequence, const layer_kind& kind, std::int32_t limit, const auto& is_unwanted) noexcept {
     const std::int32_t entries = size(sequence, kind);
     std::int32_t kept = 0;

@@ -25,8 +25,8 @@ struct prefix_hit {
   node_id last = no_node;  ///< The node that holds the last of them.
 };
 
-/// Maps token prefixes to the cached blocks that hold their keys and values: a node of the prefix tree has a block for each
-/// layer kind. A block that no sequence uses is *idle*, and stays here until it is reclaimed or expires.
+/// Maps token prefixes to the cached blocks that hold their keys and values: a node of the prefix tree has a block for
+/// each layer kind. A block that no sequence uses is *idle*, and stays here until it is reclaimed or expires.
 template <eviction_policy Eviction>
 class prefix_cache {
  public:
@@ -66,13 +66,13 @@ class prefix_cache {
     return std::all_of(kinds_.begin(), kinds_.end(), [&](const layer_kind& kind) {
       const block_id block = block_at(node, kind);
       return block != no_block && queue_.hints_of(block).time_to_live == 0 &&
-                                   queue_.hints_of(block).priority >= hints.priority;
+             queue_.hints_of(block).priority >= hints.priority;
     });
   }
 
-  /// The longest prefix for which every kind still has all that the next query needs. A kind with a window may serve a long
-  /// prefix but not a shorter one, so the search goes on past a lost block. It starts at `from`: the prompt's root, or a
-  /// sequence's last full block. Empty if nothing after that is cached.
+  /// The longest prefix for which every kind still has all that the next query needs. A kind with a window may serve a
+  /// long prefix but not a shorter one, so the search goes on past a lost block. It starts at `from`: the prompt's
+  /// root, or a sequence's last full block. Empty if nothing after that is cached.
   [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, prefix_hit from, std::int64_t now) const noexcept {
     prefix_hit best;
     std::int32_t min_length = 0;  // the first whose query needs none of the lost blocks so far
@@ -96,15 +96,16 @@ class prefix_cache {
     return best;
   }
 
-  /// The last node whose tokens a hit covers completely. Hints pass only between such nodes and a request, because nearly all
-  /// prompts share a first token, and would otherwise change each other's time to live.
+  /// The last node whose tokens a hit covers completely. Hints pass only between such nodes and a request, because
+  /// nearly all prompts share a first token, and would otherwise change each other's time to live.
   [[nodiscard]] node_id last_whole(prefix_hit hit) const noexcept {
     return std::ssize(tree_.tokens(hit.last)) == (hit.tokens - 1) % block_size_ + 1 ? hit.last : tree_.parent(hit.last);
   }
 
   /// A request that asks for no time to live takes that of its hit.
   [[nodiscard]] cache_hints inherit(cache_hints hints, prefix_hit hit) const noexcept {
-    const block_id last = hints.time_to_live != 0 || hit.tokens == 0 ? no_block : block_at(last_whole(hit), kinds_.front());
+    const block_id last =
+        hints.time_to_live != 0 || hit.tokens == 0 ? no_block : block_at(last_whole(hit), kinds_.front());
     return last == no_block ? hints : cache_hints{queue_.hints_of(last).time_to_live, hints.priority};
   }
 
@@ -122,9 +123,8 @@ class prefix_cache {
       for (const layer_kind& kind : kinds_) {
         if (child.tokens == 0 || loss_at(child.node, kind, now) == miss_reason::none) continue;
         const miss_reason noted = removals_.find(prompt, length, block_size_, hash, 0);
-        loss = block_at(child.node, kind) == no_block && noted != miss_reason::none
-                   ? noted
-                   : loss_at(child.node, kind, now);
+        loss = block_at(child.node, kind) == no_block && noted != miss_reason::none ? noted
+                                                                                    : loss_at(child.node, kind, now);
       }
       if (loss != miss_reason::none && length + child.tokens > hit) return at(loss, hit);
       if (child.tokens < block_size_) {
@@ -154,16 +154,16 @@ class prefix_cache {
   void publish(block_id block, node_id node, const layer_kind& kind, cache_hints hints) noexcept {
     links_[link_index(node, kind.index)].block_plus_one = index_of(block) + 1;
     blocks_[block] = {.node = node,
-                         .kind = static_cast<std::int16_t>(kind.index),
-                         .need = resume_points_.need_at(tree_, node, kind),
-                         .offered_as = block_need::expected,
-                         .has_window = kind.keeps.tokens() != 0};
+                      .kind = static_cast<std::int16_t>(kind.index),
+                      .need = resume_points_.need_at(tree_, node, kind),
+                      .offered_as = block_need::expected,
+                      .has_window = kind.keeps.tokens() != 0};
     tree_.hold(node);
     if (kind.keeps.tokens() != 0) count_child(blocks_[block], 1);
     if constexpr (learning_policy<Eviction>) {
       queue_.eviction().introduce(block, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(kind.index)),
-                                           .parent = block_at(tree_.parent(node), kind),
-                                           .tokens = static_cast<std::int32_t>(tree_.tokens(node).size())});
+                                          .parent = block_at(tree_.parent(node), kind),
+                                          .tokens = static_cast<std::int32_t>(tree_.tokens(node).size())});
     }
     queue_.store(block, hints);
     if (events_.is_on() && has_events(blocks_[block])) events_.push(event_for(cache_event::stored, node));
@@ -182,8 +182,9 @@ class prefix_cache {
       resume_points_.mark(tree_, node, point, need_updater{this});
   }
 
-  /// Called before a request publishes the block `key` after `parent`. If the request branches off the cached tokens there,
-  /// this updates the marks. Returns whether the request is a conversation's next turn without the last turn's answer.
+  /// Called before a request publishes the block `key` after `parent`. If the request branches off the cached tokens
+  /// there, this updates the marks. Returns whether the request is a conversation's next turn without the last turn's
+  /// answer.
   bool note_branch(node_id parent, const block_key& key, bool is_resumed) noexcept {
     if (!resume_points_.has_windows()) return false;
     const prefix_tree::match closest = tree_.closest_child(parent, key);
@@ -197,7 +198,7 @@ class prefix_cache {
   /// `block` is the last that a sequence's window has passed, or none once the sequence has ended.
   void note_passed(int sequence, const layer_kind& kind, block_id block) noexcept {
     resume_points_.move_margin(tree_, sequence, kind.index, block == no_block ? no_node : blocks_[block].node,
-                          need_updater{this});
+                               need_updater{this});
   }
 
   /// No sequence holds the block any more.
@@ -272,7 +273,7 @@ class prefix_cache {
   /// When the closest child of `from` has lost a block, a sibling may still share some of its tokens. Empty unless that
   /// makes a hit of at least `min_tokens`.
   [[nodiscard]] prefix_hit hit_in_sibling(const prompt_ref& prompt, prefix_hit from, std::int64_t now,
-                                                            std::int64_t min_tokens) const noexcept {
+                                          std::int64_t min_tokens) const noexcept {
     if (!hits_inside_blocks_ || from.tokens + block_size_ <= min_tokens) return {};
     const prefix_tree::match other = tree_.closest_child(from.last, prompt.block_at(from.tokens, block_size_),
                                                          [&](node_id child) { return can_serve(child, now); });
@@ -302,8 +303,8 @@ class prefix_cache {
     if (const block_id parent{above.block_plus_one - 1}; parent != no_block && is_idle(parent)) update_offer(parent);
   }
 
-  /// Offers a block for reclaim, or withdraws it. An expected block waits until its idle children have gone, since they are
-  /// of no use without it.
+  /// Offers a block for reclaim, or withdraws it. An expected block waits until its idle children have gone, since they
+  /// are of no use without it.
   void update_offer(block_id block) noexcept {
     cached_block& cached = blocks_[block];
     const std::int64_t own = link_index(cached.node, cached.kind);
@@ -338,7 +339,7 @@ class prefix_cache {
   bool hits_inside_blocks_;        // only if all are, since the others would lack the start of the block
   std::int32_t block_size_;
   prefix_tree tree_;
-  fixed_array<node_link> links_;     // [node][kind]
+  fixed_array<node_link> links_;      // [node][kind]
   fixed_array<cached_block> blocks_;  // [block]
   resume_points resume_points_;
   fixed_array<std::int32_t> children_;  // [node][kind]: those with a block, idle or not

@@ -27,8 +27,8 @@ struct request_record {
   cache_hints hints{};
   media_owner media{};
 
-  /// Moves `cached_end` up to `end`, and returns the tokens to add to the totals. A fork or a resumed request adds none,
-  /// because its prompt has been counted already.
+  /// Moves `cached_end` up to `end`, and returns the tokens to add to the totals. A fork or a resumed request adds
+  /// none, because its prompt has been counted already.
   std::size_t extend_cached(std::size_t end) noexcept {
     const std::size_t before = std::exchange(cached_end, std::clamp(end, cached_end, prompt_tokens));
     return is_fork || is_resumed ? 0 : cached_end - before;
@@ -52,7 +52,9 @@ class publisher {
   prefix_cursors cursors;
   std::uint64_t written_tokens = 0;  ///< Of prompts, in all.
 
-  [[nodiscard]] request_record& operator[](int sequence) noexcept { return records_[static_cast<std::size_t>(sequence)]; }
+  [[nodiscard]] request_record& operator[](int sequence) noexcept {
+    return records_[static_cast<std::size_t>(sequence)];
+  }
   [[nodiscard]] const request_record& operator[](int sequence) const noexcept {
     return records_[static_cast<std::size_t>(sequence)];
   }
@@ -98,15 +100,18 @@ class publisher {
     request_record& request = (*this)[sequence];
     const auto tail = cursors.tail(sequence);
     const std::size_t end = static_cast<std::size_t>(position) + tail.size();
-    if (end > request.cache_up_to || std::cmp_greater(end, lesser(tables.retention[sequence].exact_length(), max_useful_)))
+    if (end > request.cache_up_to ||
+        std::cmp_greater(end, lesser(tables.retention[sequence].exact_length(), max_useful_)))
       return stop(cached, sequence);
 
     const node_id parent = cursors.node(sequence);
-    const block_key key = request.media ? block_key::at(position, tail, request.media->ranges) : block_key{tail, {}, position};
+    const block_key key =
+        request.media ? block_key::at(position, tail, request.media->ranges) : block_key{tail, {}, position};
     // Below `truncated_from`, the tree branches only because this sequence took back its own tokens.
     if (position >= request.truncated_from && cached.note_branch(parent, key, request.is_resumed))
       request.rewrites_answers = true;
-    if (!request.is_resumed && request.prompt_tokens - static_cast<std::size_t>(position) < static_cast<std::size_t>(block_size_))
+    if (!request.is_resumed &&
+        request.prompt_tokens - static_cast<std::size_t>(position) < static_cast<std::size_t>(block_size_))
       cached.mark(parent, request.rewrites_answers ? rewritten_prompt_end : prompt_end);
 
     const node_id node = tables.pool.node_to_publish(parent, key, request.media, request.hints);

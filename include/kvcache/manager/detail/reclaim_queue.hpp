@@ -26,9 +26,9 @@ enum class block_need : std::int8_t {
   precedes_held = 1,  ///< It is expected, and of use only with the next block, which a sequence still holds.
 };
 
-/// Decides which idle block is reclaimed next: by priority, and within a priority by need. The eviction policy orders the
-/// expected blocks of normal priority, and all others go oldest first. It also knows which blocks have expired. The arrays
-/// for windows, priorities and times to live are allocated only once they are needed.
+/// Decides which idle block is reclaimed next: by priority, and within a priority by need. The eviction policy orders
+/// the expected blocks of normal priority, and all others go oldest first. It also knows which blocks have expired. The
+/// arrays for windows, priorities and times to live are allocated only once they are needed.
 template <eviction_policy Eviction>
 class reclaim_queue {
  public:
@@ -158,7 +158,7 @@ class reclaim_queue {
 
   Eviction eviction_;
   std::int64_t blocks_;
-  fixed_array<lifetime> lifetimes_;          // [block]
+  fixed_array<lifetime> lifetimes_;    // [block]
   fixed_array<std::int64_t> used_at_;  // [block], counted in `uses_`
   block_heap<std::int64_t> by_deadline_;
   block_heap<std::int64_t> by_rank_;  // the offers that the eviction policy does not see, by rank and then by use

@@ -23,9 +23,10 @@ enum resume_point : std::uint8_t {
   rewritten_prompt_end = 8,  ///< The same, in a conversation whose last answer was rewritten.
 };
 
-/// A layer with a window, or any rule that keeps a limited number of tokens, serves a hit only if it has the whole window before the hit's end. This class marks the
-/// nodes where hits are expected, and counts for each node the marks whose windows include it. The blocks that no mark
-/// needs are reclaimed first. For a model without windows it allocates nothing and does nothing.
+/// A layer with a window, or any rule that keeps a limited number of tokens, serves a hit only if it has the whole
+/// window before the hit's end. This class marks the nodes where hits are expected, and counts for each node the marks
+/// whose windows include it. The blocks that no mark needs are reclaimed first. For a model without windows it
+/// allocates nothing and does nothing.
 ///
 /// `on_change(node, kind)` is called wherever `need_at` may have a new answer.
 class resume_points {
@@ -38,10 +39,9 @@ class resume_points {
       // A chat template may rewrite so many of a turn's last tokens, and the next turn still hits.
       const std::int32_t margin = greater(config.limits.rewind, std::clamp(tokens / 4, 4, 32));
       margin_blocks_ = greater(margin_blocks_, ceil_div(margin, block_size_));
-      windows_.push_back(
-          {.kind = kind.index,
-           .blocks = std::int64_t{ceil_div(tokens - 1, block_size_)} + ceil_div(margin, block_size_),
-           .passed_blocks = ceil_div(margin - config.limits.rewind, block_size_) + 1});
+      windows_.push_back({.kind = kind.index,
+                          .blocks = std::int64_t{ceil_div(tokens - 1, block_size_)} + ceil_div(margin, block_size_),
+                          .passed_blocks = ceil_div(margin - config.limits.rewind, block_size_) + 1});
     }
     if (windows_.empty()) return;
     marks_ = fixed_array<std::uint8_t>(nodes);
@@ -67,8 +67,8 @@ class resume_points {
     if (has_windows() && (marks_[node] & points) != 0) set_marks(tree, node, marks_[node] & ~points, on_change);
   }
 
-  /// Marks as needed the blocks just behind a live sequence's window, in case its next turn rewrites a few tokens. `node`
-  /// is the last that the window has passed, or none when the sequence ends.
+  /// Marks as needed the blocks just behind a live sequence's window, in case its next turn rewrites a few tokens.
+  /// `node` is the last that the window has passed, or none when the sequence ends.
   void move_margin(prefix_tree& tree, int sequence, int kind, node_id node, const auto& on_change) noexcept {
     for (const window& each : windows_) {
       if (each.kind != kind) continue;
@@ -80,9 +80,9 @@ class resume_points {
     }
   }
 
-  /// Called before a request adds a child to `parent`, whose `closest` child has other tokens. Returns which kind of point
-  /// the request goes on from. If it is the next turn of a conversation, the earlier turns' marks are of no more use, and
-  /// those in the bit set `replaced` are removed.
+  /// Called before a request adds a child to `parent`, whose `closest` child has other tokens. Returns which kind of
+  /// point the request goes on from. If it is the next turn of a conversation, the earlier turns' marks are of no more
+  /// use, and those in the bit set `replaced` are removed.
   resume_point branch(const prefix_tree& tree, node_id parent, prefix_tree::match closest, int replaced,
                       const auto& on_change) noexcept {
     if (!tree.has_children(parent) && (marks_[parent] & sequence_end) == 0) return sequence_end;
@@ -91,7 +91,8 @@ class resume_points {
     if (tree.has_children(parent) && (next == no_node || (!extends_child && parent == tree.root_of(parent))))
       return shared_prefix;
 
-    // Walk along the cached tokens that the request does not share, as far as a chat template might have rewritten them.
+    // Walk along the cached tokens that the request does not share, as far as a chat template might have rewritten
+    // them.
     node_id last = parent;
     int seen = marks_[parent];
     for (int steps = 0; next != no_node && steps <= margin_blocks_; ++steps, next = tree.only_child(last)) {
@@ -107,7 +108,7 @@ class resume_points {
  private:
   struct window {
     int kind;
-    std::int64_t blocks;       // that a mark needs: the window and the margin
+    std::int64_t blocks;         // that a mark needs: the window and the margin
     std::int64_t passed_blocks;  // of the margin, that a live sequence does not hold
   };
   struct counts {
@@ -145,9 +146,9 @@ class resume_points {
   std::int32_t block_size_;
   std::int32_t margin_blocks_ = 0;  // the widest
   std::vector<window> windows_;
-  fixed_array<std::uint8_t> marks_;  // [node]
-  fixed_array<counts> counts_;       // [node][window]
-  fixed_array<node_id> last_passed_;   // [sequence][window]
+  fixed_array<std::uint8_t> marks_;   // [node]
+  fixed_array<counts> counts_;        // [node][window]
+  fixed_array<node_id> last_passed_;  // [sequence][window]
 };
 
 }  // namespace kvcache::detail

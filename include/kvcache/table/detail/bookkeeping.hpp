@@ -34,9 +34,9 @@ struct bookkeeping {
     return ceil_div(blocks, groups_with_rule(kinds, kinds.front().keeps));
   }
 
-  /// The prefix tree's capacity. With full attention, a node is of use only while it has those layers' blocks, and a root
-  /// only while it has a child with all layers' blocks. If every layer has a window, most nodes on the path to a cached
-  /// tail have lost their blocks, so many more are needed.
+  /// The prefix tree's capacity. With full attention, a node is of use only while it has those layers' blocks, and a
+  /// root only while it has a child with all layers' blocks. If every layer has a window, most nodes on the path to a
+  /// cached tail have lost their blocks, so many more are needed.
   [[nodiscard]] constexpr std::int32_t nodes() const noexcept {
     const std::int64_t cached_groups = cached_kinds(kinds).back().first_group + cached_kinds(kinds).back().groups;
     const std::int64_t useful = kinds.front().keeps.tokens() == 0

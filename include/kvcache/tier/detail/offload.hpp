@@ -27,12 +27,12 @@ class offload : public transfer {
 
   // For the thread that drives the cache.
 
-  void start(prefix_port& port) {
-    shortages_ = port.shortages();
-    pin(port);
+  void start(block_transfers& manager) {
+    shortages_ = manager.shortages();
+    pin(manager);
     for (const lease& held : pinned) {
-      blocks_.push_back({.position = held.position, .window = held.window, .time_to_live = held.time_to_live});
-      bytes_ += record_bytes(held.window);
+      blocks_.push_back({.position = held.position, .kind = held.kind, .time_to_live = held.time_to_live});
+      bytes_ += io->record_type_of(held.kind).bytes;
     }
   }
 
@@ -40,12 +40,14 @@ class offload : public transfer {
 
   [[nodiscard]] std::int64_t pinned_blocks() const noexcept { return is_pinned_ ? pinned_blocks_ : 0; }
   /// Whether a call has found too little room since the start.
-  [[nodiscard]] bool has_seen_shortage(const prefix_port& port) const { return port.shortages() != shortages_; }
+  [[nodiscard]] bool has_seen_shortage(const block_transfers& manager) const {
+    return manager.shortages() != shortages_;
+  }
 
-  /// After `unpin` has succeeded.
-  void pin(prefix_port& port) {
+  /// Call it again only after `unpin` has succeeded.
+  void pin(block_transfers& manager) {
     const std::scoped_lock lock(mutex);
-    port.pin_to_store(prompt(), pinned);
+    manager.pin(prompt(), pinned, true);
     after = io->mark();
     pinned_blocks_ = 0;
     for (const lease& held : pinned) pinned_blocks_ += std::ssize(held.blocks);
@@ -54,20 +56,20 @@ class offload : public transfer {
   }
 
   /// False while a block is still being copied.
-  bool unpin(prefix_port& port) {
+  bool unpin(block_transfers& manager) {
     is_pinned_ = false;
     if (pinned.empty()) return true;
     const std::unique_lock lock(mutex, std::try_to_lock);
-    if (lock) port.give_back(std::exchange(pinned, {}));
+    if (lock) manager.release(std::exchange(pinned, {}));
     return lock.owns_lock();
   }
 
   /// Unless it `waits` for a block that is being copied, it may have to be called again.
-  void cancel(prefix_port& port, bool waits = false) {
+  void cancel(block_transfers& manager, bool waits = false) {
     is_pinned_ = false;
     if (!close(waits)) return;
     changed_.notify_all();
-    port.give_back(std::exchange(pinned, {}));
+    manager.release(std::exchange(pinned, {}));
   }
 
   // For the writers.
@@ -82,8 +84,9 @@ class offload : public transfer {
     all.reserve(blocks_.size());
     for (const lease& block : blocks_) {
       const std::chrono::milliseconds time(lesser(ceil_div(block.time_to_live, 1'000'000), longest_stored_ms));
-      all.push_back(
-          {record_digest(prefixes[static_cast<std::size_t>(block.position / io->block_size())], block.window), time});
+      all.push_back({record_digest(prefixes[static_cast<std::size_t>(block.position / io->block_size())],
+                                   io->record_type_of(block.kind).keeps),
+                     time});
     }
     return all;
   }
@@ -96,11 +99,11 @@ class offload : public transfer {
     const lease* const held = is_cancelled ? nullptr : find(blocks_[index]);
     if (held == nullptr) return nullptr;
     const record_header header{.kind = record_kind::block,
-                               .payload_bytes = record_bytes(held->window),
+                               .payload_bytes = io->record_type_of(held->kind).bytes,
                                .time_to_live_ms = key.time_to_live.count(),
                                .digest = key.digest};
     return std::make_shared<const std::vector<std::byte>>(make_record(header, [&](std::span<std::byte> payload) {
-      io->pack(after, held->blocks, io->block_size(), payload);
+      io->pack(after, io->record_type_of(held->kind).first_group, held->blocks, io->block_size(), payload);
       lock.unlock();  // before the checksum
     }));
   }
@@ -110,12 +113,12 @@ class offload : public transfer {
     auto next = std::partition_point(pinned.begin(), pinned.end(),
                                      [&](const lease& held) { return held.position < block.position; });
     for (; next != pinned.end() && next->position == block.position; ++next) {
-      if (next->window == block.window) return &*next;
+      if (next->kind == block.kind) return &*next;
     }
     return nullptr;
   }
 
-  std::vector<lease> blocks_;  // which hold nothing
+  std::vector<lease> blocks_;  // what was cached at the start, without the leases' blocks
   std::size_t bytes_ = 0;
   std::int64_t pinned_blocks_ = 0;
   std::uint64_t shortages_ = 0;  // at the start

@@ -18,8 +18,8 @@ namespace kvcache::detail {
 class offload_queue {
  public:
   /// What `advance` works with.
-  struct surroundings {
-    prefix_port& port;
+  struct context {
+    block_transfers& manager;
     std::int64_t pool_blocks;
     std::chrono::milliseconds timeout;
     bool has_host_first;  ///< The first store is in host memory.
@@ -30,64 +30,64 @@ class offload_queue {
 
   [[nodiscard]] bool empty() const noexcept { return offloads_.empty(); }
 
-  void start(const std::shared_ptr<offload>& prefix, prefix_port& port) {
-    if (--starts_until_sweep_ == 0) sweep(port);
-    offloads_.emplace_back(prefix)->start(port);
+  void start(const std::shared_ptr<offload>& prefix, block_transfers& manager) {
+    if (--starts_until_sweep_ == 0) sweep(manager);
+    offloads_.emplace_back(prefix)->start(manager);
   }
 
-  /// Every prefix stays pinned while the pool has room, so that its writers need no further call. Beyond `allowance`,
-  /// or after a shortage, one stays only while it is being copied, or for the first store: all that it has yet to get
-  /// if it is in host memory, and else the next prefix.
-  void advance(const surroundings& around) {
-    prefix_port& port = around.port;
-    std::erase_if(offloads_, [&](const auto& each) { return each->unfinished == 0 && each->unpin(port); });
-    std::int64_t room = allowance(around);
+  /// Every prefix stays pinned while the pool has room, so that writers can go on without the engine's thread. Beyond
+  /// `allowance`, or after a shortage, a prefix stays pinned only while it is being copied, or if the first store is
+  /// waiting for it. A first store in host memory waits for all its prefixes, and any other only for its next.
+  void advance(const context& now) {
+    block_transfers& manager = now.manager;
+    std::erase_if(offloads_, [&](const auto& each) { return each->unfinished == 0 && each->unpin(manager); });
+    std::int64_t room = allowance(now);
     bool first_keeps = true;
     for (const auto& each : offloads_) {
       const bool is_wanted = each->ready_writers > 0;
-      const bool is_overdue = around.is_short && each->age() > around.timeout;
+      const bool is_overdue = now.is_short && each->age() > now.timeout;
       // A writer must not wait for pins that may never come, since it has newer prefixes to write.
       if (each->is_cancelled || (is_wanted && is_overdue)) {
-        each->cancel(port);
+        each->cancel(manager);
         continue;
       }
-      const bool is_kept = (each->unfinished & 1U) != 0 && std::exchange(first_keeps, around.has_host_first);
+      const bool is_kept = (each->unfinished & 1U) != 0 && std::exchange(first_keeps, now.has_host_first);
       if (each->is_pinned()) {
-        const bool fits = each->pinned_blocks() <= room && !(around.is_short && each->has_seen_shortage(port));
-        if (is_overdue || !(fits || is_kept || is_wanted)) each->unpin(port);
-      } else if (each->unpin(port) && is_wanted) {
-        around.is_current ? each->pin(port) : each->cancel(port);  // the pool may hold other weights' blocks
+        const bool fits = each->pinned_blocks() <= room && !(now.is_short && each->has_seen_shortage(manager));
+        if (is_overdue || !(fits || is_kept || is_wanted)) each->unpin(manager);
+      } else if (each->unpin(manager) && is_wanted) {
+        now.is_current ? each->pin(manager) : each->cancel(manager);  // the pool may hold other weights' blocks
       }
       room -= each->pinned_blocks();
     }
   }
 
   /// Waits for the blocks that are being copied.
-  void cancel(prefix_port& port) {
-    for (const auto& each : offloads_) each->cancel(port, true);
+  void cancel(block_transfers& manager) {
+    for (const auto& each : offloads_) each->cancel(manager, true);
   }
 
  private:
   static constexpr std::size_t min_sweep_period = 4096;  // prefixes
 
   /// How many blocks may stay pinned: a quarter of those that the engine is not using.
-  [[nodiscard]] std::int64_t allowance(const surroundings& around) const {
-    const std::int64_t available = around.port.available_blocks();
+  [[nodiscard]] std::int64_t allowance(const context& now) const {
+    const std::int64_t available = now.manager.available_blocks();
     std::int64_t pinned = 0;
     for (const auto& each : offloads_) pinned += each->pinned_blocks();
-    pinned = lesser(pinned, around.pool_blocks - available);  // the sum counts a shared block many times
+    pinned = lesser(pinned, now.pool_blocks - available);  // the sum counts a shared block many times
     const std::int64_t share = (available + pinned) / 4;
-    return around.is_draining || pinned <= share ? INT64_MAX : share;
+    return now.is_draining || pinned <= share ? INT64_MAX : share;
   }
 
-  /// Cancels the prefixes that have left the pool, wholly or down to a head that a newer one will write. So however far
-  /// behind a store is, the pool's size bounds its queue.
-  void sweep(prefix_port& port) {
+  /// Cancels each prefix that has left the pool, or whose remaining blocks a newer prefix will write anyway. However
+  /// far behind a store is, the pool's size then bounds its queue.
+  void sweep(block_transfers& manager) {
     std::set<node_id> covered{no_node};
     for (std::size_t index = offloads_.size(); index-- > 0;) {
       offload& each = *offloads_[index];
       if (each.is_cancelled) continue;
-      if (!covered.insert(port.last_cached(each.prompt())).second && !each.is_pinned()) each.cancel(port);
+      if (!covered.insert(manager.last_cached(each.prompt())).second && !each.is_pinned()) each.cancel(manager);
     }
     starts_until_sweep_ = greater(min_sweep_period, covered.size());
   }

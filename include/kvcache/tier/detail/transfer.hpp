@@ -15,8 +15,8 @@
 namespace kvcache::detail {
 
 /// What loading a prefix and storing one have in common: a copy of the prompt, and leases on blocks. Another thread
-/// touches those blocks only under `mutex`, and not once it is cancelled, so they can be given back as soon as `close`
-/// succeeds.
+/// touches those blocks only under `mutex`, and never after the transfer is cancelled, so they can be released as soon
+/// as `close` succeeds.
 class transfer {
  public:
   transfer(std::shared_ptr<const pool_io> pool, const prompt_ref& asked)
@@ -43,11 +43,6 @@ class transfer {
       position += io->block_size();
     }
     return digests;
-  }
-
-  [[nodiscard]] std::size_t record_bytes(std::int32_t window) const noexcept {
-    return io->stored_bytes(static_cast<int>(std::count_if(
-        io->places().begin(), io->places().end(), [&](const layer_place& place) { return place.window == window; })));
   }
 
   /// Cancels the transfer. False while a block is still being copied, unless it `waits` for that.

@@ -77,7 +77,9 @@ class layer_layout {
   /// A block of staged keys is [head][token][channel], for `tokens` tokens.
   [[nodiscard]] KVCACHE_HOST_DEVICE plane_view<f16> staged_keys(std::byte* start, std::int64_t block_bytes,
                                                                 int tokens) const noexcept {
-    return {reinterpret_cast<half*>(start), key_width(), {block_bytes / 2, std::int64_t{tokens} * key_width(), key_width()}};
+    return {reinterpret_cast<half*>(start),
+            key_width(),
+            {block_bytes / 2, std::int64_t{tokens} * key_width(), key_width()}};
   }
 
  private:

@@ -1,10 +1,9 @@
-#pragma once
-
 #include <future>
 
 #include "tier/gated_store.hpp"
 
 namespace test::chain_cases {
+namespace {
 
 using namespace kvcache;
 
@@ -29,13 +28,14 @@ TEMPLATE_TEST_CASE("a prefix comes back to the bit, in any layout, with its scal
 }
 
 TEMPLATE_TEST_CASE("interleaved codes are stored as a view reads them, and come back", "", kv<int8>, kv<int4>) {
-  const model_shape model{.layers = 1, .query_heads = 2, .kv_heads = 2, .head_size = 96};
-  const detail::pool_layout<TestType> own(model, 1, 64, block_layout::interleaved);
-  const detail::pool_layout<TestType> stored(model, 1, 64, block_layout::head_major);
-  const detail::layer_codec codec(model, 64, block_layout::interleaved, TestType());
-  std::vector<std::byte> block(codec.own_bytes());
+  const layer_place place{.heads = {2, 2, 96, 96}};
+  const detail::layer_layout<TestType> own(place.heads, 64, block_layout::interleaved);
+  const detail::layer_layout<TestType> stored(place.heads, 64, block_layout::head_major);
+  const detail::layer_description layer(place, 64, block_layout::interleaved, TestType());
+  const detail::layer_codec codec(layer);
+  std::vector<std::byte> block(layer.own_bytes);
   for (std::size_t i = 0; i < block.size(); ++i) block[i] = static_cast<std::byte>(i * i % 251 + 1);
-  std::vector<std::byte> record(codec.stored_bytes());
+  std::vector<std::byte> record(layer.stored_bytes);
   const int written = GENERATE(64, 21);
   codec.pack(block.data(), record.data(), written);
 
@@ -47,9 +47,9 @@ TEMPLATE_TEST_CASE("interleaved codes are stored as a view reads them, and come 
     }
     return found;
   };
-  REQUIRE((own.first_plane(block.data()).is_interleaved && own.second_plane(block.data()).is_interleaved));
-  CHECK(differences(own.first_plane(block.data()), stored.first_plane(record.data()), written / 64 * 64) == 0);
-  CHECK(differences(own.second_plane(block.data()), stored.second_plane(record.data()), written) == 0);
+  REQUIRE((own.first_plane(block.data(), 0).is_interleaved && own.second_plane(block.data(), 0).is_interleaved));
+  CHECK(differences(own.first_plane(block.data(), 0), stored.first_plane(record.data(), 0), written / 64 * 64) == 0);
+  CHECK(differences(own.second_plane(block.data(), 0), stored.second_plane(record.data(), 0), written) == 0);
   std::vector<std::byte> back(block.size());
   codec.unpack(record.data(), back.data());
   CHECK((back == block) == (written == 64));
@@ -214,4 +214,5 @@ TEST_CASE("transfers overlap requests in a small pool") {
   CHECK(subject.totals(0).errors + subject.totals(1).errors == 0);
 }
 
+}  // namespace
 }  // namespace test::chain_cases

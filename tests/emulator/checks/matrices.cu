@@ -1,5 +1,3 @@
-#pragma once
-
 // The layouts of the matrix instructions. Lane 4g + t is thread t of group g, as in the PTX manual.
 
 #include "emulator/checks/expectations.cuh"
@@ -26,6 +24,8 @@ static __global__ void try_matrix_moves(findings& all) {
   all.expect(PTX("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1", straight, 0, 0), turned);
 }
 TEST_CASE("matrices are loaded and transposed into the right lanes") { check_kernel(try_matrix_moves); }
+
+namespace {
 
 /// Operands from -5 to 5 for a, and from 0 to 200 for b, which are exact in every format.
 __device__ inline int a_at(unsigned row, unsigned k) { return static_cast<int>((row * 7 + k * k) % 11) - 5; }
@@ -62,6 +62,8 @@ struct fragments {
     }
   }
 };
+
+}  // namespace
 
 static __global__ void try_products(findings& all) {
   const fragments<2> halves(
