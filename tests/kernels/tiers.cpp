@@ -36,20 +36,20 @@ TEST_CASE("such a sequence is restored into another layout, and goes on equal to
   session before({.model = mixed_model, .storage = storage}, variants().back());
   const auto saved_id = before.admit(run_of(75)).id;
   before.fill();
-  const std::vector<std::byte> saved = save_sequence(before.cache(), saved_id, {mixed_identity});
+  const std::vector<std::byte> saved = kvcache::save_sequence(before.cache(), saved_id, {mixed_identity});
 
   session after({.model = mixed_model, .storage = storage, .layout = kvcache::block_layout::token_major},
                 variants().back());
-  const auto id = restore_sequence(after.cache(), saved, {mixed_identity}).value();
+  const auto id = kvcache::restore_sequence(after.cache(), saved, {mixed_identity}).value();
   after.adopt(id, run_of(75));
   after.append(id, run_of(7, 100));
   after.step();
 
   kvcache::model_shape other = mixed_model;
   other.layer_specs[2].keeps = other.layer_specs[5].keeps = kvcache::keep_window{40};
-  CHECK_THROWS_AS(
-      restore_sequence(*make_cache({.model = other, .storage = storage}, variants().back()), saved, {mixed_identity}),
-      kvcache::store_error);
+  CHECK_THROWS_AS(kvcache::restore_sequence(*make_cache({.model = other, .storage = storage}, variants().back()), saved,
+                                            {mixed_identity}),
+                  kvcache::store_error);
 }
 
 }  // namespace
