@@ -23,7 +23,7 @@ constexpr kvcache::tensor_strides strides{.token = std::int64_t{heads} * head_si
 void run(kvcache::cpu_context& cpu, const auto& layer, const kvcache::batch_view& batch, int first_head,
          const tensor& input, tensor& output) {
   const auto first = static_cast<std::size_t>(first_head) * head_size;
-  const kvcache::input_tensor own(std::span(input).subspan(first), strides);
+  const kvcache::input_tensor own{std::span(input).subspan(first), strides};
   kvcache::write(cpu, layer, batch, own, own);
   kvcache::attend(cpu, layer, batch, own, {std::span(output).subspan(first), strides});
 }
