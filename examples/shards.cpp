@@ -31,7 +31,9 @@ void run(kvcache::cpu_context& cpu, const auto& layer, const kvcache::batch_view
 }  // namespace
 
 int main() {
-  const kvcache::cache_config config{.model = {layers, heads, heads, head_size, 0, {32, 0}}, .pool_bytes = 4 << 20};
+  const kvcache::cache_config config{
+      .model = {.layers = layers, .query_heads = heads, .kv_heads = heads, .head_size = head_size, .windows = {32, 0}},
+      .pool_bytes = 4 << 20};
   std::vector<kvcache::token_id> prompt(tokens);
   std::iota(prompt.begin(), prompt.end(), 0);
   tensor embeddings(std::size_t{tokens} * heads * head_size);
@@ -57,9 +59,9 @@ int main() {
   // Each pool could have its own back end and device.
   using pool = kvcache::kv_pool<storage>;
   kvcache::manager<> manager(pool::manager_config_for(config));
-  pool left(manager, {.shard = 0, .shards = 2});
+  pool left(manager, {.shard = 0, .shards = 2});  // either by heads
   pool right(manager, {.shard = 1, .shards = 2});
-  pool early(manager, {.first_layer = 0, .layers = 2});
+  pool early(manager, {.first_layer = 0, .layers = 2});  // or by layers
   pool late(manager, {.first_layer = 2, .layers = 2});
 
   const kvcache::sequence_id sharded = manager.admit(prompt).value().id;

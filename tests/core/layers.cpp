@@ -68,6 +68,10 @@ TEST_CASE("the sizing calls count each layer's own bytes, and none for a layer t
   CHECK(size.bytes == 1000 * (512 + 384) + 24 * (512 + 384) + 40 * 512);
 }
 
+struct uncached_window : keep_window {
+  static constexpr bool is_cached = false;
+};
+
 TEST_CASE("a model that is described wrongly is refused") {
   const auto make = [](const model_shape& model) { return cache<kv<f16>>({.model = model, .pool_bytes = 1 << 20}); };
   const layer_spec plain{4, 2, 64};
@@ -79,6 +83,9 @@ TEST_CASE("a model that is described wrongly is refused") {
   CHECK_THROWS_WITH(make({.layer_specs = {plain, {4, 1, 64, 0, keep_all(), 0}}}), ContainsSubstring("same kv_heads"));
   CHECK_THROWS_WITH(make({.layer_specs = {plain, {4, 2, 64, 0, keep_window{9}, 0}}}), ContainsSubstring("keep rule"));
   CHECK_THROWS_WITH(make({.layer_specs = {{4, 2, 64, 0, keep_newest_block()}}}), ContainsSubstring("rule is cached"));
+  CHECK_THROWS_WITH(make({32, 2'000'000'000, 2'000'000'000, 2'000'000'000}),
+                    ContainsSubstring("query_heads (2000000000)"));
+  CHECK_THROWS_WITH(keep_rule(uncached_window{{64}}), ContainsSubstring("not cached, so its tokens (64) must be 1"));
   CHECK_THROWS_WITH(keep_rule(keep_chunk{0}), ContainsSubstring("a chunk (0) must be between 1 and"));
 }
 
@@ -87,7 +94,8 @@ TEST_CASE("older names still work") {
   CHECK(older.explain(run_of(19)).reason == miss_reason::too_short);
   CHECK(older.most_masses() == older.max_masses());
   CHECK(prompt_usage{3, 2, 1}.cached_tokens == 3);
-  CHECK(prompt_usage{3, 2, 1} == prompt_usage{.written_tokens = 2, .uncached_tokens = 1, .cached_tokens = 3});
+  const auto [read, written, uncached] = prompt_usage{3, 2, 1};
+  CHECK(std::array{read, written, uncached} == std::array<std::size_t, 3>{3, 2, 1});
   CHECK(backend_shape{.most_tokens = 5}.max_tokens == 5);
   CHECK(batch_row{.tokens = 2, .length = 9}.position(1) == 8);
 }

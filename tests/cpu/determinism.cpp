@@ -95,7 +95,7 @@ TEST_CASE("a long prefix of some rows is preferred to a short one of all") {
     rows.push_back({.table_row = row, .first_token = row, .tokens = 1, .length = 3200});
   }
   kvcache::detail::cpu::shared_prefixes found;
-  found.find({1, 1, 16, 16, 0, 64, 0, false}, kvcache::dense_table_view{blocks, 50, 64}, rows);
+  found.find({1, 1, 16, 16, {}, 64, 0, false}, kvcache::dense_table_view{blocks, 50, 64}, rows);
   CHECK(found.prefixes().size() == 2);
   for (int row = 0; row < 5; ++row) CHECK(found.share_of(row).tokens == (row == 0 ? 0 : 2560));
 }

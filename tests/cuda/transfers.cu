@@ -47,6 +47,24 @@ TEST_CASE("a block is stored only after the kernel that writes it, and loaded on
   CHECK(last_token() == expected);
 }
 
+TEST_CASE("a pool for each layer gives the outputs of one cache") {
+  using pool = kvcache::kv_pool<kvcache::kv<kvcache::f16>, kvcache::cuda_backend>;
+  engine gpu;
+  start(gpu, run_of(45));
+  kvcache::manager<> driver(pool::manager_config_for({model, 1 << 20}));
+  pool stages[] = {pool(driver, {0, 1}), pool(driver, {1, 1})};
+  REQUIRE(driver.admit(run_of(45)));
+  const kvcache::step_plan& plan = driver.prepare();
+  const std::span<float> outputs = gpu.upload(std::vector<float>(gpu.outputs.size()));
+  for (std::size_t stage = 0; stage < 2; ++stage) {
+    const kvcache::batch_view batch = stages[stage].apply(plan, gpu.context.stream());
+    const auto layer = stages[stage].view().layer(0);
+    kvcache::write(gpu.context, layer, batch, gpu.inputs.subspan(64), gpu.inputs.subspan(128));
+    kvcache::attend(gpu.context, layer, batch, gpu.inputs, outputs.subspan(stage * max_tokens * query_size));
+  }
+  CHECK(gpu.download(outputs) == gpu.download(gpu.outputs));
+}
+
 TEST_CASE("what a GPU saved, a CPU restores and saves as the same bytes") {
   engine gpu;
   const std::vector<std::byte> saved = save_sequence(gpu.cache, start(gpu, run_of(45)), owner);

@@ -114,7 +114,7 @@ TEST_CASE("the sample request is cached, explained and counted") {
   using namespace std::chrono_literals;
   const test::tokens prompt = test::run_of(2000);
   kvcache::cache<kvcache::kv<kvcache::f16>, kvcache::adaptive> cache(
-      {.model = model, .pool_bytes = 4 << 20, .prompts = {.min_tokens = 1024, .events = 4096}});
+      {.model = model, .pool_bytes = 4 << 20, .prompts = {.events = 4096, .min_tokens = 1024}});
 
   const kvcache::media_range image[] = {{.begin = 20, .end = 596, .digest = "the image's SHA-256"}};
   const kvcache::request_options options{.salt = "tenant 7", .media = image, .time_to_live = 5min};

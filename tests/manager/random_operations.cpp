@@ -71,6 +71,9 @@ TEST_CASE("random operations agree with a naive model under other keep rules") {
   naive_model<manager<sink_window<lfu>, lowest_first, paged_table>>(config, sink_window<lfu>(retention), retention,
                                                                     seed)
       .run(1000);
+  const token_budget allowance{.tokens = 20, .sinks = 2, .recent = 3, .context = 100'000};
+  using scored = budget<attention_weighted, lfu>;
+  naive_model<manager<scored>>(config, scored(allowance), {2, 99'998}, seed, allowance).run(1000);
 }
 
 TEST_CASE("random operations agree with a naive model where default tables share pages") {

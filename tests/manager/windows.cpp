@@ -1,7 +1,6 @@
 // Which blocks of layers with a window stay cached when the pool is short.
 
 #include <kvcache/eviction/adaptive.hpp>
-#include <kvcache/manager/detail/block_transfers.hpp>
 
 #include "manager/driving.hpp"
 
@@ -103,15 +102,15 @@ TEST_CASE("in a pool full of old chats, a turn may still rewrite the last") {
 
 TEST_CASE("blocks that slid out still go first while a full pool's prompt is being stored") {
   manager<> cache(pool_of(40, {4, 0}));
-  detail::transfer_port port(cache);
+  const auto tier = cache.transfers();
   const tokens stored = run_of(64, 100);
   serve(cache, run_of(32), 4);
   serve(cache, stored, 4);
   std::vector<detail::lease> leases;
-  port.pin_to_store(detail::prompt_of(stored, {}), leases);
+  tier->pin(detail::prompt_of(stored, {}), leases, true);
   serve(cache, run_of(16, 500), 4);
   CHECK(cached(cache, run_of(32)) == 32);
-  port.give_back(leases);
+  tier->release(leases);
   CHECK(cached(cache, stored) == 64);
 }
 

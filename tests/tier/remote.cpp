@@ -137,7 +137,7 @@ std::string get_from(const listener& server, std::size_t keys, std::size_t bytes
   std::promise<std::string> error;
   remote_store store({.url = server.url(), .timeout = timeout});
   store.get(
-      std::vector<store_key>(keys, {.max_bytes = bytes}), [](auto...) { return true; },
+      std::vector<store_key>(keys, {.most_bytes = bytes}), [](auto...) { return true; },
       [&](const std::string& given) { error.set_value(given); });
   return error.get_future().get();
 }

@@ -45,8 +45,8 @@ struct manager_config {
   /// The bytes of one block, by which the tables are kept under 3% of the pool. A cache sets it, and 0 assumes a small
   /// model in f16.
   std::size_t block_bytes = 0;
-  /// Neighbouring layers go to different groups. Any run of layers then has an even share of every group, so that the
-  /// pool of a pipeline stage wastes little.
+  /// Neighbouring layers go to different groups. A run of layers then has about as many in every group, so the pool of
+  /// a pipeline stage wastes less.
   bool interleaves_layers = false;
 };
 

@@ -18,8 +18,8 @@ inline constexpr int longest_sequence = 2'000'000'000;
 /// Says which tokens a layer needs, so that the manager can free the blocks of all others. The type is empty, or has
 /// `tokens` as its only member.
 ///
-/// With `static constexpr bool is_cached = false`, the layer's blocks are never given to another request. A query must
-/// then need no block but its own, and prefix hits end on a block's boundary.
+/// With `static constexpr bool is_cached = false`, the layer's blocks are never given to another request. Its `tokens`
+/// must then be 1, and prefix hits end on a block's boundary.
 template <class Rule>
 concept keep_policy = requires(const Rule rule, std::int32_t position) {
   // Tells rules apart, in stored keys too.
@@ -50,9 +50,12 @@ class keep_rule {
   template <keep_policy Rule>
   constexpr keep_rule(Rule rule)
       : name_(Rule::name), first_needed_(first_needed_by<Rule>), span_(rule.span()), tokens_(rule.tokens) {
+    static_assert(std::is_empty_v<Rule> || sizeof(Rule) == sizeof(tokens_), "a keep rule's only member is `tokens`");
     detail::require(std::is_empty_v<Rule> || (0 < tokens_ && tokens_ <= detail::longest_sequence), "a ", name_, " (",
                     tokens_, ") must be between 1 and ", detail::longest_sequence, " tokens");
     if constexpr (requires { Rule::is_cached; }) is_cached_ = Rule::is_cached;
+    detail::require(is_cached_ || tokens_ == 1, "the keep rule ", name_, " is not cached, so its tokens (", tokens_,
+                    ") must be 1");
   }
 
   [[nodiscard]] constexpr std::string_view name() const noexcept { return name_; }
@@ -88,7 +91,9 @@ class keep_rule {
     if constexpr (std::is_empty_v<Rule>) {
       return Rule().first_needed(position);
     } else {
-      return Rule{tokens}.first_needed(position);
+      Rule rule{};
+      rule.tokens = tokens;
+      return rule.first_needed(position);
     }
   }
 

@@ -35,7 +35,7 @@ namespace detail {
 struct layer_kind {
   keep_rule keeps{};
   int index = 0;
-  int layers = 0;  ///< That own keys and values. Staged keys are a kind with none.
+  int layers = 0;  ///< Those that store their own keys and values. It is 0 for staged keys.
   int first_group = 0;
   int groups = 0;
 };
@@ -66,11 +66,10 @@ class layer_groups {
     sort_into_kinds(detail::layers_of(model));
     const int max_layers = layers_apart > 0 ? layers_apart : detail::max_layers;
     pack(best_capacity(max_layers), max_layers);
-    if (layers_apart > 0) {
-      make_each_group_a_kind();
-    } else if (interleaves) {
-      for (const detail::layer_kind& kind : kinds_) interleave(kind);
+    for (const detail::layer_kind& kind : kinds_) {
+      if (interleaves) interleave(kind);
     }
+    if (layers_apart > 0) make_each_group_a_kind();
     for (layer_place& place : places_) {
       if (place.keys_from >= 0) share(place, places_[static_cast<std::size_t>(place.keys_from)]);
       layers_per_group_ = detail::greater(layers_per_group_, place.index + 1);
@@ -80,7 +79,7 @@ class layer_groups {
   }
 
   [[nodiscard]] KVCACHE_CONSTEXPR int size() const noexcept { return kinds_.back().first_group + kinds_.back().groups; }
-  /// In the group that has the most.
+  /// The most layers in any group.
   [[nodiscard]] constexpr int layers_per_group() const noexcept { return layers_per_group_; }
   /// One for each layer.
   [[nodiscard]] KVCACHE_CONSTEXPR std::span<const layer_place> places() const noexcept { return places_; }
@@ -93,8 +92,11 @@ class layer_groups {
  private:
   /// A layer's size in channels, so that groups are the same in every storage format.
   [[nodiscard]] static constexpr std::int64_t weight_of(const layer_place& place) noexcept {
-    const auto [query_heads, kv_heads, head_size, value_size] = place.heads;
-    return detail::greater(kv_heads * (std::int64_t{head_size} + value_size), 1);
+    const auto valid = [](int number) {
+      return std::clamp<std::int64_t>(number, 0, detail::widest_head);
+    };  // a pool checks
+    return detail::greater(valid(place.heads.kv_heads) * (valid(place.heads.head_size) + valid(place.heads.value_size)),
+                           1);
   }
 
   [[nodiscard]] static constexpr std::int64_t tokens_kept(const keep_rule& keeps, std::int64_t context) noexcept {

@@ -13,7 +13,6 @@
 #include "kvcache/alloc/free_list.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/manager/detail/batch_builder.hpp"
-#include "kvcache/manager/detail/lookup.hpp"
 #include "kvcache/manager/detail/manager_transfers.hpp"
 #include "kvcache/table/flat_table.hpp"
 
@@ -27,8 +26,8 @@ namespace kvcache {
 template <eviction_policy Eviction = lru, block_allocator Allocator = free_list, block_table Table = flat_table>
 class manager : private detail::manager_state<Eviction, Allocator, Table> {
   using state = detail::manager_state<Eviction, Allocator, Table>;
-  using state::budgets, state::limits, state::requests, state::sequences, state::tables;
-  using state::committed_length, state::has_room, state::prefixes, state::read_clock;
+  using state::budgets, state::requests, state::retentions, state::sequences, state::tables;
+  using state::committed_length, state::has_room, state::look_ahead, state::look_up, state::prefixes, state::read_clock;
 
  public:
   using table_type = detail::group_table_of<Table>;
@@ -39,14 +38,14 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
 
   /// How many tokens of the prompt are cached. Never all: the last is needed for its logits.
   [[nodiscard]] std::size_t probe(std::span<const token_id> prompt, const request_options& options = {}) const {
-    return static_cast<std::size_t>(detail::look_up(as_state(), prompt, options).tokens);
+    return static_cast<std::size_t>(look_up(prompt, options).tokens);
   }
 
   /// Why no more of the prompt is cached. Ask before `admit`. It tells only of requests with the same salt and
   /// adapter.
   [[nodiscard]] cache_miss explain(std::span<const token_id> prompt, const request_options& options = {}) const {
     const std::int64_t now = state::now();
-    const detail::prefix_hit hit = detail::longest_hit(as_state(), prompt, options, now);
+    const detail::prefix_hit hit = state::longest_hit(prompt, options, now);
     if (prompt.size() < config().prompts.min_tokens) return {miss_reason::too_short, 0};
     return prefixes().explain(detail::prompt_of(prompt, options), hit.tokens, now);
   }
@@ -62,12 +61,11 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
 
     // Look up the prompt, and work out the cost. A hit can cost more than a cold start: a partly hit block needs a
     // copy, and a first chunk may be shorter than the hit. So if it doesn't fit, try its whole blocks, and then no hit.
-    detail::prefix_hit hit = detail::look_up(as_state(), prompt, options);
+    detail::prefix_hit hit = look_up(prompt, options);
     bool fits = has_room(detail::cost_to_admit(tables, hit, chunk_end(hit)));
     while (!fits && hit.tokens > 0) {
       const std::int32_t whole = tables.block_start(hit.tokens);
-      hit = detail::look_up(as_state(), prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + 1 : 0),
-                            options);
+      hit = look_up(prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + 1 : 0), options);
       fits = detail::cost_to_admit(tables, hit, chunk_end(hit)).fits(tables);
     }
     if (!fits || sequences.full()) return std::nullopt;
@@ -84,7 +82,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
   /// Moves a sequence that is still reading its `prompt` past the tokens that have been cached since its admission,
-  /// and returns its new length. All its tokens must be committed. One that has stopped caching stays where it is.
+  /// and returns its new length. All its tokens must be committed. A sequence that no longer publishes is not moved.
   std::size_t catch_up(sequence_id id, std::span<const token_id> prompt) {
     const std::int32_t length = committed_length(id, "cannot catch up sequence ");
     detail::request_record& request = requests[id.index];
@@ -95,7 +93,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     detail::require(requests.cursors.ends_like(prefixes().tree(), id.index, prompt.first(done)),
                     "the prompt does not begin with the ", length, " tokens of sequence ", id.index);
 
-    const detail::prefix_hit hit = detail::look_ahead(as_state(), id.index, prompt, length);
+    const detail::prefix_hit hit = look_ahead(id.index, prompt, length);
     if (hit.tokens <= length) return done;
     const detail::block_cost cost = detail::cost_to_catch_up(tables, id.index, hit);
     if (!cost.fits(tables)) return done;
@@ -177,11 +175,11 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     }
   }
 
-  /// The largest `masses` of a plan with up to `tokens`.
+  /// The most `block_mass` values that a batch of up to `tokens` needs.
   [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept {
     return budgets.max_masses(tokens);
   }
-  /// Its older name.
+  /// The older name of `max_masses`.
   [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept { return max_masses(tokens); }
 
   /// Declares that the sequence's next prepared tokens have these ids and are written in every layer.
@@ -212,8 +210,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     tables.fork(parent.index, child.index);
     budgets.fork(parent.index, child.index);
     (requests[child.index] = requests[parent.index]).is_fork = true;
-    detail::prefix_cursors& cursors = requests.cursors;
-    cursors.move_to(prefixes().tree(), child.index, cursors.node(parent.index), cursors.tail(parent.index));
+    requests.cursors.fork(prefixes().tree(), parent.index, child.index);
     return child;
   }
 
@@ -266,13 +263,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
 
   /// Replaces `events` with those since the last call. If more came than `prompts.events`, it returns false, and
   /// `events` instead has one for each block that is cached now, in no order: a router should start again from those.
-  [[nodiscard]] bool take_events(std::vector<cache_event>& events) {
-    detail::require(prefixes().events().is_on(), "take_events needs prompts.events, which is 0");
-    if (prefixes().events().take(events)) return true;
-    events.clear();
-    prefixes().list_stored(events);
-    return false;
-  }
+  [[nodiscard]] bool take_events(std::vector<cache_event>& events) { return prefixes().take_events(events); }
 
   /// The sequence's committed tokens, dropped ones included.
   [[nodiscard]] std::size_t length(sequence_id id) const {
@@ -299,12 +290,12 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   [[nodiscard]] std::size_t blocks_needed(std::span<const token_id> prompt, std::size_t length,
                                           const request_options& options = {}) const {
     detail::require(options.chunk > 0, "chunk (0) must be at least 1");
-    const detail::prefix_hit hit = detail::look_up(as_state(), prompt, options);
+    const detail::prefix_hit hit = look_up(prompt, options);
     const std::int32_t end = detail::greater(detail::extended(0, length), hit.tokens);
     const auto prompt_end = static_cast<std::int32_t>(detail::lesser(prompt.size(), static_cast<std::size_t>(end)));
     const auto chunk =
         static_cast<std::int32_t>(detail::lesser(options.chunk, static_cast<std::size_t>(prompt_end - hit.tokens)));
-    const detail::sequence_retention retention = limits.for_budget(options.budget);
+    const detail::sequence_retention retention = retentions.for_budget(options.budget);
     const std::int64_t to_admit = detail::cost_to_admit(tables, hit, hit.tokens + chunk).blocks;
     const std::int64_t to_read = detail::peak_blocks(tables, hit, retention, prompt_end, detail::greater(chunk, 1));
     const std::int64_t to_decode = detail::peak_blocks(tables, hit, retention, end, 1);
@@ -335,7 +326,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   /// `budget` is that of its request.
   [[nodiscard]] bool fits(std::size_t tokens, std::size_t chunk = SIZE_MAX, std::int32_t budget = 0) const {
     detail::require(chunk > 0, "chunk (0) must be at least 1");
-    const detail::sequence_retention retention = limits.for_budget(budget);
+    const detail::sequence_retention retention = retentions.for_budget(budget);
     if (tokens > detail::longest_sequence) return false;
     const detail::block_cost peak = detail::peak_cost(tables, retention, static_cast<std::int64_t>(tokens),
                                                       static_cast<std::int64_t>(detail::lesser(chunk, tokens)));
@@ -352,7 +343,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     all.written_tokens = requests.written_tokens;
     all.reclaimed_blocks = tables.pool.reclaimed_blocks();
     all.expired_blocks = tables.pool.expired_blocks();
-    all.lost_events = prefixes().events().lost();
+    all.lost_events = prefixes().lost_events();
     return all;
   }
 
@@ -376,8 +367,6 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
  private:
-  [[nodiscard]] const state& as_state() const noexcept { return *this; }
-
   /// Opens a sequence on a hit for which there is room, and reserves its tokens up to `end`.
   sequence_id start(std::size_t prompt_tokens, detail::prefix_hit hit, std::int32_t end,
                     const request_options& options) {
@@ -405,7 +394,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     const sequence_id id = sequences.open(hit.tokens);
     requests[id.index] = std::move(request);
     requests.cursors.move_to(prefixes().tree(), id.index, root);
-    tables.retention[id.index] = limits.for_budget(options.budget);
+    tables.retention[id.index] = retentions.for_budget(options.budget);
     if (hit.tokens > 0) attach(id.index, hit);
     tables.grow(id.index, {hit.tokens, end});
     budgets.sync(tables, id.index);

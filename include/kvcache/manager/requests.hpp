@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -69,8 +70,13 @@ struct prompt_usage {
   std::size_t cached_tokens = read_tokens;  ///< Reused: the admission's `cached_tokens`, and what `catch_up` skipped.
 
   friend constexpr bool operator==(const prompt_usage& a, const prompt_usage& b) noexcept {
-    return detail::greater(a.read_tokens, a.cached_tokens) == detail::greater(b.read_tokens, b.cached_tokens) &&
-           a.written_tokens == b.written_tokens && a.uncached_tokens == b.uncached_tokens;
+    return a.read_tokens == b.read_tokens && a.written_tokens == b.written_tokens &&
+           a.uncached_tokens == b.uncached_tokens;
+  }
+  /// A structured binding gets the three counts.
+  template <std::size_t Index>
+  [[nodiscard]] constexpr std::size_t get() const noexcept {
+    return std::array{read_tokens, written_tokens, uncached_tokens}[Index];
   }
 };
 
@@ -142,3 +148,8 @@ inline std::int32_t extended(std::int32_t length, std::size_t tokens) {
 
 }  // namespace detail
 }  // namespace kvcache
+
+template <>
+struct std::tuple_size<kvcache::prompt_usage> : std::integral_constant<std::size_t, 3> {};
+template <std::size_t Index>
+struct std::tuple_element<Index, kvcache::prompt_usage> : std::type_identity<std::size_t> {};

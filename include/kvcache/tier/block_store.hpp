@@ -35,7 +35,7 @@ struct store_key {
   /// For `put`: how long the value lives, or 0 for no limit. For `contains`: if the value has a time limit, the store
   /// extends it to at least this long from now.
   std::chrono::milliseconds time_to_live{};
-  std::size_t most_bytes = SIZE_MAX;  ///< The older name of `max_bytes`. The lesser of the two counts.
+  std::size_t most_bytes = SIZE_MAX;  ///< The older name of `max_bytes`. The tiers set both, and the greater counts.
   /// For `put`, optional: a full store may call this for each value that it would evict. If a call returns false, the
   /// store skips the new value and reports no error. This keeps the later blocks of a prefix that is larger than the
   /// store from evicting its first blocks.

@@ -71,8 +71,8 @@ class digest_of {
   return keeps.name() == keep_all::name || keeps.name() == keep_window::name;
 }
 
-/// Names one block of the layers that have this keep rule. Format 1 began with windows, and knows those by their size
-/// alone, which is 0 for full attention.
+/// Names one block of the layers that have this keep rule. A window is known by its size alone, and full attention
+/// as a window of 0.
 [[nodiscard]] inline block_digest record_digest(const block_digest& prefix, const keep_rule& keeps) {
   digest_of fields;
   fields.add("block").add(prefix).add(keeps.tokens());

@@ -118,7 +118,7 @@ class disk_medium {
       const block_file block = block_file::from(key.digest, is_timed, status);
       if (block.has_expired()) break;
       const auto bytes = static_cast<std::size_t>(
-          std::min<std::uint64_t>(status.bytes, detail::lesser(key.max_bytes, key.most_bytes)));
+          std::min<std::uint64_t>(status.bytes, detail::greater(key.max_bytes, key.most_bytes)));
       return {std::move(file), std::move(path), bytes, block};
     }
     return {};

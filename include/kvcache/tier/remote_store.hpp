@@ -46,7 +46,7 @@ class remote_medium {
           {.verb = "GET",
            .key = key_of(keys[index]),
            .index = index,
-           .max_reply_bytes = lesser(lesser(keys[index].max_bytes, keys[index].most_bytes), max_value_bytes)});
+           .max_reply_bytes = lesser(greater(keys[index].max_bytes, keys[index].most_bytes), max_value_bytes)});
     run(std::move(calls), [&](const call& sent, const redisReply& reply) {
       if (sent.verb == "GET" && reply.type == REDIS_REPLY_STRING &&
           !read(sent.index, std::as_bytes(std::span(text_of(reply)))))

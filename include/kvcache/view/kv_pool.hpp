@@ -104,14 +104,15 @@ class kv_pool {
   /// Depends on the storage and the table alone, and so do the kernels.
   using view_type = cache_view<Storage, detail::group_table_of<Table>>;
 
-  /// For the manager of such pools. `config.pool_bytes` is for the whole model, and each pool takes its share.
+  /// For the manager of such pools. `config.pool_bytes` is what one pool with the whole model would take. Each pool has
+  /// as many blocks as that one, of `block_bytes(manager, pool_config)` each.
   template <eviction_policy Eviction = lru>
   [[nodiscard]] static manager_config manager_config_for(const cache_config& config, const Eviction& eviction = {}) {
     detail::require(config.memory.empty(), "give memory to each pool in its pool_config, and pool_bytes here");
     return detail::size_manager<Storage, Backend>(config, detail::layers_apart(eviction), true);
   }
 
-  /// The bytes of one block of such a pool. Borrowed memory must hold `manager.config().blocks` of them.
+  /// The bytes of one block of a pool with this config. Borrowed memory must hold `manager.config().blocks` of them.
   [[nodiscard]] static std::size_t block_bytes(const auto& manager, const pool_config& config) {
     return layout_for(manager.config(), manager.groups(), config).block_bytes();
   }

@@ -11,7 +11,7 @@
 namespace kvcache::detail {
 
 struct block_cost {
-  std::int64_t blocks = 0;  ///< That are free or idle now.
+  std::int64_t blocks = 0;  ///< To be taken from those that are free or idle.
   std::int64_t table_room = 0;
   std::int64_t longest_row = 0;  ///< In table entries.
 

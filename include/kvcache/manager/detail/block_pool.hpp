@@ -153,11 +153,8 @@ class block_pool {
 
   void retire_if_unused(block_id block) noexcept {
     if (blocks_[block].owners > 0 || blocks_[block].readers > 0) return;
-    if (prefixes_.is_published(block)) {
-      prefixes_.start_idling(block);
-    } else {
-      free(block);
-    }
+    if (prefixes_.is_published(block)) return prefixes_.start_idling(block);
+    free(block);
   }
 
   void end_copy(block_id target) noexcept {

@@ -24,14 +24,14 @@ class budget_keeper {
 
  public:
   budget_keeper(const Eviction& eviction, const manager_config& config, std::span<const layer_kind> kinds,
-                const sequence_retention& usual)
+                const sequence_retention& widest)
       : block_size_(config.block_size), rewind_(config.limits.rewind) {
     if (!has_budget(eviction)) return;
     std::copy_if(kinds.begin(), kinds.end(), std::back_inserter(kinds_),
                  [](const layer_kind& kind) { return kind.layers > 0; });
     scores_.resize(static_cast<std::size_t>(config.limits.sequences) * kinds_.size());
     const auto blocks = static_cast<std::int64_t>(config.blocks);
-    budget_blocks_ = std::min<std::int64_t>(usual.blocks, blocks / groups_with_rule(kinds, kinds.front().keeps));
+    budget_blocks_ = std::min<std::int64_t>(widest.blocks, blocks / groups_with_rule(kinds, kinds.front().keeps));
     if (!watches_attention(eviction)) return;
     mass_groups_ = static_cast<int>(kinds_.size());  // each has one group
     max_masses_ = std::min<std::int64_t>(
@@ -47,12 +47,10 @@ class budget_keeper {
 
   /// Before a sequence's table rows grow to `entries`. The one call that may throw.
   void make_room(int sequence, std::int64_t entries) {
-    if constexpr (budget_policy<Eviction>) {
-      if (kinds_.empty()) return;
-      const auto wanted = static_cast<std::size_t>(greater(entries, budget_blocks_ + 1));
-      if (wanted > worths_.capacity()) worths_.reserve(2 * wanted);
-      for (const layer_kind& kind : kinds_) scores_of(sequence, kind).make_room(wanted);
-    }
+    if (kinds_.empty()) return;
+    const auto wanted = static_cast<std::size_t>(greater(entries, budget_blocks_ + 1));
+    if (wanted > worths_.capacity()) worths_.reserve(2 * wanted);
+    for (const layer_kind& kind : kinds_) scores_of(sequence, kind).make_room(wanted);
   }
 
   void fork(int parent, int child) noexcept {
@@ -66,18 +64,29 @@ class budget_keeper {
 
   /// After a sequence's table rows have grown or shrunk.
   void sync(const auto& tables, int sequence) noexcept {
-    if constexpr (budget_policy<Eviction>) {
-      for (const layer_kind& kind : kinds_)
-        scores_of(sequence, kind).sync(tables.store.view(kind.first_group), sequence);
-    }
+    for (const layer_kind& kind : kinds_) scores_of(sequence, kind).sync(tables.store.view(kind.first_group), sequence);
   }
 
   /// Gives each row of the plan its mass span.
   void ask_for_mass(const auto& tables, step_plan& plan) const {
     plan.masses = 0;
     plan.mass_positions.clear();
-    if constexpr (budget_policy<Eviction>) {
-      if (mass_groups_ != 0) add_spans(tables, plan);
+    if (mass_groups_ == 0) return;
+    for (batch_row& row : plan.rows) {
+      std::int64_t entries = 0;
+      for (int group = 0; group < mass_groups_; ++group)
+        entries = std::max<std::int64_t>(entries, tables.store.view(group).size(row.table_row));
+      entries = lesser(entries, max_entries(row.tokens));
+      const std::int64_t room = (max_masses_ - plan.masses) / (entries * mass_groups_);
+      row.mass = {.first = plan.masses / mass_groups_,
+                  .tokens = static_cast<std::int32_t>(lesser(lesser(std::int64_t{row.tokens}, watched_tokens), room)),
+                  .entries = static_cast<std::int32_t>(entries)};
+      plan.masses += row.mass.tokens * row.mass.entries * mass_groups_;
+      for (int group = 0; group < mass_groups_; ++group) {
+        const auto table = tables.store.view(group);
+        for (std::int32_t index = 0, size = table.size(row.table_row); index < entries; ++index)
+          plan.mass_positions.push_back(index < size ? table.entry(row.table_row, index).first_position : INT32_MAX);
+      }
     }
   }
 
@@ -127,25 +136,6 @@ class budget_keeper {
  private:
   [[nodiscard]] static const Eviction& eviction_of(const auto& tables) noexcept {
     return tables.pool.prefixes().queue().eviction();
-  }
-
-  void add_spans(const auto& tables, step_plan& plan) const {
-    for (batch_row& row : plan.rows) {
-      std::int64_t entries = 0;
-      for (int group = 0; group < mass_groups_; ++group)
-        entries = std::max<std::int64_t>(entries, tables.store.view(group).size(row.table_row));
-      entries = lesser(entries, max_entries(row.tokens));
-      const std::int64_t room = (max_masses_ - plan.masses) / (entries * mass_groups_);
-      row.mass = {.first = plan.masses / mass_groups_,
-                  .tokens = static_cast<std::int32_t>(lesser(lesser(std::int64_t{row.tokens}, watched_tokens), room)),
-                  .entries = static_cast<std::int32_t>(entries)};
-      plan.masses += row.mass.tokens * row.mass.entries * mass_groups_;
-      for (int group = 0; group < mass_groups_; ++group) {
-        const auto table = tables.store.view(group);
-        for (std::int32_t index = 0, size = table.size(row.table_row); index < entries; ++index)
-          plan.mass_positions.push_back(index < size ? table.entry(row.table_row, index).first_position : INT32_MAX);
-      }
-    }
   }
 
   [[nodiscard]] block_scores& scores_of(int sequence, const layer_kind& kind) noexcept {

@@ -22,7 +22,7 @@ class manager_transfers final : public block_transfers {
 
   [[nodiscard]] std::int32_t reusable(std::size_t tokens, const request_options& options) const override {
     const auto longest =
-        static_cast<std::size_t>(state_.limits.for_budget(options.budget).longest_hit(block_size_)) + 1;
+        static_cast<std::size_t>(state_.retentions.for_budget(options.budget).longest_hit(block_size_)) + 1;
     return tokens < state_.config.prompts.min_tokens ? 0 : static_cast<std::int32_t>(lesser(tokens, longest));
   }
 
@@ -117,7 +117,7 @@ class manager_transfers final : public block_transfers {
   }
 
   [[nodiscard]] const char* mismatch(const sequence_snapshot& saved) const override {
-    if (!state_.limits.allows(saved.retention))
+    if (!state_.retentions.allows(saved.retention))
       return "the sequence was saved under another eviction policy, or with a larger budget";
     const auto holds = [&](const layer_kind& kind, position_range range) {
       const auto& entries = saved.kinds[static_cast<std::size_t>(kind.index)].entries;

@@ -47,8 +47,7 @@ class prefix_cache {
   [[nodiscard]] const prefix_tree& tree() const noexcept { return tree_; }
   [[nodiscard]] reclaim_queue<Eviction>& queue() noexcept { return queue_; }
   [[nodiscard]] const reclaim_queue<Eviction>& queue() const noexcept { return queue_; }
-  [[nodiscard]] event_queue& events() noexcept { return events_; }
-  [[nodiscard]] const event_queue& events() const noexcept { return events_; }
+  [[nodiscard]] std::uint64_t lost_events() const noexcept { return events_.lost(); }
   [[nodiscard]] std::int64_t idle_blocks() const noexcept { return idle_blocks_; }
   [[nodiscard]] bool is_published(block_id block) const noexcept { return blocks_[block].node != no_node; }
   [[nodiscard]] bool is_idle(block_id block) const noexcept { return blocks_[block].idle; }
@@ -75,7 +74,7 @@ class prefix_cache {
   /// root, or a sequence's last full block. Empty if nothing after that is cached.
   [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, prefix_hit from, std::int64_t now) const noexcept {
     prefix_hit best;
-    std::int32_t min_length = 0;  // the first whose query needs none of the lost blocks so far
+    std::int32_t min_length = 0;  // the shortest hit that needs none of the lost blocks so far
     std::int32_t length = from.tokens;
     for (node_id node = from.last; node != no_node && length < std::ssize(prompt.tokens);) {
       const prefix_tree::match child = tree_.closest_child(node, prompt.block_at(length, block_size_));
@@ -143,11 +142,15 @@ class prefix_cache {
     return at(miss_reason::none, hit);
   }
 
-  /// Appends a `stored` event for each cached block that has events.
-  void list_stored(std::vector<cache_event>& events) const {
-    for (std::int64_t block = 0; block < blocks_.size(); ++block) {
-      if (has_events(blocks_[block])) events.push_back(event_for(cache_event::stored, blocks_[block].node));
+  /// As `manager::take_events`.
+  [[nodiscard]] bool take_events(std::vector<cache_event>& events) {
+    require(events_.is_on(), "take_events needs prompts.events, which is 0");
+    if (events_.take(events)) return true;
+    events.clear();
+    for (const cached_block& cached : std::span(blocks_.data(), static_cast<std::size_t>(blocks_.size()))) {
+      if (has_events(cached)) events.push_back(event_for(cache_event::stored, cached.node));
     }
+    return false;
   }
 
   /// The node must have no block of this kind yet.

@@ -45,6 +45,7 @@ class prefix_cursors {
     move_to(tree, sequence, tree.parent(target), tree.tokens(target).first(static_cast<std::size_t>(tokens)));
   }
 
+  void fork(prefix_tree& tree, int parent, int child) noexcept { move_to(tree, child, node(parent), tail(parent)); }
   void close(prefix_tree& tree, int sequence) noexcept { move_to(tree, sequence, no_node); }
 
   /// Appends tokens until the tail is a full block, and returns the rest.
@@ -59,15 +60,12 @@ class prefix_cursors {
   /// Forgets the tokens from `length` up to `committed`.
   void rewind(prefix_tree& tree, int sequence, std::int32_t committed, std::int32_t length) noexcept {
     if (!is_open(sequence)) return;
-    const auto tail_tokens = static_cast<std::int32_t>(length % block_size_);
+    const auto kept = static_cast<std::int32_t>(length % block_size_);
     const std::int64_t blocks_back = committed / block_size_ - length / block_size_;
-    if (blocks_back == 0) {
-      cursors_[sequence].tail_tokens = tail_tokens;
-      return;
-    }
     node_id target = node(sequence);
     for (std::int64_t step = 1; step < blocks_back; ++step) target = tree.parent(target);
-    move_into(tree, sequence, target, tail_tokens);
+    if (blocks_back > 0) move_into(tree, sequence, target, kept);
+    cursors_[sequence].tail_tokens = kept;
   }
 
  private:

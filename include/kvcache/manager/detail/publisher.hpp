@@ -43,11 +43,11 @@ struct request_record {
 /// Puts live sequences' committed blocks into the prefix cache, as far as their requests allow.
 class publisher {
  public:
-  publisher(const manager_config& config, const sequence_retention& usual)
+  publisher(const manager_config& config, const sequence_retention& widest)
       : cursors(config.limits.sequences, config.block_size),
         records_(static_cast<std::size_t>(config.limits.sequences)),
         block_size_(config.block_size),
-        max_useful_(usual.longest_hit(config.block_size) + 1) {}
+        max_useful_(widest.longest_hit(config.block_size) + 1) {}
 
   prefix_cursors cursors;
   std::uint64_t written_tokens = 0;  ///< Of prompts, in all.

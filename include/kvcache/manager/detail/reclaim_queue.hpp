@@ -114,12 +114,9 @@ class reclaim_queue {
 
   /// `need` must be the same as at `offer`.
   void withdraw(block_id block, block_need need) noexcept {
-    if (rank_of(block, need) != 0) {
-      by_rank_.erase(block);
-    } else {
-      --normal_offers_;
-      eviction_.withdraw(block);
-    }
+    if (rank_of(block, need) != 0) return by_rank_.erase(block);
+    --normal_offers_;
+    eviction_.withdraw(block);
   }
 
   /// Withdraws and returns one of the blocks on offer.

@@ -108,8 +108,8 @@ class resume_points {
  private:
   struct window {
     int kind;
-    std::int64_t blocks;         // that a mark needs: the window and the margin
-    std::int64_t passed_blocks;  // of the margin, that a live sequence does not hold
+    std::int64_t blocks;         // those that one mark protects: the window and the margin
+    std::int64_t passed_blocks;  // those of the margin that a live sequence no longer holds
   };
   struct counts {
     std::int32_t expected = 0;

@@ -47,7 +47,7 @@ struct sequence_retention {
   }
 
  private:
-  /// As `max_entries`, without the budget. A layer that keeps no more than the mask's window loses the sinks too.
+  /// As `max_entries`, without the budget. A layer whose own window is within the mask's holds no sink blocks.
   [[nodiscard]] std::int64_t visible_entries(const auto& tables, const layer_kind& kind,
                                              std::int64_t chunk) const noexcept {
     const std::int64_t own = kind.keeps.tokens();
@@ -67,36 +67,36 @@ class retention_limits {
  public:
   template <eviction_policy Eviction>
   retention_limits(const Eviction& eviction, const manager_config& config)
-      : block_size_(config.block_size), usual_{.mask = retention_of(eviction)} {
-    if (usual_.mask.window != 0) {
-      min_budget_ = usual_.mask.sinks + 1;
-      max_budget_ = usual_.exact_length();
+      : block_size_(config.block_size), widest_{.mask = retention_of(eviction)} {
+    if (widest_.mask.window != 0) {
+      min_budget_ = widest_.mask.sinks + 1;
+      max_budget_ = widest_.exact_length();
     }
     if constexpr (budget_policy<Eviction>) {
       if (!has_budget(eviction)) return;
       const token_budget allowance = eviction.allowance();
       const std::int32_t context = allowance.context != 0 ? allowance.context : longest_sequence;
-      usual_ = {.mask = {.sinks = allowance.sinks, .window = context - allowance.sinks}, .recent = allowance.recent};
+      widest_ = {.mask = {.sinks = allowance.sinks, .window = context - allowance.sinks}, .recent = allowance.recent};
       // The recent tokens must survive a rewind, and can start anywhere in a block.
       const std::int64_t tail = std::int64_t{allowance.recent} + config.limits.rewind;
       min_budget_ =
           round_up(std::int64_t{allowance.sinks}, block_size_) + round_up(tail - 1, block_size_) + block_size_;
       max_budget_ = allowance.tokens;
-      usual_ = for_budget(max_budget_);
+      widest_ = for_budget(max_budget_);
     }
   }
 
   /// The policy's own, which no request exceeds.
-  [[nodiscard]] const sequence_retention& usual() const noexcept { return usual_; }
+  [[nodiscard]] const sequence_retention& widest() const noexcept { return widest_; }
 
   [[nodiscard]] sequence_retention for_budget(std::int32_t budget) const {
-    if (budget == 0) return usual_;
+    if (budget == 0) return widest_;
     require(max_budget_ != 0, "a request's budget (", budget, ") needs the eviction policy budget or sink_window");
     require(budget >= min_budget_, "a budget of ", budget,
             " tokens is too small for its sinks and recent tail: the minimum is ", min_budget_);
     require(budget <= max_budget_, "a request's budget (", budget, ") must not exceed the policy's (", max_budget_,
             ")");
-    sequence_retention kept = usual_;
+    sequence_retention kept = widest_;
     if (kept.recent != 0) {
       kept.blocks = budget / block_size_;
     } else {
@@ -107,17 +107,17 @@ class retention_limits {
 
   /// Whether `for_budget` could have given this.
   [[nodiscard]] bool allows(const sequence_retention& kept) const noexcept {
-    if (kept.mask.sinks != usual_.mask.sinks || kept.recent != usual_.recent) return false;
-    if (usual_.blocks != 0)
-      return kept.mask.window == usual_.mask.window && min_budget_ / block_size_ <= kept.blocks &&
-             kept.blocks <= usual_.blocks;
-    return kept.blocks == 0 && !kept.has_holes && lesser(1, usual_.mask.window) <= kept.mask.window &&
-           kept.mask.window <= usual_.mask.window;
+    if (kept.mask.sinks != widest_.mask.sinks || kept.recent != widest_.recent) return false;
+    if (widest_.blocks != 0)
+      return kept.mask.window == widest_.mask.window && min_budget_ / block_size_ <= kept.blocks &&
+             kept.blocks <= widest_.blocks;
+    return kept.blocks == 0 && !kept.has_holes && lesser(1, widest_.mask.window) <= kept.mask.window &&
+           kept.mask.window <= widest_.mask.window;
   }
 
  private:
   std::int32_t block_size_;
-  sequence_retention usual_;
+  sequence_retention widest_;
   std::int64_t min_budget_ = 0;
   std::int32_t max_budget_ = 0;
 };

@@ -127,8 +127,8 @@ class pool_io {
   }
 
  private:
-  /// A model whose layers differ in no more than their windows has the digest that format 1 began with, however it was
-  /// described. Any other model's has a different first field, so the two never meet.
+  /// A model whose layers differ in no more than their windows has one digest, whether or not it is described layer by
+  /// layer. Any other model's has a different first field, so the two never meet.
   [[nodiscard]] block_digest digest_for(const model_identity& identity) const {
     require(!identity.model.empty(), "stored blocks need a model identity, which tells one model's from another's");
     require_between("shards", identity.shards, 1, max_heads);
