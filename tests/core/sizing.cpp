@@ -14,6 +14,7 @@ constexpr model_shape gemma() {
 }
 static_assert(size_of_context<kv<f16>>(gemma(), 32'768).bytes == 3'120'562'176);
 static_assert(size_of_context<latent<bf16>>({61, 128, 1, 576, 512}, 1).bytes_per_token == 70'272);
+static_assert(pool_that_fits<kv<int4>>(gemma(), 80'000'000'000) > 77'600'000'000);
 static_assert(sequences_that_fit<kv<f16>>({80, 64, 8, 128}, 128'000, 141'000'000'000) == 3);
 
 TEMPLATE_TEST_CASE("a real cache holds as many sequences as predicted, and no more", "", kv<f16>, kv<int4>) {

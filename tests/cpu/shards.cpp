@@ -70,9 +70,9 @@ TEST_CASE("the stages of a pipeline together take little more memory than one ca
   for (const int first : {0, 12, 24, 36})
     CHECK(pool::block_bytes(driver, {.first_layer = first, .layers = 12}) * 4 == driver.config().block_bytes);
 
-  const kvcache::budget<> watching({.layers = 4});
+  const auto watching = [] { return kvcache::budget<>({.layers = 4}); };
   const kvcache::manager<kvcache::budget<>> scoring(
-      pool::manager_config_for({.model = {32, 32, 8, 128}, .pool_bytes = 1 << 30}, watching), watching);
+      pool::manager_config_for({.model = {32, 32, 8, 128}, .pool_bytes = 1 << 30}, watching()), watching());
   CHECK(pool::block_bytes(scoring, {.first_layer = 8, .layers = 8}) * 4 == scoring.config().block_bytes);
 }
 

@@ -149,7 +149,8 @@ class naive_model {
   }
 
   std::chrono::seconds life_of(const sequence& asked) {
-    return std::chrono::seconds(asked.salt != expiring_salt ? 0 : below(2) == 0 ? min_life : max_life);
+    if (asked.salt != expiring_salt) return {};
+    return std::chrono::seconds(below(2) == 0 ? min_life : max_life);
   }
 
   void admit() {

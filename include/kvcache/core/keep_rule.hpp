@@ -45,7 +45,8 @@ static_assert(keep_policy<keep_all>);
 /// Holds any `keep_policy`, as a value.
 class keep_rule {
  public:
-  constexpr keep_rule() : keep_rule(keep_all()) {}
+  /// `keep_all`.
+  constexpr keep_rule() = default;
 
   template <keep_policy Rule>
   constexpr keep_rule(Rule rule)
@@ -97,10 +98,10 @@ class keep_rule {
     }
   }
 
-  std::string_view name_;
-  std::int32_t (*first_needed_)(std::int32_t, std::int32_t) noexcept;
+  std::string_view name_ = keep_all::name;
+  std::int32_t (*first_needed_)(std::int32_t, std::int32_t) noexcept = nullptr;
   attention_span span_;
-  std::int32_t tokens_;
+  std::int32_t tokens_ = 0;
   bool is_cached_ = true;
 };
 

@@ -38,6 +38,7 @@ struct layer_kind {
   int layers = 0;  ///< Those that store their own keys and values. It is 0 for staged keys.
   int first_group = 0;
   int groups = 0;
+  std::int64_t weight = 0;  ///< The channels of all its layers, while groups are being packed.
 };
 
 [[nodiscard]] constexpr int groups_with_rule(std::span<const layer_kind> kinds, const keep_rule& keeps) noexcept {
@@ -122,7 +123,9 @@ class layer_groups {
       const auto kind = static_cast<int>(std::find(rules.begin(), rules.end(), layer.keeps) - rules.begin());
       const auto [window, chunk] = layer.keeps.span();
       places_.push_back({0, 0, window, chunk, layer.keys_from, kind, detail::heads_of(layer)});
-      kinds_[static_cast<std::size_t>(kind)].layers += layer.keys_from < 0 ? 1 : 0;
+      if (layer.keys_from >= 0) continue;
+      ++kinds_[static_cast<std::size_t>(kind)].layers;
+      kinds_[static_cast<std::size_t>(kind)].weight += weight_of(places_.back());
     }
   }
 
@@ -157,15 +160,11 @@ class layer_groups {
   /// allow no such capacity, and then get the one that pads a long context least.
   [[nodiscard]] KVCACHE_CONSTEXPR std::int64_t best_capacity(int max_layers) {
     constexpr std::int64_t long_context = 32'768;
-    std::vector<std::int64_t> weights(kinds_.size());
     std::int64_t heaviest_layer = 0;
-    for (const layer_place& place : places_) {
-      weights[static_cast<std::size_t>(place.kind)] += place.keys_from < 0 ? weight_of(place) : 0;
-      heaviest_layer = detail::greater(heaviest_layer, weight_of(place));
-    }
+    for (const layer_place& place : places_) heaviest_layer = detail::greater(heaviest_layer, weight_of(place));
     std::int64_t best = 0;
     double best_size = 0;
-    for (std::int64_t capacity = detail::greater(weights.front(), heaviest_layer); capacity >= heaviest_layer;
+    for (std::int64_t capacity = detail::greater(kinds_.front().weight, heaviest_layer); capacity >= heaviest_layer;
          --capacity) {
       capacity = pack(capacity, max_layers);
       std::int64_t used = 0;
@@ -173,7 +172,7 @@ class layer_groups {
       bool is_tight = true;
       double size = 0;
       for (const detail::layer_kind& kind : kinds_) {
-        used += weights[static_cast<std::size_t>(kind.index)];
+        used += kind.weight;
         padded += kind.groups * capacity;
         is_tight = is_tight && 20 * (padded - used) < used;
         size +=

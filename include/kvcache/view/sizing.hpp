@@ -36,6 +36,32 @@ namespace detail {
   return sum + a * b;
 }
 
+template <class Storage>
+class bookkeeping_estimate {
+ public:
+  KVCACHE_CONSTEXPR bookkeeping_estimate(const model_shape& model, sizing_options options)
+      : limits_{options.sequences, options.tokens, options.rewind},
+        layout_(layer_groups(model).places(), options.block_size, block_layout::head_major),
+        groups_(model, layout_.staging_parts()) {
+    validate(limits_);
+  }
+
+  [[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t bytes_for(std::uint64_t pool_bytes) const {
+    require_between("pool_bytes", pool_bytes, 0, std::uint64_t{1} << 62U);
+    // A larger pool than one cache can have takes several.
+    const std::uint64_t blocks = greater(pool_bytes / layout_.block_bytes(), 1);
+    const std::uint64_t caches = ceil_div(blocks, max_blocks);
+    const bookkeeping sizes{kinds_of(groups_), static_cast<std::int64_t>(blocks / caches),
+                            static_cast<std::int64_t>(layout_.block_bytes()), layout_.block_size(), limits_};
+    return add_product(0, caches, static_cast<std::uint64_t>(sizes.bytes()));
+  }
+
+ private:
+  sequence_limits limits_;
+  pool_layout<Storage> layout_;
+  layer_groups groups_;
+};
+
 }  // namespace detail
 
 /// This and the calls below work at compile time too, where std::vector does.
@@ -80,27 +106,18 @@ template <storage_policy Storage>
 template <storage_policy Storage>
 [[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t bookkeeping_bytes(const model_shape& model, std::uint64_t pool_bytes,
                                                                 sizing_options options = {}) {
-  const sequence_limits limits{options.sequences, options.tokens, options.rewind};
-  detail::validate(limits);
-  detail::require_between("pool_bytes", pool_bytes, 0, std::uint64_t{1} << 62U);
-  const detail::pool_layout<Storage> layout(layer_groups(model).places(), options.block_size, block_layout::head_major);
-  const layer_groups groups(model, layout.staging_parts());
-  // A larger pool than one cache can have takes several.
-  const std::uint64_t blocks = detail::greater(pool_bytes / layout.block_bytes(), 1);
-  const std::uint64_t caches = detail::ceil_div(blocks, detail::max_blocks);
-  const detail::bookkeeping sizes{kinds_of(groups), static_cast<std::int64_t>(blocks / caches),
-                                  static_cast<std::int64_t>(layout.block_bytes()), layout.block_size(), limits};
-  return detail::add_product(0, caches, static_cast<std::uint64_t>(sizes.bytes()));
+  return detail::bookkeeping_estimate<Storage>(model, options).bytes_for(pool_bytes);
 }
 
 /// The `pool_bytes` to ask for, so that the pool and its bookkeeping together take at most `memory_bytes`.
 template <storage_policy Storage>
 [[nodiscard]] KVCACHE_CONSTEXPR std::uint64_t pool_that_fits(const model_shape& model, std::uint64_t memory_bytes,
                                                              sizing_options options = {}) {
+  const detail::bookkeeping_estimate<Storage> estimate(model, options);
   std::uint64_t low = 0;
   for (std::uint64_t high = detail::lesser(memory_bytes, std::uint64_t{1} << 62U); high - low > high / 4096;) {
     const std::uint64_t middle = high - (high - low) / 2;
-    if (bookkeeping_bytes<Storage>(model, middle, options) <= memory_bytes - middle) {
+    if (estimate.bytes_for(middle) <= memory_bytes - middle) {
       low = middle;
     } else {
       high = middle - 1;

@@ -29,7 +29,7 @@ class pool_layout {
         continue;
       }
       const auto group = static_cast<std::size_t>(place.group);
-      group_bytes.resize(greater(group_bytes.size(), group + 1));
+      while (group_bytes.size() <= group) group_bytes.push_back(0);
       place.offset = group_bytes[group];
       block_bytes_ = greater(block_bytes_, group_bytes[group] += layer(place).bytes());
       staging_parts_ = greater(staging_parts_, layer(place).staging_parts());

@@ -192,12 +192,12 @@ class prefetcher {
     const int steps = product_steps_;
     const std::int64_t run_bytes = heads_ * row_size_ * code_bytes;
     const std::int64_t gap = order_ == row_order::apart ? token_size_ * code_bytes - run_bytes : 0;
-    const std::int64_t step_bytes = ceil_div(tile_tokens * row_size_ * code_bytes, steps);
-    list_ = {starts_, steps_, steps_ + steps, static_cast<int>(ceil_div(step_bytes, line_bytes))};
-    if (has_cells_ && piece_tokens_ == 1) return list_steps_by_cell(run_bytes, step_bytes);
+    const std::int64_t bytes = ceil_div(tile_tokens * row_size_ * code_bytes, steps);
+    list_ = {starts_, steps_, steps_ + steps, static_cast<int>(ceil_div(bytes, line_bytes))};
+    if (has_cells_ && piece_tokens_ == 1) return list_steps_by_cell(run_bytes, bytes);
     std::int64_t offset = 0;
     std::int64_t run_end = run_bytes;
-    for (int step = 0; step < steps; offset += step_bytes) {
+    for (int step = 0; step < steps; offset += bytes) {
       for (; offset >= run_end; run_end += gap + run_bytes) offset += gap;
       for (int piece = 0; piece < pieces_ && step < steps; ++piece)
         steps_[step++] = {static_cast<std::uint32_t>(piece), static_cast<std::uint32_t>(offset)};
@@ -206,10 +206,10 @@ class prefetcher {
 
   /// For scattered cells: each share fetches the whole joined rows of some of the tile's tokens. A row may start
   /// anywhere in a cache line, so this can list more steps than the product has iterations.
-  void list_steps_by_cell(std::int64_t run_bytes, std::int64_t step_bytes) noexcept {
+  void list_steps_by_cell(std::int64_t run_bytes, std::int64_t bytes) noexcept {
     const std::int64_t span = run_bytes + (token_size_ * code_bytes % line_bytes == 0 ? 0 : line_bytes - 1);
     prefetch_step* step = steps_;
-    for (std::int64_t offset = 0; offset < span; offset += step_bytes) {
+    for (std::int64_t offset = 0; offset < span; offset += bytes) {
       for (int token = 0; token < ceil_div(tile_tokens, heads_) && step < buffer_end(); ++token)
         *step++ = {static_cast<std::uint32_t>(token), static_cast<std::uint32_t>(offset)};
     }
