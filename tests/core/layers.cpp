@@ -34,16 +34,17 @@ model_shape patterned(int layers, int period, const layer_spec& usual, const lay
 
 /// What the blocks of a context take beyond the bytes that its layers need of them, which this works out for itself.
 double padding(const model_shape& model, int context) {
-  cache<kv<f16>> real({.model = model, .pool_bytes = std::size_t{64} << 30U, .limits = {1, context, 0}});
+  manager<> real(kv_pool<kv<f16>>::manager_config_for(
+      {.model = model, .pool_bytes = std::size_t{64} << 30U, .limits = {1, context, 0}}));
   const sequence_id id = real.admit(tokens(static_cast<std::size_t>(context))).value().id;
   real.prepare();
   real.commit(id, tokens(static_cast<std::size_t>(context)));
   double needed = 0;
-  for (int index = 0; const layer_spec& layer : model.layer_specs) {
-    const int blocks = real.table(real.view().layer(index++).group).size(id.index);
+  for (std::size_t index = 0; const layer_spec& layer : model.layer_specs) {
+    const int blocks = real.table(real.groups().places()[index++].group).size(id.index);
     if (layer.keys_from < 0) needed += 2.0 * 16 * blocks * layer.kv_heads * (layer.head_size + layer.value_size);
   }
-  return static_cast<double>(real.statistics().used_blocks * real.block_bytes()) / needed - 1;
+  return static_cast<double>(real.statistics().used_blocks * real.config().block_bytes) / needed - 1;
 }
 
 TEST_CASE("published models whose layers differ lose under 5% to padding") {

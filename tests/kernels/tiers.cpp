@@ -19,11 +19,10 @@ TEST_CASE("layers of different shapes and rules equal the reference after a roun
   tiers.store(run_of(70));
   tiers.wait();
 
-  for (int filler = 1; filler < 10; ++filler) {
-    const auto id = run.admit(run_of(128, 1000 * filler)).id;
-    run.fill();
-    run.cache().release(id);
+  const auto filler = run.cache().admit({}, {}).value().id;
+  while (run.cache().reserve(filler, 16)) {
   }
+  run.cache().release(filler);
   const kvcache::prefix_load load = tiers.fetch(run_of(70));
   tiers.wait();
   CHECK(load.loaded_tokens() == 64);

@@ -187,18 +187,13 @@ TEST_CASE("a store does not wait for a slow server's other replies when it is de
   CHECK(replies < 3000);
 }
 
-/// Kills a node as the first value arrives.
+/// Kills a node once it has said what it has, and before it can send that.
 struct saboteur : remote_store {
   server* victim;
 
   void get(std::vector<store_key> keys, store_reader read, store_done done) {
-    remote_store::get(
-        std::move(keys),
-        [victim = victim, read = std::move(read)](std::size_t index, std::span<const std::byte> bytes) {
-          victim->process.kill();
-          return read(index, bytes);
-        },
-        std::move(done));
+    victim->process.kill();
+    remote_store::get(std::move(keys), std::move(read), std::move(done));
   }
 };
 
