@@ -64,7 +64,7 @@ void report(const timed_case& one, const std::vector<contender>& contenders, con
   const model_shape& model = one.shape.model;
   double pairs = 0;
   for (const int length : one.shape.lengths) pairs += one.shape.tokens * (length - (one.shape.tokens - 1) / 2.0);
-  const int widths = model.head_size + detail::value_size_of(model);
+  const int widths = model.head_size + (model.value_size != 0 ? model.value_size : model.head_size);
   const double teraflops = one.kind == "write" ? 0 : 2 * pairs * model.query_heads * widths / result.seconds[0] / 1e12;
   const double share = bytes / result.seconds[0] / result.bytes_a_second;
   const auto sequences = one.shape.lengths.size();

@@ -76,9 +76,10 @@ class workload {
     kvcache::cache_config config{
         .model = shape.model,
         .limits = {.sequences = static_cast<int>(shape.lengths.size()), .tokens = std::ranges::max(shape.lengths)}};
-    const kvcache::detail::pool_layout<Storage> layout(shape.model, 1, 0, config.layout);
+    const kvcache::detail::pool_layout<Storage> layout(kvcache::layer_groups(shape.model).places().first(1), 0,
+                                                       config.layout);
     const std::int64_t blocks = total(shape) / layout.block_size() + std::ssize(shape.lengths);
-    const std::int64_t layer_bytes = blocks * layout.layer_bytes();
+    const std::int64_t layer_bytes = blocks * static_cast<std::int64_t>(layout.block_bytes());
     config.model.layers = static_cast<int>(std::clamp<std::int64_t>(rotation_bytes / layer_bytes + 1, 2, 128));
     config.pool_bytes = static_cast<std::size_t>((1 + layout.staging_parts()) * config.model.layers * layer_bytes);
     return config;

@@ -113,7 +113,8 @@ namespace detail {
   std::vector<std::string_view> storages;
   std::vector<std::string_view> backends;
   for (const pool_type& type : types) {
-    if (std::find(backends.begin(), backends.end(), type.backend) == backends.end()) backends.emplace_back(type.backend);
+    if (std::find(backends.begin(), backends.end(), type.backend) == backends.end())
+      backends.emplace_back(type.backend);
     if (type.backend != policies.backend) continue;
     if (type.storage == policies.storage || type.storage == storage) return type;
     storages.emplace_back(type.storage);
@@ -159,7 +160,8 @@ class any_cache : public detail::basic_cache<detail::any_pool, any_eviction, fre
   /// The bytes of one block of such a cache, for sizing its pool.
   [[nodiscard]] static std::size_t block_bytes(std::span<const pool_type> types, const cache_policies& policies,
                                                const cache_config& config) {
-    return detail::find_pool_type(types, policies).block_bytes(config, any_eviction(policies.eviction, policies.budget));
+    return detail::find_pool_type(types, policies)
+        .block_bytes(config, any_eviction(policies.eviction, policies.budget));
   }
   using basic_cache::block_bytes;
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Makes the pool types that an `any_cache` chooses from. Each compiles its kernels, which takes a while, so include this
-// in one file only, or in one for each back end. For CUDA, include cuda.cuh there too.
+// Makes the pool types that an `any_cache` chooses from. Each compiles its kernels, which takes a while, so include
+// this in one file only, or in one for each back end. For CUDA, include cuda.cuh there too.
 
 #include <memory>
 #include <string>
@@ -21,7 +21,8 @@ class typed_pool final : public pool_interface {
  public:
   typed_pool(const manager<any_eviction>& driver, const pool_config& config) : pool_(driver, config) {}
 
-  [[nodiscard]] static std::unique_ptr<pool_interface> make(const manager<any_eviction>& driver, const pool_config& config) {
+  [[nodiscard]] static std::unique_ptr<pool_interface> make(const manager<any_eviction>& driver,
+                                                            const pool_config& config) {
     return std::make_unique<typed_pool>(driver, config);
   }
   [[nodiscard]] static std::size_t block_bytes_for(const cache_config& config, const any_eviction& eviction) {
@@ -34,8 +35,9 @@ class typed_pool final : public pool_interface {
   [[nodiscard]] int layers() const noexcept override { return pool_.view().layers(); }
   [[nodiscard]] any_layer layer(int index) const override {
     const auto view = pool_.view().layer(index);
-    return {this,        index,      view.first.width, view.second.width, view.block_size, view.query_heads, view.kv_heads,
-            view.window, view.chunk, view.group,       view.space,        view.is_shared,  Storage::is_latent};
+    return {
+        this,        index,      view.first.width, view.second.width, view.block_size, view.query_heads,  view.kv_heads,
+        view.window, view.chunk, view.group,       view.space,        view.is_shared,  Storage::is_latent};
   }
 
   void check(CUstream_st* stream) override {

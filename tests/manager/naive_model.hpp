@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <kvcache/manager/detail/block_transfers.hpp>
 #include <kvcache/manager/manager.hpp>
 #include <map>
 #include <optional>
@@ -210,6 +209,9 @@ class naive_model {
             }));
   }
 
+  [[nodiscard]] bool drops_tokens() const {
+    return retention_.window != 0 || !config_.model.windows.empty() || !config_.model.layer_specs.empty();
+  }
   [[nodiscard]] bool is_staged() const { return config_.staging_parts > 0; }
   [[nodiscard]] std::size_t block_start(std::size_t position) const {
     return position - position % count(config_.block_size);
@@ -235,20 +237,19 @@ class naive_model {
   }
 
   [[nodiscard]] kvcache::detail::prompt_ref cacheable(const sequence& asked) {
-    const auto usable = count(kvcache::detail::transfer_port(manager_).reusable(asked.ids.size(), {}));
+    const auto usable = count(manager_.transfers()->reusable(asked.ids.size(), {}));
     return {{salts[asked.salt], ""}, std::span(asked.ids).first(usable), asked.media};
   }
 
   /// Calls `visit(slot, tag)` for each token of the leased blocks.
   void for_each_leased(const sequence& owner, const std::vector<kvcache::detail::lease>& leases, const auto& visit) {
     for (const kvcache::detail::lease& held : leases) {
-      auto block = held.blocks.begin();
-      for (const kvcache::layer_place& place : manager_.groups().places()) {
-        if (place.index != 0 || place.window != held.window) continue;
+      int group = kinds_of(manager_.groups())[count(held.kind)].first_group;
+      for (const kvcache::block_id block : held.blocks) {
         for (int offset = 0; offset < config_.block_size; ++offset)
-          visit(*(pool_.begin() + first_slot(*block) + offset),
-                mix(owner.tags.at(count(held.position + offset)), place.group));
-        ++block;
+          visit(*(pool_.begin() + first_slot(block) + offset),
+                mix(owner.tags.at(count(held.position + offset)), group));
+        ++group;
       }
     }
   }
@@ -257,7 +258,7 @@ class naive_model {
   void offload() {
     end_offload();
     offloaded_ = random_prompt();
-    kvcache::detail::transfer_port(manager_).pin(cacheable(offloaded_), leases_);
+    manager_.transfers()->pin(cacheable(offloaded_), leases_, below(2) == 0);
     note_held(offloaded_);
   }
 
@@ -265,7 +266,7 @@ class naive_model {
     int wrong = 0;
     for_each_leased(offloaded_, leases_, [&](std::uint64_t slot, std::uint64_t tag) { wrong += slot != tag ? 1 : 0; });
     REQUIRE(wrong == 0);
-    kvcache::detail::transfer_port(manager_).give_back(std::exchange(leases_, {}));
+    manager_.transfers()->release(std::exchange(leases_, {}));
     offloaded_ = {};
   }
 
@@ -275,40 +276,44 @@ class naive_model {
     const kvcache::detail::prompt_ref prompt = cacheable(asked);
     const std::size_t end = block_start(prompt.tokens.size());
     if (end / count(config_.block_size) * count(manager_.groups().size()) > available()) return;
-    kvcache::detail::transfer_port port(manager_);
+    const auto port = manager_.transfers();
     const std::int64_t life = std::chrono::nanoseconds(life_of(asked)).count();
-    std::set<int> windows;
-    for (const kvcache::layer_place& place : manager_.groups().places()) windows.insert(place.window);
+    std::map<std::pair<std::string_view, int>, int> first_kinds;  // by keep rule
+    for (const auto& kind : cached_kinds(kinds_of(manager_.groups())))
+      first_kinds.emplace(std::pair(kind.keeps.name(), kind.keeps.tokens()), kind.index);
     std::vector<kvcache::detail::lease> leases;
     for (int position = 0; count(position) < end; position += config_.block_size) {
-      for (const int window : windows) port.fill(leases.emplace_back(kvcache::detail::lease{position, window, life}));
+      for (const auto& [rule, kind] : first_kinds)
+        port->allocate(leases.emplace_back(kvcache::detail::lease{position, kind, life}));
     }
     for_each_leased(asked, leases, [](std::uint64_t& slot, std::uint64_t tag) { slot = tag; });
     std::vector<const kvcache::detail::lease*> loaded;
+    loaded.reserve(leases.size());
     for (const auto& each : leases) loaded.push_back(&each);
-    port.publish(prompt, kvcache::detail::own(asked.media), {life}, loaded);
-    port.give_back(leases);
+    port->publish(prompt, kvcache::detail::own(asked.media), {life}, loaded);
+    port->release(leases);
     committed_.insert(asked.tags.begin(), asked.tags.begin() + static_cast<std::ptrdiff_t>(end));
     note_held(asked);
   }
 
   void save_and_restore(const sequence& saved) {
     if (saved.committed != std::ssize(saved.ids)) return;
-    kvcache::detail::transfer_port port(manager_);
-    kvcache::detail::sequence_image image = port.image_of(saved.id);
+    const auto port = manager_.transfers();
+    kvcache::detail::sequence_snapshot snapshot = port->snapshot(saved.id);
     std::vector<std::uint64_t> stored;
-    for (auto& part : image.families) {
+    for (auto& part : snapshot.kinds) {
       for (const kvcache::block_id block : std::exchange(part.blocks, {}))
         std::copy_n(pool_.begin() + first_slot(block), config_.block_size, std::back_inserter(stored));
     }
-    const auto id = port.template open<kvcache::usage_error>(image);
+    REQUIRE(port->mismatch(snapshot) == nullptr);
+    const auto id = port->restore(snapshot);
     if (!id) {
       REQUIRE(
           (std::ssize(live_) == config_.limits.sequences || stored.size() / count(config_.block_size) > available()));
       return;
     }
     auto next = stored.begin();
-    for (const auto& part : image.families) {
+    for (const auto& part : snapshot.kinds) {
       for (const kvcache::block_id block : part.blocks) {
         std::copy_n(next, config_.block_size, pool_.begin() + first_slot(block));
         next += config_.block_size;
@@ -332,7 +337,7 @@ class naive_model {
     const kvcache::cache_statistics before = manager_.statistics();
     const std::size_t needed = manager_.blocks_needed(target.id, target.ids.size() + count(added));
     if (!manager_.reserve(target.id, count(added))) return check_refusal(before, added);
-    if (retention_.window == 0 && config_.model.windows.empty() && !is_staged()) check_taken(before, needed);
+    if (!drops_tokens() && !is_staged()) check_taken(before, needed);
     grow(target, count(added));
   }
 
@@ -446,7 +451,7 @@ class naive_model {
     } catch (const kvcache::usage_error&) {
       REQUIRE(length < min_length);
       REQUIRE(length < target.rewind_floor);
-      REQUIRE((retention_.window != 0 || !config_.model.windows.empty()));
+      REQUIRE(drops_tokens());
       REQUIRE(manager_.statistics() == before);
       return;
     }
@@ -486,9 +491,10 @@ class naive_model {
           slots.at(count(entry.first_position + offset)) = first_slot(entry.block) + offset;
       }
       // A group without layers has staged keys, which are those of the query's own block.
-      const std::vector<int> seen = place != places.end()
-                                        ? seen_by(target.committed, place->window, retention_.sinks, retention_.window)
-                                        : seen_by(target.committed, target.committed % config_.block_size + 1);
+      const std::vector<int> seen =
+          place != places.end()
+              ? seen_by(target.committed, place->window, retention_.sinks, retention_.window, place->chunk)
+              : seen_by(target.committed, target.committed % config_.block_size + 1);
       for (const int position : seen) {
         const bool may_be_dropped = budget_ && target.has_dropped && position >= budget_->sinks &&
                                     position <= target.committed - budget_->recent;

@@ -40,6 +40,39 @@ TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<l
   naive_model<typename TestType::type>(config, std::move(eviction), retention, seed).run(1200);
 }
 
+/// A rule that the library does not have: the query's chunk and the one before, of which attention reads a window.
+struct keep_two_chunks {
+  static constexpr std::string_view name = "two chunks";
+  std::int32_t tokens;
+
+  [[nodiscard]] std::int32_t first_needed(std::int32_t position) const noexcept {
+    return std::max(position / (tokens / 2) - 1, 0) * (tokens / 2);
+  }
+  [[nodiscard]] attention_span span() const noexcept { return {.window = tokens / 2}; }
+};
+
+TEST_CASE("random operations agree with a naive model under other keep rules") {
+  const int block_size = GENERATE(1, 4);
+  const std::size_t blocks = GENERATE(60U, 4000U);
+  const auto rules =
+      GENERATE(values<std::vector<keep_rule>>({{keep_chunk{6}},
+                                               {keep_chunk{8}, keep_window{8}, keep_all()},
+                                               {keep_two_chunks{10}, keep_chunk{3}, keep_two_chunks{10}}}));
+  const auto seed = static_cast<std::uint32_t>(mix(Catch::getSeed(), rules[0].tokens() * 100 + block_size) + blocks);
+  CAPTURE(rules[0].name(), rules[0].tokens(), block_size, blocks, seed);
+  manager_config config{.blocks = blocks * (block_size == 1 ? 3 : 1),
+                        .block_size = block_size,
+                        .limits = {.sequences = 5, .rewind = static_cast<int>(seed % 4)},
+                        .staging_parts = static_cast<int>(seed / 4 % 2)};
+  for (const keep_rule& rule : rules) config.model.layer_specs.push_back({.keeps = rule});
+  naive_model<manager<>>(config, lru(), {}, seed).run(1000);
+  if (rules[0].name() != keep_chunk::name) return;
+  const token_retention retention{.sinks = 2, .window = 7};
+  naive_model<manager<sink_window<lfu>, lowest_first, paged_table>>(config, sink_window<lfu>(retention), retention,
+                                                                    seed)
+      .run(1000);
+}
+
 TEST_CASE("random operations agree with a naive model where default tables share pages") {
   const manager_config config{.model = {.layers = 3, .windows = {5, 5, 0}},
                               .blocks = 100'000,

@@ -87,12 +87,16 @@ void seal(std::vector<float>& keys, int count, int block_size, int channels, num
   }
 }
 
-std::vector<int> seen_by(int position, int layer_window, int sinks, int window) {
+std::vector<int> seen_by(int position, int layer_window, int sinks, int window, int layer_chunk) {
   std::vector<int> kept;
   for (int key = 0; key <= position; ++key) {
     if (window == 0 || key < sinks || key > position - window) kept.push_back(key);
   }
   if (layer_window != 0 && std::ssize(kept) > layer_window) kept.erase(kept.begin(), kept.end() - layer_window);
+  if (layer_chunk == 0) return kept;
+  const int renumbered = static_cast<int>(kept.size()) - 1;
+  std::erase_if(kept,
+                [&](int key) { return key / layer_chunk != (key < sinks ? renumbered : position) / layer_chunk; });
   return kept;
 }
 

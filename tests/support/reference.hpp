@@ -20,7 +20,7 @@ std::vector<float> as_stored(std::span<const float> row, number format);
 void seal(std::vector<float>& keys, int count, int block_size, int channels, number format);
 
 /// The positions that a query sees, by renumbering the kept tokens as StreamingLLM does.
-std::vector<int> seen_by(int position, int layer_window, int sinks = 0, int window = 0);
+std::vector<int> seen_by(int position, int layer_window, int sinks = 0, int window = 0, int layer_chunk = 0);
 
 struct softmax_options {
   double scale = 0;  // 0 is 1 / sqrt(width)

@@ -41,16 +41,30 @@ void test_mask::fill(const std::vector<kvcache::batch_row>& rows) {
 
 session::session(cache_spec spec, variant way)
     : spec_(std::move(spec)), way_(std::move(way)), cache_(make_cache(spec_, way_)) {
-  kvcache::model_shape& model = spec_.model;
-  if (model.value_size == 0) model.value_size = model.head_size;
-  first_width_ = spec_.storage.is_latent ? model.value_size : model.head_size;
-  second_width_ = spec_.storage.is_latent ? model.head_size - model.value_size : model.value_size;
+  const kvcache::model_shape& model = spec_.model;
+  std::vector<kvcache::layer_spec> specs = model.layer_specs;
+  while (std::ssize(specs) < model.layers) {
+    const int window = model.windows.empty() ? 0 : model.windows[specs.size() % model.windows.size()];
+    specs.push_back({model.query_heads, model.kv_heads, model.head_size, model.value_size});
+    if (window != 0) specs.back().keeps = kvcache::keep_window{window};
+  }
+  for (kvcache::layer_spec& layer : specs) {
+    if (layer.value_size == 0) layer.value_size = layer.head_size;
+    const bool is_latent = spec_.storage.is_latent;
+    layers_.push_back({layer, layer.keys_from >= 0 ? layer.keys_from : static_cast<int>(layers_.size()),
+                       is_latent ? layer.value_size : layer.head_size,
+                       is_latent ? layer.head_size - layer.value_size : layer.value_size});
+  }
+}
+
+void session::adopt(kvcache::sequence_id id, const tokens& ids) {
+  sequences_[id.index] = {};
+  extend(id, ids);
 }
 
 kvcache::admission session::admit(const tokens& prompt, const kvcache::request_options& request) {
   const kvcache::admission admitted = cache_->admit(prompt, request).value();
-  sequences_[admitted.id.index] = {};
-  extend(admitted.id, prompt);
+  adopt(admitted.id, prompt);
   return admitted;
 }
 
@@ -76,7 +90,7 @@ std::vector<float> session::step() {
   const kvcache::step_plan& plan = cache_->prepare();
   attend_result result;
   std::vector<double> expected_mass(static_cast<std::size_t>(plan.masses));
-  for (int layer = 0; layer < spec_.model.layers; ++layer) {
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
     write(plan, layer);
     const attend_request request = made_queries(plan, layer);
     result = cache_->attend(layer, request);
@@ -91,7 +105,7 @@ std::vector<float> session::step() {
 
 void session::fill() {
   const kvcache::step_plan& plan = cache_->prepare();
-  for (int layer = 0; layer < spec_.model.layers; ++layer) write(plan, layer);
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) write(plan, layer);
   commit(plan);
 }
 
@@ -107,27 +121,28 @@ planes session::stored(int row, int layer, kvcache::position_range positions, in
   const int begin = positions.begin - positions.begin % block_size;
   const int end =
       std::max(positions.end, std::min(first_staged, positions.end + block_size - 1) / block_size * block_size);
-  const int heads = spec_.model.kv_heads;
+  const layer_shape& shape = shape_of(layer);
+  const int heads = shape.kv_heads;
 
   planes result;
   for (int position = begin; position < end; ++position) {
     const planes raw = made_planes(row, position, layer);
     for (int head = 0; head < heads; ++head) {
-      add_to(result.first, as_stored(part(raw.first, head, first_width_),
+      add_to(result.first, as_stored(part(raw.first, head, shape.first_width),
                                      stages && !storage.is_latent ? number::f16 : storage.first));
-      add_to(result.second, as_stored(part(raw.second, head, second_width_),
+      add_to(result.second, as_stored(part(raw.second, head, shape.second_width),
                                       stages && storage.is_latent ? number::f16 : storage.second));
     }
   }
   if (stages) {
     seal(storage.is_latent ? result.second : result.first, std::min(first_staged, end) - begin, block_size,
-         heads * (storage.is_latent ? second_width_ : first_width_), storage.keys());
+         heads * (storage.is_latent ? shape.second_width : shape.first_width), storage.keys());
   }
   const auto cut = [&](const std::vector<float>& values, std::ptrdiff_t width) {
     return std::vector(values.begin() + (positions.begin - begin) * width * heads,
                        values.begin() + (positions.end - begin) * width * heads);
   };
-  return {cut(result.first, first_width_), cut(result.second, second_width_)};
+  return {cut(result.first, shape.first_width), cut(result.second, shape.second_width)};
 }
 
 void session::extend(kvcache::sequence_id id, const tokens& more) {
@@ -144,19 +159,22 @@ std::vector<float> session::made(int row, int position, int layer, int tensor, i
 }
 
 planes session::made_planes(int row, int position, int layer) const {
-  const int heads = spec_.model.kv_heads;
-  return {made(row, position, layer, 0, heads * first_width_), made(row, position, layer, 1, heads * second_width_)};
+  const layer_shape& shape = shape_of(layer);
+  const int heads = shape.kv_heads;
+  return {made(row, position, shape.owner, 0, heads * shape.first_width),
+          made(row, position, shape.owner, 1, heads * shape.second_width)};
 }
 
 /// A sink query differs from its query exactly where a rotated one would.
 attend_request session::made_queries(const kvcache::step_plan& plan, int layer) const {
   attend_request request = options;
   request.mask.fill(plan.rows);
-  const int count = spec_.model.query_heads * spec_.model.head_size;
+  const int count = shape_of(layer).query_heads * shape_of(layer).head_size;
   const auto [sinks, window] = spec_.retention;
   for (const kvcache::batch_row& row : plan.rows) {
     for (int position = row.length - row.tokens; position < row.length; ++position) {
       add_to(request.queries, made(row.table_row, position, layer, 2, count));
+      if (!request.images.empty()) request.mask_positions.push_back(request.mask_position(position));
       if (window != 0)
         add_to(request.sink_queries, made(row.table_row, position, layer, position < sinks + window ? 2 : 3, count));
     }
@@ -165,6 +183,7 @@ attend_request session::made_queries(const kvcache::step_plan& plan, int layer) 
 }
 
 void session::write(const kvcache::step_plan& plan, int layer) {
+  if (shape_of(layer).owner != layer) return;
   planes values;
   for (const kvcache::batch_row& row : plan.rows) {
     for (int position = row.length - row.tokens; position < row.length; ++position) {
@@ -178,56 +197,58 @@ void session::write(const kvcache::step_plan& plan, int layer) {
 
 void session::check(const kvcache::batch_row& row, int layer, const attend_request& request,
                     const attend_result& result, std::vector<double>& expected_mass) const {
-  const kvcache::model_shape& model = spec_.model;
-  const int layer_window =
-      model.windows.empty() ? 0 : model.windows[static_cast<std::size_t>(layer) % model.windows.size()];
+  const layer_shape& shape = shape_of(layer);
+  const auto [layer_window, layer_chunk] = shape.keeps.span();
   const std::vector<int> starts = cache_->held(layer, row.table_row);
   const auto entry_of = [&](int key) {
     return std::find(starts.begin(), starts.end(), key - key % cache_->block_size()) - starts.begin();
   };
   const auto [sinks, window] = spec_.retention;
   planes held;
+  int first_staged = -1;
   std::vector<float> keys;
   const std::vector<float>& values = spec_.storage.is_latent ? held.first : held.second;
 
   for (int token = 0; token < row.tokens; ++token) {
     const int position = row.length - row.tokens + token;
-    const int last = request.is_causal ? position : row.length - 1;
-    if (token == 0 || (is_staged(spec_.storage.keys()) && last % cache_->block_size() == 0)) {
-      held = stored(row.table_row, layer, {0, row.length}, last - last % cache_->block_size());
+    const int last = request.is_causal ? request.mask_position(position) : row.length - 1;
+    const int own_block = is_staged(spec_.storage.keys()) ? last - last % cache_->block_size() : 0;
+    if (std::exchange(first_staged, own_block) != own_block) {
+      held = stored(row.table_row, layer, {0, row.length}, first_staged);
       keys.clear();
-      for (int index = 0; index < row.length * model.kv_heads; ++index) {
-        add_to(keys, part(held.first, index, first_width_));
-        if (spec_.storage.is_latent) add_to(keys, part(held.second, index, second_width_));
+      for (int index = 0; index < row.length * shape.kv_heads; ++index) {
+        add_to(keys, part(held.first, index, shape.first_width));
+        if (spec_.storage.is_latent) add_to(keys, part(held.second, index, shape.second_width));
       }
     }
-    std::vector<int> seen = seen_by(last, layer_window, sinks, window);
+    std::vector<int> seen = seen_by(request.is_causal ? position : last, layer_window, sinks, window, layer_chunk);
+    for (int key = position + 1; request.is_causal && key <= last; ++key) seen.push_back(key);
     if (spec_.budget) std::erase_if(seen, [&](int key) { return entry_of(key) == std::ssize(starts); });
     const int observed = token - (row.tokens - row.mass.tokens);
     std::vector<double> expected;
     double worst_log_sum_exp = 0;
-    for (int head = 0; head < model.query_heads; ++head) {
-      const int query = (row.first_token + token) * model.query_heads + head;
+    for (int head = 0; head < shape.query_heads; ++head) {
+      const int query = (row.first_token + token) * shape.query_heads + head;
       reference_softmax softmax(
           {request.scale, request.soft_cap, request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head});
       for (const int key : seen) {
-        const int index = key * model.kv_heads + head / (model.query_heads / model.kv_heads);
+        const int index = key * shape.kv_heads + head / (shape.query_heads / shape.kv_heads);
         const int distance = (key < sinks ? std::min(position, sinks + window - 1) : position) - key;
-        softmax.add(part(key < sinks ? request.sink_queries : request.queries, query, model.head_size),
-                    part(keys, index, model.head_size), part(values, index, model.value_size),
+        softmax.add(part(key < sinks ? request.sink_queries : request.queries, query, shape.head_size),
+                    part(keys, index, shape.head_size), part(values, index, shape.value_size),
                     request.bias(row.first_token + token, head, key, distance));
       }
       const double log_sum_exp = softmax.finish(expected);
       for (std::size_t key = 0; observed >= 0 && key < seen.size(); ++key) {
         const auto index = row.mass.first + observed * row.mass.entries + entry_of(seen[key]);
-        expected_mass.at(static_cast<std::size_t>(index * model.layers + cache_->group(layer))) +=
-            softmax.share(key, log_sum_exp) / model.query_heads;
+        expected_mass.at(static_cast<std::size_t>(index * std::ssize(layers_) + cache_->group(layer))) +=
+            softmax.share(key, log_sum_exp) / shape.query_heads;
       }
       worst_log_sum_exp =
           std::max(worst_log_sum_exp, log_sum_exp_error(part(result.log_sum_exp, query, 1)[0], log_sum_exp));
     }
     CAPTURE(way_.name, spec_.storage.first, spec_.storage.second, layer, row.table_row, position);
-    REQUIRE(error_of(part(result.output, row.first_token + token, model.query_heads * model.value_size), expected) <
+    REQUIRE(error_of(part(result.output, row.first_token + token, shape.query_heads * shape.value_size), expected) <
             way_.tolerance(spec_.storage));
     REQUIRE(worst_log_sum_exp < way_.tolerance(spec_.storage));
   }

@@ -22,6 +22,8 @@ class session {
 
   /// Admits a prompt, and reserves all that is not cached.
   kvcache::admission admit(const tokens& prompt, const kvcache::request_options& request = {});
+  /// Takes over a sequence that was restored.
+  void adopt(kvcache::sequence_id id, const tokens& ids);
   void append(kvcache::sequence_id id, const tokens& more);
   kvcache::sequence_id fork(kvcache::sequence_id parent);
   std::size_t truncate(kvcache::sequence_id id, std::size_t length);
@@ -41,6 +43,13 @@ class session {
     std::vector<std::uint64_t> seeds;  // one for each prefix
   };
 
+  struct layer_shape : kvcache::layer_spec {
+    int owner;  // of its keys and values
+    int first_width;
+    int second_width;
+  };
+
+  [[nodiscard]] const layer_shape& shape_of(int layer) const { return layers_.at(static_cast<std::size_t>(layer)); }
   /// With staged keys, the blocks from position `first_staged` on are in f16.
   [[nodiscard]] planes stored(int row, int layer, kvcache::position_range positions, int first_staged) const;
   void extend(kvcache::sequence_id id, const tokens& more);
@@ -54,8 +63,7 @@ class session {
 
   cache_spec spec_;
   variant way_;
-  int first_width_;
-  int second_width_;
+  std::vector<layer_shape> layers_;
   std::unique_ptr<device_cache> cache_;
   std::map<int, history> sequences_;
 };

@@ -25,7 +25,7 @@ struct rig {
 
   explicit rig(const kvcache::cache_config& config = small_config(), Eviction eviction = {})
       : cache(config, std::move(eviction)),
-        row(static_cast<std::size_t>(config.model.kv_heads * config.model.head_size)) {}
+        row(static_cast<std::size_t>(cache.view().layer(0).kv_heads * cache.view().layer(0).key_size())) {}
 
   kvcache::cache<Storage, Eviction> cache;
   kvcache::cpu_context cpu{1};

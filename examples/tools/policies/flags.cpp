@@ -26,6 +26,8 @@ std::vector<eviction_choice> parse_choices(CLI::App& app, bool takes_lists, int 
   eviction_choice common;
   std::vector<std::string> names{common.name};
   std::vector<int> budgets{common.budget};
+  const std::vector<std::string> eviction_names(kvcache::any_eviction::names.begin(),
+                                                kvcache::any_eviction::names.end());
   const CLI::Range counts(1, 1'000'000'000);
   app.set_version_flag("--version", std::string(kvcache::version));
   auto* name = takes_lists ? app.add_option("--eviction", names) : app.add_option("--eviction", names.front());
@@ -62,7 +64,7 @@ std::vector<eviction_choice> parse_choices(CLI::App& app, bool takes_lists, int 
 }  // namespace
 
 void accept_storage(CLI::Option& option, const std::vector<std::string>& names) {
-  option.transform(CLI::IsMember(names))->transform(usual_storage_name);
+  option.transform(CLI::IsMember(names))->transform(kvcache::canonical_format_name);
 }
 
 eviction_choice parse(CLI::App& app, int argc, char** argv) { return parse_choices(app, false, argc, argv).front(); }

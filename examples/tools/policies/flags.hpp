@@ -2,11 +2,12 @@
 
 // The flags with which the example programs name policies.
 
-#include <kvcache/eviction/budget.hpp>
+#include <algorithm>
+#include <kvcache/any_cache.hpp>
 #include <string>
 #include <vector>
 
-#include "policies/storage_by_name.hpp"
+#include "policies/storage_names.hpp"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;       // NOLINT(readability-identifier-naming)
@@ -14,10 +15,6 @@ class Option;    // NOLINT(readability-identifier-naming)
 }  // namespace CLI
 
 namespace policies {
-
-inline const std::vector<std::string> eviction_names{
-    "lru",         "lfu",        "fifo",       "adaptive",         "window",         "sink-window",
-    "budget-fifo", "budget-lru", "budget-lfu", "budget-attention", "budget-position"};
 
 struct eviction_choice {
   std::string name = "lru";
@@ -36,6 +33,15 @@ struct eviction_choice {
   [[nodiscard]] int block_size_for(const std::string& storage, bool is_on_cpu) const {
     const bool watches = is_budget() && name != "budget-fifo" && name != "budget-position";
     return block_size == 0 && watches && is_on_cpu && !storage.starts_with("int") ? 4 : block_size;
+  }
+
+  /// `context` is the length that the model was trained on.
+  [[nodiscard]] kvcache::cache_policies with(const std::string& storage, const std::string& backend,
+                                             std::size_t context) const {
+    return {storage,
+            name,
+            backend,
+            {budget, sinks, recent, static_cast<int>(std::min<std::size_t>(context, 1'000'000'000))}};
   }
 
   [[nodiscard]] kvcache::token_retention retention() const {

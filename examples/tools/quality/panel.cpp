@@ -8,7 +8,7 @@ namespace quality {
 panel::panel(llm::llama& model, kvcache::cpu_context& cpu, std::span<const contender> contenders, std::size_t tokens)
     : model_(model) {
   for (const contender& chosen : contenders) {
-    readers_.push_back(make_reader(model.config(), cpu, chosen, tokens));
+    readers_.push_back(std::make_unique<reader>(model.config(), cpu, chosen, tokens));
     chunk_ = std::min(chunk_, chosen.chunk());
   }
   while (chunk_ > 16 && chunk_ * size() > 256) chunk_ /= 2;  // logits are large

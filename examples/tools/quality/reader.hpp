@@ -1,7 +1,8 @@
 #pragma once
 
-#include <kvcache/core/step_plan.hpp>
+#include <kvcache/any_cache.hpp>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,24 +30,32 @@ struct contender {
 /// One sequence in a cache of its own.
 class reader {
  public:
-  virtual ~reader() = default;
+  /// For a sequence of up to `tokens`.
+  reader(const llm::llama_config& model, kvcache::cpu_context& cpu, const contender& chosen, std::size_t tokens);
 
-  virtual const kvcache::step_plan& prepare(std::size_t tokens) = 0;
-  virtual void attend(int layer, const llm::attention_tensors& tensors) = 0;
-  virtual void commit(token_span ids) = 0;
+  const kvcache::step_plan& prepare(std::size_t tokens);
+  void attend(int layer, const llm::attention_tensors& tensors);
+  void commit(token_span ids);
 
   /// What is read between these two is forgotten.
-  virtual void digress() = 0;
-  virtual void resume() = 0;
+  void digress();
+  void resume();
 
   /// Every byte of the blocks that it holds.
-  [[nodiscard]] virtual std::size_t held_bytes() const = 0;
+  [[nodiscard]] std::size_t held_bytes() const { return cache_->statistics().used_blocks * cache_->block_bytes(); }
   /// The most that its queries have needed: under a mask, room for one new token, and under a budget, for a chunk.
-  [[nodiscard]] virtual std::size_t peak_bytes() const = 0;
-};
+  [[nodiscard]] std::size_t peak_bytes() const { return peak_bytes_; }
 
-/// For a sequence of up to `tokens`.
-[[nodiscard]] std::unique_ptr<reader> make_reader(const llm::llama_config& model, kvcache::cpu_context& cpu,
-                                                  const contender& chosen, std::size_t tokens);
+ private:
+  void note_peak();
+
+  kvcache::cpu_context& cpu_;
+  bool is_budget_;
+  std::unique_ptr<kvcache::any_cache> cache_;
+  kvcache::sequence_id current_;
+  std::optional<kvcache::sequence_id> parent_;
+  kvcache::batch_view batch_;
+  std::size_t peak_bytes_ = 0;
+};
 
 }  // namespace quality

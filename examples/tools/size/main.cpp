@@ -7,7 +7,7 @@
 #include <kvcache/view/sizing.hpp>
 #include <map>
 
-#include "policies/storage_by_name.hpp"
+#include "policies/storage_names.hpp"
 #include "size/attention_layers.hpp"
 #include "size/quantities.hpp"
 
@@ -58,7 +58,8 @@ answer size_in(const attention_layers& model, const question& asked) {
 
 answer size_in(const std::string& storage, const attention_layers& model, const question& asked) {
   answer found;
-  policies::with_format(storage, [&]<class Format>(Format /*format*/) {
+  kvcache::for_each_format([&]<class Format>(std::string_view name, Format /*format*/) {
+    if (name != storage) return;
     found =
         model.is_latent ? size_in<kvcache::latent<Format>>(model, asked) : size_in<kvcache::kv<Format>>(model, asked);
   });
@@ -171,7 +172,7 @@ int main(int argc, char** argv) {
     app.add_option("--batch", batch, "Sequences at once")->type_name("N");
     app.add_option("--storage", storage, "The format of keys and values")
         ->transform(CLI::IsMember(policies::storage_names))
-        ->transform(policies::usual_storage_name);
+        ->transform(kvcache::canonical_format_name);
     app.add_option("--memory", memory,
                    "Tell how many sequences fit in this, such as 80GB or 80GiB, without the weights")
         ->type_name("BYTES");

@@ -75,7 +75,8 @@ class layer_groups {
       if (place.keys_from >= 0) share(place, places_[static_cast<std::size_t>(place.keys_from)]);
       layers_per_group_ = detail::greater(layers_per_group_, place.index + 1);
     }
-    if (staging_parts > 0) add_kind({.keeps = keep_newest_block(), .first_group = size(), .groups = size() * staging_parts});
+    if (staging_parts > 0)
+      add_kind({.keeps = keep_newest_block(), .first_group = size(), .groups = size() * staging_parts});
   }
 
   [[nodiscard]] KVCACHE_CONSTEXPR int size() const noexcept { return kinds_.back().first_group + kinds_.back().groups; }
@@ -162,7 +163,8 @@ class layer_groups {
     }
     std::int64_t best = 0;
     double best_size = 0;
-    for (std::int64_t capacity = detail::greater(weights.front(), heaviest_layer); capacity >= heaviest_layer; --capacity) {
+    for (std::int64_t capacity = detail::greater(weights.front(), heaviest_layer); capacity >= heaviest_layer;
+         --capacity) {
       capacity = pack(capacity, max_layers);
       std::int64_t used = 0;
       std::int64_t padded = 0;
@@ -172,7 +174,8 @@ class layer_groups {
         used += weights[static_cast<std::size_t>(kind.index)];
         padded += kind.groups * capacity;
         is_tight = is_tight && 20 * (padded - used) < used;
-        size += static_cast<double>(kind.groups * capacity) * static_cast<double>(tokens_kept(kind.keeps, long_context));
+        size +=
+            static_cast<double>(kind.groups * capacity) * static_cast<double>(tokens_kept(kind.keeps, long_context));
       }
       if (is_tight) return capacity;
       if (best != 0 && size >= best_size) continue;

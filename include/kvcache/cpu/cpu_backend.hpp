@@ -26,7 +26,7 @@ class cpu_backend {
         words_(shape.table_words),
         places_(shape.places.begin(), shape.places.end()),
         groups_(shape.groups),
-        mass_(shape.max_masses) {}
+        mass_(detail::greater(shape.max_masses, shape.most_masses)) {}
 
   [[nodiscard]] std::byte* pool() const noexcept { return pool_; }
   [[nodiscard]] const std::int32_t* table_words() const noexcept { return words_.data(); }

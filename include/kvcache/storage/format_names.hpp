@@ -44,7 +44,9 @@ inline constexpr std::string_view format_name<int4::key_format> = "int4-keys";
 
 /// Calls `visit(name, format)` for each of the library's formats.
 void for_each_format(const auto& visit) {
-  const auto visit_all = [&]<class... Formats>(Formats... formats) { (visit(detail::format_name<Formats>, formats), ...); };
+  const auto visit_all = [&]<class... Formats>(Formats... formats) {
+    (visit(detail::format_name<Formats>, formats), ...);
+  };
   visit_all(f32(), f16(), bf16(), int8(), fp8_e4m3(), fp8_e5m2(), int4());
 }
 

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/cache.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
-#include "kvcache/manager/detail/block_transfers.hpp"
 #include "kvcache/tier/detail/pool_io.hpp"
 #include "kvcache/tier/detail/private_file.hpp"
 #include "kvcache/tier/detail/record.hpp"
@@ -28,40 +28,39 @@ namespace detail {
 /// Writes and reads the payload of a saved sequence.
 class sequence_format {
  public:
-  sequence_format(const pool_io& io, std::span<const layer_family> families, const sequence_owner& owner)
-      : io_(io), families_(families), digest_(scope_digest(io.digest(), {owner.salt, owner.adapter})) {}
+  sequence_format(const pool_io& io, const sequence_owner& owner)
+      : io_(io), kinds_(io.kinds()), digest_(scope_digest(io.digest(), {owner.salt, owner.adapter})) {}
 
-  [[nodiscard]] std::vector<std::byte> write(const sequence_image& image) const {
+  [[nodiscard]] std::vector<std::byte> write(const sequence_snapshot& snapshot) const {
     std::size_t bytes = sizeof(summary);
-    for (std::size_t index = 0; index < families_.size(); ++index)
-      bytes += sizeof(family_summary) +
-               image.families[index].entries.size() * (sizeof(saved_entry) + entry_bytes(families_[index]));
+    for (std::size_t index = 0; index < kinds_.size(); ++index)
+      bytes += sizeof(kind_summary) +
+               snapshot.kinds[index].entries.size() * (sizeof(saved_entry) + entry_bytes(kinds_[index]));
     const fence after = io_.mark();
     return make_record(
         {.kind = record_kind::sequence, .payload_bytes = bytes, .digest = digest_}, [&](std::span<std::byte> rest) {
           const auto put = [&](const auto& value) {
             std::memcpy(take(rest, sizeof value).data(), &value, sizeof value);
           };
-          const retention_rule& rule = image.rule;
-          put(summary{image.length, rule.mask.sinks, rule.mask.window, rule.blocks, rule.recent, rule.has_holes ? 1 : 0,
-                      static_cast<std::int32_t>(families_.size())});
-          for (std::size_t index = 0; index < families_.size(); ++index) {
-            const auto& part = image.families[index];
-            put(family_summary{layers_of(families_[index]), part.last_query,
-                               static_cast<std::uint32_t>(part.entries.size())});
+          const sequence_retention& kept = snapshot.retention;
+          put(summary{snapshot.length, kept.mask.sinks, kept.mask.window, kept.blocks, kept.recent,
+                      kept.has_holes ? 1 : 0, static_cast<std::int32_t>(kinds_.size())});
+          for (std::size_t index = 0; index < kinds_.size(); ++index) {
+            const auto& part = snapshot.kinds[index];
+            put(kind_summary{kinds_[index].layers, part.last_query, static_cast<std::uint32_t>(part.entries.size())});
             for (const saved_entry& entry : part.entries) put(entry);
           }
-          for_each_entry(image, [&](const layer_family& family, std::span<const block_id> blocks, int tokens) {
-            const std::span<std::byte> stored = take(rest, entry_bytes(family));
-            family.is_staging ? io_.pack_staged(after, blocks, tokens, stored)
-                              : io_.pack(after, blocks, tokens, stored);
+          for_each_entry(snapshot, [&](const layer_kind& kind, std::span<const block_id> blocks, int tokens) {
+            const std::span<std::byte> stored = take(rest, entry_bytes(kind));
+            kind.layers == 0 ? io_.pack_staged(after, blocks, tokens, stored)
+                             : io_.pack(after, kind.first_group, blocks, tokens, stored);
           });
         });
   }
 
   /// Checks all that does not depend on the cache's policy, and returns the blocks' bytes. Every count is checked
   /// against the bytes that are there before anything is allocated for it.
-  [[nodiscard]] std::span<const std::byte> read(std::span<const std::byte> record, sequence_image& image) const {
+  [[nodiscard]] std::span<const std::byte> read(std::span<const std::byte> record, sequence_snapshot& snapshot) const {
     std::span<const std::byte> rest = read_record(record, record_kind::sequence, digest_).payload;
     const auto get = [&]<class T>(T value) {
       std::memcpy(static_cast<void*>(&value), take(rest, sizeof value).data(), sizeof value);
@@ -70,21 +69,21 @@ class sequence_format {
     const summary head = get(summary{});
     require<store_error>(0 <= head.length && head.length <= longest_sequence,
                          "the saved sequence has an impossible length, ", head.length);
-    image = {head.length, {{head.sinks, head.window}, head.blocks, head.recent, head.has_holes != 0}};
+    snapshot = {head.length, {{head.sinks, head.window}, head.blocks, head.recent, head.has_holes != 0}};
     constexpr const char* regrouped =
         "the sequence was saved under another eviction policy, which groups layers differently";
-    require<store_error>(head.families == std::ssize(families_), regrouped);
+    require<store_error>(head.kinds == std::ssize(kinds_), regrouped);
     std::size_t data_bytes = 0;
-    for (const layer_family& family : families_) {
-      const family_summary part = get(family_summary{});
-      require<store_error>(part.layers == layers_of(family), regrouped);
-      require<store_error>(part.entries <= rest.size() / entry_bytes(family) && part.last_query >= 0,
+    for (const layer_kind& kind : kinds_) {
+      const kind_summary part = get(kind_summary{});
+      require<store_error>(part.layers == kind.layers, regrouped);
+      require<store_error>(part.entries <= rest.size() / entry_bytes(kind) && part.last_query >= 0,
                            "the saved sequence lists more blocks than it has");
-      data_bytes += part.entries * entry_bytes(family);
-      auto& entries = image.families.emplace_back(sequence_image::family_image{part.last_query}).entries;
-      for (std::int32_t least = 0; entries.size() < part.entries; least = entries.back().position + 1) {
+      data_bytes += part.entries * entry_bytes(kind);
+      auto& entries = snapshot.kinds.emplace_back(sequence_snapshot::kind_snapshot{part.last_query}).entries;
+      for (std::int32_t min_position = 0; entries.size() < part.entries; min_position = entries.back().position + 1) {
         const std::int32_t position = entries.emplace_back(get(saved_entry{})).position;
-        require<store_error>(least <= position && position < head.length && position % io_.block_size() == 0,
+        require<store_error>(min_position <= position && position < head.length && position % io_.block_size() == 0,
                              "the saved sequence has a block at an impossible position, ", position);
       }
     }
@@ -93,19 +92,19 @@ class sequence_format {
     return rest;
   }
 
-  void unpack(const sequence_image& image, std::span<const std::byte> data) const {
+  void unpack(const sequence_snapshot& snapshot, std::span<const std::byte> data) const {
     const fence after = io_.mark();
-    for_each_entry(image, [&](const layer_family& family, std::span<const block_id> blocks, int /*tokens*/) {
-      const std::span<const std::byte> stored = take(data, entry_bytes(family));
-      family.is_staging ? io_.unpack_staged(after, stored, blocks) : io_.unpack(after, stored, blocks);
+    for_each_entry(snapshot, [&](const layer_kind& kind, std::span<const block_id> blocks, int /*tokens*/) {
+      const std::span<const std::byte> stored = take(data, entry_bytes(kind));
+      kind.layers == 0 ? io_.unpack_staged(after, stored, blocks) : io_.unpack(after, kind.first_group, stored, blocks);
     });
   }
 
  private:
   struct summary {
-    std::int32_t length, sinks, window, blocks, recent, has_holes, families;
+    std::int32_t length, sinks, window, blocks, recent, has_holes, kinds;
   };
-  struct family_summary {
+  struct kind_summary {
     std::int32_t layers;  // 0 for staged keys
     std::int32_t last_query;
     std::uint32_t entries;
@@ -117,28 +116,22 @@ class sequence_format {
     return std::exchange(rest, rest.subspan(bytes)).first(bytes);
   }
 
-  [[nodiscard]] std::int32_t layers_of(const layer_family& family) const noexcept {
-    return static_cast<std::int32_t>(
-        std::count_if(io_.places().begin(), io_.places().end(), [&](const layer_place& place) {
-          return family.first_group <= place.group && place.group < family.first_group + family.groups;
-        }));
-  }
-  [[nodiscard]] std::size_t entry_bytes(const layer_family& family) const noexcept {
-    return family.is_staging ? io_.staged_bytes() : io_.stored_bytes(layers_of(family));
+  [[nodiscard]] std::size_t entry_bytes(const layer_kind& kind) const noexcept {
+    return kind.layers == 0 ? io_.staged_bytes() : io_.stored_bytes(kind.first_group, kind.groups);
   }
 
-  void for_each_entry(const sequence_image& image, const auto& visit) const {
-    for (const layer_family& family : families_) {
-      const auto& part = image.families[static_cast<std::size_t>(family.index)];
-      const auto groups = static_cast<std::size_t>(family.groups);
+  void for_each_entry(const sequence_snapshot& snapshot, const auto& visit) const {
+    for (const layer_kind& kind : kinds_) {
+      const auto& part = snapshot.kinds[static_cast<std::size_t>(kind.index)];
+      const auto groups = static_cast<std::size_t>(kind.groups);
       for (std::size_t index = 0; index < part.entries.size(); ++index)
-        visit(family, std::span(part.blocks).subspan(index * groups, groups),
-              lesser(io_.block_size(), image.length - part.entries[index].position));
+        visit(kind, std::span(part.blocks).subspan(index * groups, groups),
+              lesser(io_.block_size(), snapshot.length - part.entries[index].position));
     }
   }
 
   const pool_io& io_;
-  std::span<const layer_family> families_;
+  std::span<const layer_kind> kinds_;
   block_digest digest_;
 };
 
@@ -148,9 +141,8 @@ class sequence_format {
 /// copy does not have their ids.
 template <class Cache>
 [[nodiscard]] std::vector<std::byte> save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner) {
-  const detail::transfer_port port(detail::cache_parts::manager(cache));
-  const detail::pool_io io(cache, owner.identity, port.model());
-  return detail::sequence_format(io, port.families(), owner).write(port.image_of(id));
+  const detail::pool_io io(cache.pool().describe(), cache.groups(), owner.identity);
+  return detail::sequence_format(io, owner).write(cache.transfers()->snapshot(id));
 }
 
 /// The same, to a file that only its owner can read. An older one stays until the new one is whole and on the device.
@@ -166,14 +158,15 @@ void save_sequence(Cache& cache, sequence_id id, const sequence_owner& owner, co
 template <class Cache>
 [[nodiscard]] std::optional<sequence_id> restore_sequence(Cache& cache, std::span<const std::byte> saved,
                                                           const sequence_owner& owner) {
-  detail::transfer_port port(detail::cache_parts::manager(cache));
-  const detail::pool_io io(cache, owner.identity, port.model());
-  const detail::sequence_format format(io, port.families(), owner);
-  detail::sequence_image image;
-  const std::span<const std::byte> data = format.read(saved, image);
-  const std::optional<sequence_id> id = port.template open<store_error>(image);
+  const detail::pool_io io(cache.pool().describe(), cache.groups(), owner.identity);
+  const detail::sequence_format format(io, owner);
+  detail::sequence_snapshot snapshot;
+  const std::span<const std::byte> data = format.read(saved, snapshot);
+  const auto manager = cache.transfers();
+  if (const char* reason = manager->mismatch(snapshot)) detail::fail<store_error>(reason);
+  const std::optional<sequence_id> id = manager->restore(snapshot);
   try {
-    if (id) format.unpack(image, data);
+    if (id) format.unpack(snapshot, data);
   } catch (...) {
     if (id) cache.release(*id);
     throw;
@@ -190,7 +183,7 @@ template <class Cache>
     const auto size = static_cast<std::size_t>(file.status("it").bytes);
     std::vector<std::byte> bytes(sizeof(detail::record_header));
     static_cast<void>(detail::read_header(file.read(bytes, "it"), size, detail::record_kind::sequence));
-    // Stored blocks are at most 16 times as large as a pool's, whose padding may be less.
+    // The stored layout pads each head to 16 bytes, so a stored block is at most 16 times a pool's.
     detail::require<store_error>(size / 16 <= cache.statistics().blocks * (cache.block_bytes() + 64),
                                  "it is larger than the whole pool");
     bytes.resize(size);

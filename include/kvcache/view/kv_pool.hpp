@@ -86,9 +86,10 @@ template <class Storage, class Backend>
           config.memory.size(), " bytes), and not both");
   require_aligned(config.memory);
   const std::size_t bytes = borrows ? config.memory.size() : config.pool_bytes;
-  const std::size_t min_bytes = layout.block_bytes() * static_cast<std::size_t>(groups.size() * (1 + layout.staging_parts()));
-  require(bytes >= min_bytes, "a pool of ", bytes, " bytes is too small: the first ", layout.block_size(), " tokens take ",
-          min_bytes);
+  const std::size_t min_bytes =
+      layout.block_bytes() * static_cast<std::size_t>(groups.size() * (1 + layout.staging_parts()));
+  require(bytes >= min_bytes, "a pool of ", bytes, " bytes is too small: the first ", layout.block_size(),
+          " tokens take ", min_bytes);
   return {config.model,   bytes / layout.block_bytes(), layout.block_size(), config.limits, layout.staging_parts(),
           config.prompts, layout.block_bytes(),         interleaves};
 }
@@ -116,7 +117,8 @@ class kv_pool {
   }
   [[nodiscard]] std::size_t block_bytes() const noexcept { return layout_.block_bytes(); }
 
-  /// Make it before the manager's first plan. It keeps no reference to the manager. On CUDA it takes the current device.
+  /// Make it before the manager's first plan. It keeps no reference to the manager. On CUDA it takes the current
+  /// device.
   template <class Manager>
     requires std::same_as<typename Manager::table_type, detail::group_table_of<Table>>
   explicit kv_pool(const Manager& manager, const pool_config& config = {})
@@ -150,9 +152,15 @@ class kv_pool {
 
   /// For the tiers. The result refers to this pool, which must not be moved while it is in use.
   [[nodiscard]] detail::pool_description describe() {
-    detail::pool_description whole{backend_.pool(), block_bytes(), layout(), Backend::space, {},
+    detail::pool_description whole{backend_.pool(),
+                                   block_bytes(),
+                                   layout(),
+                                   Backend::space,
+                                   {},
                                    detail::format_name<typename Storage::first_format>,
-                                   detail::format_name<typename Storage::second_format>, Storage::is_latent, {}};
+                                   detail::format_name<typename Storage::second_format>,
+                                   Storage::is_latent,
+                                   {}};
     if constexpr (requires { link_to(backend_); }) whole.link = link_to(backend_);
     for (const layer_place& place : layout_.places())
       whole.layers.emplace_back(place, layout_.block_size(), layout(), Storage());
@@ -162,7 +170,8 @@ class kv_pool {
  private:
   [[nodiscard]] static detail::pool_layout<Storage> layout_for(const manager_config& whole, const layer_groups& groups,
                                                                const pool_config& config) {
-    auto layout = detail::layout_on<Storage, Backend>(detail::shard_of(groups.places(), config), whole.block_size, config.layout);
+    auto layout =
+        detail::layout_on<Storage, Backend>(detail::shard_of(groups.places(), config), whole.block_size, config.layout);
     const int parts = whole.staging_parts;
     detail::require(layout.staging_parts() == 0 || (parts >= layout.staging_parts() && whole.block_size % parts == 0),
                     "the manager's staging_parts (", parts, ") does not suit this storage, which needs ",
@@ -177,11 +186,16 @@ class kv_pool {
     detail::require_aligned(memory);
     detail::require(memory.empty() || memory.size() / block_bytes() >= whole.blocks, "memory has ", memory.size(),
                     " bytes, but the manager's ", whole.blocks, " blocks take ", block_bytes(), " each");
-    backend_shape shape{whole.blocks, block_bytes(), memory, manager.table_words(), layout_.places(), manager.groups().size()};
-    shape.max_rows = whole.limits.sequences;
-    shape.max_tokens = static_cast<std::int64_t>(whole.blocks) / shape.groups * whole.block_size;
-    shape.max_masses = manager.max_masses();
-    return shape;
+    const int groups = manager.groups().size();
+    return {whole.blocks,
+            block_bytes(),
+            memory,
+            manager.table_words(),
+            layout_.places(),
+            groups,
+            whole.limits.sequences,
+            static_cast<std::int64_t>(whole.blocks) / groups * whole.block_size,
+            manager.max_masses()};
   }
 
   /// As if it were at the start of a block in group 0.

@@ -12,7 +12,8 @@
 namespace kvcache::detail {
 
 /// Fills a plan's rows and positions from the sequences that have reserved tokens since the last batch.
-inline void list_tokens(step_plan& plan, const sequence_slots& sequences, const fixed_array<sequence_retention>& retention) {
+inline void list_tokens(step_plan& plan, const sequence_slots& sequences,
+                        const fixed_array<sequence_retention>& retention) {
   sequences.list_waiting(plan.sequences);
   plan.rows.clear();
   std::int64_t tokens = 0;

@@ -27,11 +27,11 @@ class budget_keeper {
                 const sequence_retention& usual)
       : block_size_(config.block_size), rewind_(config.limits.rewind) {
     if (!has_budget(eviction)) return;
-    std::copy_if(kinds.begin(), kinds.end(), std::back_inserter(kinds_), [](const layer_kind& kind) { return kind.layers > 0; });
+    std::copy_if(kinds.begin(), kinds.end(), std::back_inserter(kinds_),
+                 [](const layer_kind& kind) { return kind.layers > 0; });
     scores_.resize(static_cast<std::size_t>(config.limits.sequences) * kinds_.size());
     const auto blocks = static_cast<std::int64_t>(config.blocks);
-    budget_blocks_ =
-        std::min<std::int64_t>(usual.blocks, blocks / groups_with_rule(kinds, kinds.front().keeps));
+    budget_blocks_ = std::min<std::int64_t>(usual.blocks, blocks / groups_with_rule(kinds, kinds.front().keeps));
     if (!watches_attention(eviction)) return;
     mass_groups_ = static_cast<int>(kinds_.size());  // each has one group
     max_masses_ = std::min<std::int64_t>(
@@ -114,7 +114,8 @@ class budget_keeper {
             find_entry(table, sequence, length - length % block_size_, block_size_) + 1 - retention.blocks;
         if (excess <= 0) continue;
         block_scores& scores = scores_of(sequence, kind);
-        scores.drop_least(eviction_of(tables).ranking(), excess, droppable(retention, length), length, block_size_, worths_);
+        scores.drop_least(eviction_of(tables).ranking(), excess, droppable(retention, length), length, block_size_,
+                          worths_);
         retention.has_holes = true;
         tables.remove(sequence, kind, INT32_MAX, [&](std::int32_t position) { return !scores.has(position); });
         dropped += std::int64_t{excess} * kind.groups;
@@ -124,7 +125,9 @@ class budget_keeper {
   }
 
  private:
-  [[nodiscard]] static const Eviction& eviction_of(const auto& tables) noexcept { return tables.pool.prefixes().queue().eviction(); }
+  [[nodiscard]] static const Eviction& eviction_of(const auto& tables) noexcept {
+    return tables.pool.prefixes().queue().eviction();
+  }
 
   void add_spans(const auto& tables, step_plan& plan) const {
     for (batch_row& row : plan.rows) {
@@ -149,7 +152,8 @@ class budget_keeper {
     return scores_[static_cast<std::size_t>(sequence * std::ssize(kinds_) + kind.index)];
   }
 
-  /// The most entries that a row with so many new tokens has, if its earlier ones are committed. Any beyond go unwatched.
+  /// The most entries that a row with so many new tokens has, if its earlier ones are committed. Any beyond go
+  /// unwatched.
   [[nodiscard]] std::int64_t max_entries(std::int64_t tokens) const noexcept {
     return budget_blocks_ + ceil_div(tokens, block_size_) + 1;
   }
@@ -161,8 +165,8 @@ class budget_keeper {
 
   std::int32_t block_size_;
   std::int32_t rewind_;
-  std::vector<layer_kind> kinds_;  // none under another policy
-  std::vector<block_scores> scores_;    // [sequence][kind]
+  std::vector<layer_kind> kinds_;     // none under another policy
+  std::vector<block_scores> scores_;  // [sequence][kind]
   std::vector<double> worths_;
   std::int64_t budget_blocks_ = 0;
   std::int64_t max_masses_ = 0;

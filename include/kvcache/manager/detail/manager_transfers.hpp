@@ -21,7 +21,8 @@ class manager_transfers final : public block_transfers {
   [[nodiscard]] std::int64_t available_blocks() const override { return pool().available_blocks(); }
 
   [[nodiscard]] std::int32_t reusable(std::size_t tokens, const request_options& options) const override {
-    const auto longest = static_cast<std::size_t>(state_.limits.for_budget(options.budget).longest_hit(block_size_)) + 1;
+    const auto longest =
+        static_cast<std::size_t>(state_.limits.for_budget(options.budget).longest_hit(block_size_)) + 1;
     return tokens < state_.config.prompts.min_tokens ? 0 : static_cast<std::int32_t>(lesser(tokens, longest));
   }
 
@@ -39,11 +40,13 @@ class manager_transfers final : public block_transfers {
       for (const layer_kind& first : cached_kinds(kinds())) {
         if (first.index > 0 && kinds()[static_cast<std::size_t>(first.index - 1)].keeps == first.keeps) continue;
         lease found{.position = position, .kind = first.index};
-        for_each_kind(found, [&](const layer_kind& kind, std::size_t) { list(cached.block_at(node, kind), found.blocks); });
+        for_each_kind(found,
+                      [&](const layer_kind& kind, std::size_t) { list(cached.block_at(node, kind), found.blocks); });
         if (std::ssize(found.blocks) < groups_with_rule(kinds(), first.keeps)) continue;
         found.time_to_live = cached.queue().hints_of(found.blocks[0]).time_to_live;
         // A load of this prompt ends on its last full block or the one before, and needs the window that ends there.
-        const bool is_passed = std::ssize(prompt.tokens) - position >= first.keeps.tokens() + std::int64_t{3} * block_size_;
+        const bool is_passed =
+            std::ssize(prompt.tokens) - position >= first.keeps.tokens() + std::int64_t{3} * block_size_;
         if (is_passed && cached.is_unneeded(found.blocks[0])) {
           spare_blocks -= std::ssize(found.blocks);
           if (spare_blocks < 0) continue;
@@ -55,14 +58,16 @@ class manager_transfers final : public block_transfers {
   }
 
   void allocate(lease& empty) override {
-    empty.blocks.reserve(static_cast<std::size_t>(groups_with_rule(kinds(), kinds()[static_cast<std::size_t>(empty.kind)].keeps)));
+    empty.blocks.reserve(
+        static_cast<std::size_t>(groups_with_rule(kinds(), kinds()[static_cast<std::size_t>(empty.kind)].keeps)));
     for_each_kind(empty, [&](const layer_kind& kind, std::size_t) { list(pool().take(kind), empty.blocks); });
   }
 
   void publish(const prompt_ref& prompt, const media_owner& media, cache_hints hints,
                std::span<const lease* const> loaded) override {
     auto& cached = state_.prefixes();
-    for (const lease* each : loaded) cached.queue().allow({greater(hints.time_to_live, each->time_to_live), hints.priority});
+    for (const lease* each : loaded)
+      cached.queue().allow({greater(hints.time_to_live, each->time_to_live), hints.priority});
     state_.free_expired();
     prefix_tree& tree = cached.tree();
     if (media) tree.allow_media();
@@ -77,7 +82,8 @@ class manager_transfers final : public block_transfers {
         const lease& each = *loaded[0];
         const std::int64_t time = each.time_to_live == 0 ? 0 : greater(each.time_to_live, hints.time_to_live);
         for_each_kind(each, [&](const layer_kind& kind, std::size_t group) {
-          if (cached.block_at(node, kind) == no_block) cached.publish(each.blocks[group], node, kind, {time, hints.priority});
+          if (cached.block_at(node, kind) == no_block)
+            cached.publish(each.blocks[group], node, kind, {time, hints.priority});
         });
       }
     }
@@ -95,7 +101,8 @@ class manager_transfers final : public block_transfers {
   [[nodiscard]] sequence_snapshot snapshot(sequence_id id) const override {
     const auto& tables = state_.tables;
     sequence_snapshot saved{state_.committed_length(id, "cannot save sequence "), tables.retention[id.index]};
-    require(!state_.requests[id.index].do_not_cache, "cannot save sequence ", id.index, ": its request is do_not_cache");
+    require(!state_.requests[id.index].do_not_cache, "cannot save sequence ", id.index,
+            ": its request is do_not_cache");
     for (const layer_kind& kind : kinds()) {
       auto& part = saved.kinds.emplace_back();
       for (std::int32_t index = 0; index < tables.size(id.index, kind); ++index) {
@@ -103,7 +110,8 @@ class manager_transfers final : public block_transfers {
         part.entries.push_back({entry.first_position});
         list(pool().contents_of(entry.block), part.blocks);
       }
-      if (const block_scores* scores = state_.budgets.scores_if_any(id.index, kind)) part.last_query = scores->save(part.entries);
+      if (const block_scores* scores = state_.budgets.scores_if_any(id.index, kind))
+        part.last_query = scores->save(part.entries);
     }
     return saved;
   }
@@ -143,7 +151,8 @@ class manager_transfers final : public block_transfers {
         state_.tables.append(id.index, kind, {block, entry.position});
         list(block, part.blocks);
       }
-      if (block_scores* scores = state_.budgets.scores_if_any(id.index, kind)) scores->restore(part.entries, part.last_query);
+      if (block_scores* scores = state_.budgets.scores_if_any(id.index, kind))
+        scores->restore(part.entries, part.last_query);
     }
     return id;
   }

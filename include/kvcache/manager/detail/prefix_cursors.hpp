@@ -10,8 +10,8 @@
 
 namespace kvcache::detail {
 
-/// Where each live sequence is in the prefix tree: the node of its last full block, which the cursor keeps alive, and the
-/// committed tokens since, its *tail*. The cursor is closed once the sequence must publish nothing more.
+/// Where each live sequence is in the prefix tree: the node of its last full block, which the cursor keeps alive, and
+/// the committed tokens since, its *tail*. The cursor is closed once the sequence must publish nothing more.
 class prefix_cursors {
  public:
   prefix_cursors(int sequences, int block_size)

@@ -28,14 +28,16 @@ struct sequence_retention {
   }
 
   /// The most table entries that a kind has while the sequence adds `chunk` tokens.
-  [[nodiscard]] std::int64_t max_entries(const auto& tables, const layer_kind& kind, std::int64_t chunk) const noexcept {
+  [[nodiscard]] std::int64_t max_entries(const auto& tables, const layer_kind& kind,
+                                         std::int64_t chunk) const noexcept {
     const std::int64_t entries = visible_entries(tables, kind, chunk);
     return is_budgeted(tables, kind) ? lesser(entries, blocks + tables.blocks_for(chunk - 1)) : entries;
   }
 
-  /// Whether the sequence could go on from any length from `first` to `last`: `holds(kind, positions)` is true of all that
-  /// those queries need, but for blocks that the budget was free to drop.
-  [[nodiscard]] bool can_resume(const auto& tables, std::int32_t first, std::int32_t last, const auto& holds) const noexcept {
+  /// Whether the sequence could go on from any length from `first` to `last`: `holds(kind, positions)` is true of all
+  /// that those queries need, but for blocks that the budget was free to drop.
+  [[nodiscard]] bool can_resume(const auto& tables, std::int32_t first, std::int32_t last,
+                                const auto& holds) const noexcept {
     return std::all_of(tables.kinds.begin(), tables.kinds.end(), [&](const layer_kind& kind) {
       visible_keys keys = visible_under(kind.keeps, first, mask);
       if (has_holes && is_budgeted(tables, kind)) keys.recent.begin = greater(keys.recent.begin, first - recent + 1);
@@ -46,7 +48,8 @@ struct sequence_retention {
 
  private:
   /// As `max_entries`, without the budget. A layer that keeps no more than the mask's window loses the sinks too.
-  [[nodiscard]] std::int64_t visible_entries(const auto& tables, const layer_kind& kind, std::int64_t chunk) const noexcept {
+  [[nodiscard]] std::int64_t visible_entries(const auto& tables, const layer_kind& kind,
+                                             std::int64_t chunk) const noexcept {
     const std::int64_t own = kind.keeps.tokens();
     const bool is_masked = mask.window != 0 && (own == 0 || own > mask.window);
     if (own == 0 && !is_masked) return INT64_MAX;
@@ -76,7 +79,8 @@ class retention_limits {
       usual_ = {.mask = {.sinks = allowance.sinks, .window = context - allowance.sinks}, .recent = allowance.recent};
       // The recent tokens must survive a rewind, and can start anywhere in a block.
       const std::int64_t tail = std::int64_t{allowance.recent} + config.limits.rewind;
-      min_budget_ = round_up(std::int64_t{allowance.sinks}, block_size_) + round_up(tail - 1, block_size_) + block_size_;
+      min_budget_ =
+          round_up(std::int64_t{allowance.sinks}, block_size_) + round_up(tail - 1, block_size_) + block_size_;
       max_budget_ = allowance.tokens;
       usual_ = for_budget(max_budget_);
     }
@@ -90,7 +94,8 @@ class retention_limits {
     require(max_budget_ != 0, "a request's budget (", budget, ") needs the eviction policy budget or sink_window");
     require(budget >= min_budget_, "a budget of ", budget,
             " tokens is too small for its sinks and recent tail: the minimum is ", min_budget_);
-    require(budget <= max_budget_, "a request's budget (", budget, ") must not exceed the policy's (", max_budget_, ")");
+    require(budget <= max_budget_, "a request's budget (", budget, ") must not exceed the policy's (", max_budget_,
+            ")");
     sequence_retention kept = usual_;
     if (kept.recent != 0) {
       kept.blocks = budget / block_size_;

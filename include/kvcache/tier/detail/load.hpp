@@ -23,19 +23,12 @@ class load : public transfer {
   using pause = tier_health::pause;
 
  public:
-  load(std::shared_ptr<const pool_io> pool, const prompt_ref& asked, caching_terms terms, std::size_t tiers)
-      : transfer(std::move(pool), asked), terms_(terms), calls_(tiers) {
-    for (const layer_place& place : io->places()) {
-      auto found = std::find_if(kinds_.begin(), kinds_.end(),
-                                [&](const layer_kind& kind) { return kind.window == place.window; });
-      if (found == kinds_.end()) found = kinds_.insert(found, {place.window});
-      found->groups += place.index == 0 ? 1 : 0;
-    }
-  }
+  load(std::shared_ptr<const pool_io> pool, const prompt_ref& asked, cache_hints hints, std::size_t tiers)
+      : transfer(std::move(pool), asked), hints_(hints), types_(io->record_types()), calls_(tiers) {}
 
   /// What `advance` works with.
-  struct surroundings {
-    prefix_port& port;
+  struct context {
+    block_transfers& manager;
     std::span<const tier> tiers;
     std::span<const std::shared_ptr<load>> loads;
     bool may_publish;
@@ -46,18 +39,18 @@ class load : public transfer {
   bool is_done = false;
 
   /// False if no store was asked.
-  [[nodiscard]] bool start(prefix_port& port, std::span<const tier> tiers) {
+  [[nodiscard]] bool start(block_transfers& manager, std::span<const tier> tiers) {
     const std::vector<block_digest> prefixes = prefix_digests();
-    items_ = std::vector<item>(prefixes.size() * kinds_.size());
-    had_ = pin(port);
+    items_ = std::vector<item>(prefixes.size() * types_.size());
+    blocks_before_ = pin(manager);
 
     std::vector<item*> missing;
-    for (std::size_t index = 0; index < items_.size() && had_ < prefixes.size(); ++index) {
+    for (std::size_t index = 0; index < items_.size() && blocks_before_ < prefixes.size(); ++index) {
       item& each = items_[index];
       if (each.is_pinned) continue;
-      each.target = {.position = static_cast<std::int32_t>(index / kinds_.size()) * io->block_size(),
-                     .window = kinds_[index % kinds_.size()].window};
-      each.digest = record_digest(prefixes[index / kinds_.size()], each.target.window);
+      each.target = {.position = static_cast<std::int32_t>(index / types_.size()) * io->block_size(),
+                     .kind = types_[index % types_.size()].kind};
+      each.digest = record_digest(prefixes[index / types_.size()], types_[index % types_.size()].keeps);
       missing.push_back(&each);
     }
     std::reverse(missing.begin(), missing.end());  // so that a store drops a prefix's tail before its head
@@ -76,9 +69,9 @@ class load : public transfer {
   [[nodiscard]] bool holds_blocks() const noexcept { return is_reading_ || !pinned.empty(); }
 
   /// True when there is nothing more to wait for.
-  [[nodiscard]] bool advance(const surroundings& around, std::chrono::milliseconds timeout,
+  [[nodiscard]] bool advance(const context& now, std::chrono::milliseconds timeout,
                              std::chrono::milliseconds longest_load) {
-    const std::span<const tier> tiers = around.tiers;
+    const std::span<const tier> tiers = now.tiers;
     if (is_cancelled) return true;
     if (age() > longest_load) {
       for (std::size_t index = 0; index < calls_.size(); ++index) {
@@ -97,29 +90,24 @@ class load : public transfer {
         return false;
       for (; index < calls_.size(); ++index) calls_[index].is_given_up = true;
     }
-    if (!is_reading_ && !begin_reading(around)) return false;
+    if (!is_reading_ && !begin_reading(now)) return false;
     return !read_missing(tiers);
   }
 
   /// After `close`.
-  void finish(prefix_port& port, bool publishes) {
+  void finish(block_transfers& manager, bool publishes) {
     is_done = true;
     leader_ = nullptr;
     try {
-      if (publishes) publish(port);
+      if (publishes) publish(manager);
     } catch (...) {
-      give_back(port);
+      release(manager);
       throw;
     }
-    give_back(port);
+    release(manager);
   }
 
  private:
-  struct layer_kind {
-    std::int32_t window;
-    std::int64_t groups = 0;
-  };
-
   struct item {
     lease target;
     block_digest digest{};
@@ -135,39 +123,38 @@ class load : public transfer {
     clock::time_point asked{};
   };
 
-  [[nodiscard]] std::size_t blocks() const noexcept { return items_.size() / kinds_.size(); }
+  [[nodiscard]] std::size_t blocks() const noexcept { return items_.size() / types_.size(); }
 
   /// The first block that a query after `end` blocks sees.
-  [[nodiscard]] std::size_t first_needed(std::size_t end, std::size_t kind) const noexcept {
-    return static_cast<std::size_t>(
-        visible_from(static_cast<std::int32_t>(end) * io->block_size(), kinds_[kind].window).recent.begin /
-        io->block_size());
+  [[nodiscard]] std::size_t first_needed(std::size_t end, std::size_t type) const noexcept {
+    return static_cast<std::size_t>(types_[type].keeps.first_needed(static_cast<std::int32_t>(end) * io->block_size()) /
+                                    io->block_size());
   }
 
   /// The most blocks, up to `limit`, after which a query would find all that it sees.
   [[nodiscard]] std::size_t longest(const std::function<bool(const item&)>& is_there,
                                     std::size_t limit = SIZE_MAX) const {
-    std::vector<std::size_t> run_starts(kinds_.size());
+    std::vector<std::size_t> run_starts(types_.size());
     std::size_t best = 0;
     for (std::size_t end = 1; end <= lesser(limit, blocks()); ++end) {
       bool is_whole = true;
-      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
-        if (!is_there(items_[(end - 1) * kinds_.size() + kind])) run_starts[kind] = end;
-        is_whole = is_whole && run_starts[kind] <= lesser(end - 1, first_needed(end, kind));
+      for (std::size_t type = 0; type < types_.size(); ++type) {
+        if (!is_there(items_[(end - 1) * types_.size() + type])) run_starts[type] = end;
+        is_whole = is_whole && run_starts[type] <= lesser(end - 1, first_needed(end, type));
       }
       if (is_whole) best = end;
     }
     return best;
   }
 
-  /// What to read so that the pool has `end` blocks. A prompt that ends there is admitted short of its last token, or
-  /// block, so its windows reach a block further back.
+  /// What to read so that the pool can serve `end` blocks. If the prompt ends there, its hit will stop short of its
+  /// last token or block, so its windows start a block earlier.
   [[nodiscard]] std::vector<item*> to_read(std::size_t end) {
     const bool ends_prompt = end * static_cast<std::size_t>(io->block_size()) == prompt().tokens.size();
     std::vector<item*> wanted;
-    for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
-      for (std::size_t block = lesser(end - 1, first_needed(ends_prompt ? end - 1 : end, kind)); block < end; ++block) {
-        item& each = items_[block * kinds_.size() + kind];
+    for (std::size_t type = 0; type < types_.size(); ++type) {
+      for (std::size_t block = lesser(end - 1, first_needed(ends_prompt ? end - 1 : end, type)); block < end; ++block) {
+        item& each = items_[block * types_.size() + type];
         if (each.holders != 0 && !each.is_pinned) wanted.push_back(&each);
       }
     }
@@ -176,50 +163,51 @@ class load : public transfer {
 
   [[nodiscard]] static bool is_offered(const item& each) noexcept { return each.is_pinned || each.holders != 0; }
 
-  /// Holds what the pool has of the prompt now, and returns the blocks that it can serve.
-  std::size_t pin(prefix_port& port) {
+  /// Pins what the pool has of the prompt now, and returns how many blocks the pool can serve.
+  std::size_t pin(block_transfers& manager) {
     const std::size_t before = pinned.size();
-    port.pin(prompt(), pinned);
-    port.give_back(std::span(pinned).first(before));
+    manager.pin(prompt(), pinned, false);
+    manager.release(std::span(pinned).first(before));
     pinned.erase(pinned.begin(), pinned.begin() + static_cast<std::ptrdiff_t>(before));
     for (const lease& held : pinned) {
-      for (std::size_t kind = 0; kind < kinds_.size(); ++kind) {
-        if (kinds_[kind].window == held.window)
-          items_[static_cast<std::size_t>(held.position / io->block_size()) * kinds_.size() + kind].is_pinned = true;
+      for (std::size_t type = 0; type < types_.size(); ++type) {
+        if (types_[type].kind == held.kind)
+          items_[static_cast<std::size_t>(held.position / io->block_size()) * types_.size() + type].is_pinned = true;
       }
     }
     return longest([](const item& each) { return each.is_pinned; });
   }
 
-  /// False while another load is reading blocks that this one needs. Once they are there, that load publishes them
-  /// early, and this one reads only the rest.
-  [[nodiscard]] bool begin_reading(const surroundings& around) {
+  /// False while another load, the *leader*, is reading blocks that this one needs. Once those have arrived they are
+  /// published, and this load reads only the rest.
+  [[nodiscard]] bool begin_reading(const context& now) {
     if (leader_ && !leader_->is_done && !leader_->items_[awaited_].has_arrived) return false;
     if (std::exchange(leader_, nullptr)) {
       // A store that failed the leader would cost each follower a timeout in turn.
       for (std::size_t index = 0; index < calls_.size(); ++index) {
-        if (!around.tiers[index].health->may_read()) calls_[index].is_given_up = true;
+        if (!now.tiers[index].health->may_read()) calls_[index].is_given_up = true;
       }
     }
-    if (longest(is_offered) > had_ && around.may_publish) {
-      pin(around.port);
+    if (longest(is_offered) > blocks_before_ && now.may_publish) {
+      pin(now.manager);
       const std::vector<item*> wanted = to_read(longest(is_offered));
-      for (const std::shared_ptr<load>& other : around.loads) {
-        if (other->is_reading_ && !share(other, wanted, around.port)) return false;
+      for (const std::shared_ptr<load>& other : now.loads) {
+        if (other->is_reading_ && !share(other, wanted, now.manager)) return false;
       }
-      take_blocks(around.port);
+      take_blocks(now.manager);
     }
     return is_reading_ = true;
   }
 
   /// False if some of the wanted blocks are still on their way to the other load.
-  [[nodiscard]] bool share(const std::shared_ptr<load>& other, std::span<item* const> wanted, prefix_port& port) {
+  [[nodiscard]] bool share(const std::shared_ptr<load>& other, std::span<item* const> wanted,
+                           block_transfers& manager) {
     std::vector<const lease*> shared;
     for (const item* each : wanted) {
       const auto index = static_cast<std::size_t>(each - items_.data());
       if (index >= other->items_.size()) continue;
       const item& same = other->items_[index];
-      if (same.target.bundles.empty() || same.digest != each->digest) continue;
+      if (same.target.blocks.empty() || same.digest != each->digest) continue;
       shared.push_back(&same.target);
       if (same.has_arrived) continue;
       leader_ = other;
@@ -227,49 +215,50 @@ class load : public transfer {
     }
     if (leader_ || shared.empty()) return !leader_;
     std::sort(shared.begin(), shared.end(), std::less<>());  // by position, as they lie in one array
-    port.publish(other->prompt(), other->media, other->terms_, shared);
-    pin(port);
+    manager.publish(other->prompt(), other->media, other->hints_, shared);
+    pin(manager);
     return true;
   }
 
-  void take_blocks(prefix_port& port) {
+  void take_blocks(block_transfers& manager) {
     const std::size_t held = longest([](const item& each) { return each.is_pinned; });
     for (std::size_t end = longest(is_offered); end > held;) {
       const std::vector<item*> items = to_read(end);
       std::int64_t wanted = 0;
       for (const item* each : items)
-        wanted += kinds_[static_cast<std::size_t>(each - items_.data()) % kinds_.size()].groups;
-      if (wanted <= port.available_blocks()) {
+        wanted += types_[static_cast<std::size_t>(each - items_.data()) % types_.size()].groups;
+      if (wanted <= manager.available_blocks()) {
         after = io->mark();
-        for (item* each : items) port.fill(each->target);
+        for (item* each : items) manager.allocate(each->target);
         return;
       }
       end = longest(is_offered, held + static_cast<std::size_t>(static_cast<std::int64_t>(end - held) *
-                                                                port.available_blocks() / wanted));
+                                                                manager.available_blocks() / wanted));
     }
   }
 
-  void publish(prefix_port& port) {
+  void publish(block_transfers& manager) {
     const std::size_t end = longest([](const item& each) { return each.is_pinned || each.has_arrived; });
     std::vector<const lease*> loaded;
-    for (const item& each : std::span(items_).first(end * kinds_.size())) {
+    for (const item& each : std::span(items_).first(end * types_.size())) {
       if (each.has_arrived) loaded.push_back(&each.target);
     }
-    if (!loaded.empty()) port.publish(prompt(), media, terms_, loaded);
-    loaded_tokens = (end - had_) * static_cast<std::size_t>(io->block_size());
+    if (!loaded.empty()) manager.publish(prompt(), media, hints_, loaded);
+    loaded_tokens = (end - blocks_before_) * static_cast<std::size_t>(io->block_size());
   }
 
-  void give_back(prefix_port& port) {
+  void release(block_transfers& manager) {
     for (auto each = items_.rbegin(); each != items_.rend(); ++each) {
-      if (!each->target.bundles.empty()) port.give_back({&each->target, 1});
+      if (!each->target.blocks.empty()) manager.release({&each->target, 1});
     }
-    port.give_back(pinned);
+    manager.release(pinned);
   }
 
   [[nodiscard]] std::vector<store_key> keys_of(std::span<item* const> items) const {
     std::vector<store_key> keys;
     for (const item* each : items)
-      keys.push_back({.digest = each->digest, .max_bytes = envelope_bytes + record_bytes(each->target.window)});
+      keys.push_back(
+          {.digest = each->digest, .most_bytes = envelope_bytes + io->record_type_of(each->target.kind).bytes});
     return keys;
   }
 
@@ -296,7 +285,7 @@ class load : public transfer {
   bool read_missing(std::span<const tier> tiers) {
     std::vector<std::vector<item*>> wanted(calls_.size());
     for (item& each : items_) {
-      if (each.target.bundles.empty() || each.has_arrived) continue;
+      if (each.target.blocks.empty() || each.has_arrived) continue;
       for (std::size_t index = 0; index < wanted.size(); ++index) {
         if (((each.holders & ~each.tried) >> index & 1U) == 0 || calls_[index].is_given_up) continue;
         each.tried |= 1U << index;
@@ -328,10 +317,11 @@ class load : public transfer {
     };
     try {
       const record_view record = read_record(bytes, record_kind::block, each.digest, is_trusted);
-      require<store_error>(record.payload.size() == record_bytes(each.target.window), "the record has the wrong size");
+      require<store_error>(record.payload.size() == io->record_type_of(each.target.kind).bytes,
+                           "the record has the wrong size");
       const std::scoped_lock lock(mutex);
       if (is_cancelled || each.has_arrived) return true;
-      io->unpack(after, record.payload, each.target.blocks);
+      io->unpack(after, io->record_type_of(each.target.kind).first_group, record.payload, each.target.blocks);
       each.target.time_to_live = record.time_to_live_ms * 1'000'000;
       each.has_arrived = true;
       health.count(&tier_statistics::loaded_blocks, 1);
@@ -347,11 +337,11 @@ class load : public transfer {
     return true;
   }
 
-  caching_terms terms_;
-  std::vector<layer_kind> kinds_;
-  std::vector<item> items_;  // [block][kind]
-  std::vector<call> calls_;  // [tier]
-  std::size_t had_ = 0;      // the blocks that the pool could serve before
+  cache_hints hints_;
+  std::span<const record_type> types_;
+  std::vector<item> items_;        // [block][type]
+  std::vector<call> calls_;        // [tier]
+  std::size_t blocks_before_ = 0;  // the blocks that the pool could serve before
   bool is_reading_ = false;
   std::shared_ptr<const load> leader_;  // the load that this one waits for
   std::size_t awaited_ = 0;             // and the last of its items that it needs

@@ -1,5 +1,3 @@
-#pragma once
-
 // What only the CUDA kernels tell apart: their widths, the rows that each takes, and how pieces are merged.
 
 #include <algorithm>
@@ -10,13 +8,8 @@
 #include "support/mask_rules.hpp"
 #include "support/session.hpp"
 
-namespace test {
-
-inline constexpr storage_kind unscaled_storage{.first = number::unscaled_e4m3};
-inline constexpr storage_kind f16_latent_storage{.first = number::f16, .is_latent = true};
-inline constexpr storage_kind fp8_latent_storage{.first = number::e4m3, .second = number::bf16, .is_latent = true};
-
-namespace tensor_cores_cases {
+namespace test::tensor_cores_cases {
+namespace {
 
 /// Changes the emulator's devices while it lives. On a GPU it does nothing.
 class emulated_devices {
@@ -36,7 +29,7 @@ class emulated_devices {
 
 /// Checks a prompt's chunk and a decode step against the reference. The kernel for floats would give the same bits
 /// for f16 queries as for those queries in float, so other bits show that tensor cores ran.
-inline void check_on_tensor_cores(const cache_spec& spec, const attend_request& options = {}) {
+void check_on_tensor_cores(const cache_spec& spec, const attend_request& options = {}) {
   const auto outputs = [&](bool as_floats) {
     variant way = variants().at(1);
     way.passes_floats = as_floats;
@@ -129,8 +122,8 @@ TEST_CASE("tensor cores take a mask and ALiBi, where there is room for longer st
 }
 
 /// One row of 128-wide heads, whose cells descend.
-inline attend_result attend_to_descending_cells(storage_kind storage, int length, int count, bool as_floats,
-                                                attend_request request = {}) {
+attend_result attend_to_descending_cells(storage_kind storage, int length, int count, bool as_floats,
+                                         attend_request request = {}) {
   cells_spec spec{.storage = storage,
                   .kv_heads = 1,
                   .head_size = 128,
@@ -257,5 +250,5 @@ TEMPLATE_TEST_CASE("a decode step is two launches a layer", "", kvcache::f16, kv
   CHECK(emulator::executed().launches - before == 2);
 }
 
-}  // namespace tensor_cores_cases
-}  // namespace test
+}  // namespace
+}  // namespace test::tensor_cores_cases

@@ -1,8 +1,7 @@
-#pragma once
-
 #include "tier/system_calls.hpp"
 
 namespace test::saved_cases {
+namespace {
 
 using namespace kvcache;
 using quantized = kv<int8, int4>;
@@ -117,17 +116,27 @@ TEST_CASE("a saved file is synced before it gets its name, and its folder after"
 
 TEST_CASE("a sequence with more blocks in one layer than a table's row holds is not restored") {
   rig<quantized, budget<>> subject(small_config(), budget<>({.tokens = 48, .recent = 4}));
-  detail::transfer_port port(detail::cache_parts::manager(subject.cache));
-  detail::sequence_image image = port.image_of(subject.start(run_of(70)));
-  REQUIRE(image.families.size() == 4);
+  const auto driver = subject.cache.transfers();
+  detail::sequence_snapshot snapshot = driver->snapshot(subject.start(run_of(70)));
+  REQUIRE(snapshot.kinds.size() == 4);
   const auto blocks = static_cast<std::int32_t>(subject.cache.statistics().blocks / 2);
-  for (auto& family : image.families) {
-    for (auto& entry : family.entries) entry.position += entry.position == 0 ? 0 : blocks * 16;
+  for (auto& kind : snapshot.kinds) {
+    for (auto& entry : kind.entries) entry.position += entry.position == 0 ? 0 : blocks * 16;
   }
-  image.length += blocks * 16;
-  auto& entries = image.families[0].entries;
+  snapshot.length += blocks * 16;
+  auto& entries = snapshot.kinds[0].entries;
   for (std::int32_t block = blocks; block > 0; --block) entries.insert(entries.begin() + 1, {block * 16});
-  CHECK(!port.open<store_error>(image));
+  CHECK(!driver->restore(snapshot));
+}
+
+TEST_CASE("a model that format 1 can describe has the same keys and bytes when it is described layer by layer") {
+  const cache_config alike = small_config({24, 24, 0});
+  cache_config listed = alike;
+  listed.model = {.layer_specs = {{2, 2, 16, 0, keep_window{24}}, {2, 2, 16, 16, keep_window{24}}, {2, 2, 16}}};
+  rig<quantized> first(alike);
+  rig<quantized> second(listed);
+  CHECK(save_sequence(first.cache, first.start(run_of(70)), {identity}) ==
+        save_sequence(second.cache, second.start(run_of(70)), {identity}));
 }
 
 // Every release must open these files. Never change them.
@@ -149,4 +158,5 @@ TEST_CASE("the files of format version 1 open") {
   CHECK(lossy.contents(restored) == lossy.contents(lossy.start(run_of(70))));
 }
 
+}  // namespace
 }  // namespace test::saved_cases

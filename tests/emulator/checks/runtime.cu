@@ -1,5 +1,3 @@
-#pragma once
-
 // The runtime's rules. Cases that need the emulator's counts or its second device skip on a GPU.
 
 #include <thread>
@@ -8,6 +6,8 @@
 #include "emulator/emulator.hpp"
 
 namespace test {
+
+namespace {
 
 struct runtime {
   decltype(make_pinned<unsigned>()) word = make_pinned<unsigned>();
@@ -44,6 +44,8 @@ struct runtime {
     return ending;
   }
 };
+
+}  // namespace
 
 static __global__ void add_one(unsigned* word) { atomicAdd(word, 1); }
 

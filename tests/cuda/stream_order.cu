@@ -1,11 +1,10 @@
-#pragma once
-
 #include <future>
 #include <kvcache/conformance/backend.hpp>
 
 #include "cuda/engine.cuh"
 
 namespace test::stream_order_cases {
+namespace {
 
 using namespace small_engine;
 
@@ -166,4 +165,5 @@ TEST_CASE("code compiled for a GPU before sm_80 takes the general kernel") {
   CHECK((1e-5 < difference && difference < 1e-3));
 }
 
+}  // namespace
 }  // namespace test::stream_order_cases

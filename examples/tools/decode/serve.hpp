@@ -3,31 +3,30 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
-#include <utility>
+#include <vector>
 
 #include "decode/engine.hpp"
 #include "decode/job.hpp"
 #include "decode/stores.hpp"
-#include "policies/by_name.hpp"
 
 namespace decode {
 
-template <class Storage, class Eviction, class Attention>
-void run_with(const job& work, Attention& attention, Eviction eviction) {
+/// Answers the requests with the cache that the options name.
+void serve(const job& work, const std::vector<kvcache::pool_type>& pools, auto& attention) {
   const auto pool_bytes = bytes_of(work.chosen.pool_mib);
   const kvcache::sequence_limits limits{.sequences = static_cast<int>(std::min<std::size_t>(work.requests.size(), 256)),
                                         .rewind = 0};
-  kvcache::cache<Storage, Eviction, typename Attention::backend> cache(
+  kvcache::any_cache cache(
+      pools, work.chosen.eviction.with(work.chosen.storage, work.chosen.backend, work.model.config().longest_context),
       {.model = work.model.config().attention,
        .pool_bytes = pool_bytes,
        .block_size = work.chosen.eviction.block_size_for(work.chosen.storage, work.chosen.backend == "cpu"),
-       .limits = limits},
-      std::move(eviction));
+       .limits = limits});
 
   std::optional<kvcache::tiers> tiers;
   if (work.chosen.has_tiers()) {
     tiers.emplace(cache, kvcache::tiers_config{.identity = {work.identity}});
-    add_stores(*tiers, work.chosen, Attention::host_memory(bytes_of(work.chosen.host_mib)));
+    add_stores(*tiers, work.chosen, attention.host_memory(bytes_of(work.chosen.host_mib)));
   }
 
   for (request& next : work.requests) {
@@ -46,15 +45,6 @@ void run_with(const job& work, Attention& attention, Eviction eviction) {
   }
   if (tiers) tiers->wait();
   work.output.finish(cache.statistics(), tiers ? tiers->statistics() : std::vector<kvcache::tier_statistics>());
-}
-
-/// Answers the requests with the cache type that the options name.
-template <class Attention>
-void run_chosen(const job& work, Attention& attention) {
-  policies::with_storage(work.chosen.storage, [&](auto storage) {
-    policies::with_eviction(work.chosen.eviction, work.model.config().longest_context,
-                            [&](auto eviction) { run_with<decltype(storage)>(work, attention, std::move(eviction)); });
-  });
 }
 
 }  // namespace decode
