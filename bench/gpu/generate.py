@@ -37,7 +37,7 @@ def random_llama(layers: int, hidden_size: int, dtype: torch.dtype, device: str)
 
 
 def generate(model: Any, prompt: torch.Tensor, cache: Any) -> tuple[torch.Tensor, float]:
-    """Each step's logits, and tokens a second after the first. The tokens are fixed, so that all caches see the same."""
+    """Each step's logits, and tokens a second after the first. Tokens are fixed, so that all caches see the same."""
     times: list[float] = []
 
     def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

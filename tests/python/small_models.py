@@ -48,6 +48,7 @@ SPECIFICS: dict[str, dict[str, Any]] = {
     "llama4_text": {"attention_chunk_size": 21, "floor_scale": 12},
     "gemma4_text": ALTERNATING | {"num_kv_shared_layers": 2, "global_head_dim": 24},
     "mimo_v2_flash": ALTERNATING | {"head_dim": 24, "v_head_dim": 16},
+    "stablelm": {"partial_rotary_factor": 0.5},
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -64,7 +65,9 @@ IMAGE_MODELS: dict[str, dict[str, Any]] = {
 def config_of(family: str, **changes: Any) -> Any:
     if family in IMAGE_MODELS:
         text = config_of(family + "_text", **changes)
-        return transformers.AutoConfig.for_model(family, text_config=text, tie_word_embeddings=False, **IMAGE_MODELS[family])
+        return transformers.AutoConfig.for_model(
+            family, text_config=text, tie_word_embeddings=False, **IMAGE_MODELS[family]
+        )
     known = transformers.AutoConfig.for_model(family).to_dict()
     sizes = {name: size for name, size in SIZES.items() if name in known}
     return transformers.AutoConfig.for_model(family, **sizes | SPECIFICS.get(family, {}) | changes)

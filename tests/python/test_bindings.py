@@ -86,7 +86,11 @@ def test_forks_truncation_and_a_mixed_batch():
     assert cache.truncate(child, 140) == 140
     assert cache.reserve([(child, 2), (parent, 1)])
     output, plan = step(cache, [1, 2, 3]), cache.plan()
-    assert (plan.sequences, plan.positions, [row.tokens for row in plan.rows]) == ([child, parent], [140, 141, 150], [2, 1])
+    assert (plan.sequences, plan.positions, [row.tokens for row in plan.rows]) == (
+        [child, parent],
+        [140, 141, 150],
+        [2, 1],
+    )
     assert error(output, np.concatenate([reference([*PROMPT[:140], 1, 2])[-2:], reference([*PROMPT, 3])[-1:]])) < 1e-5
     cache.commit(child, np.array([1, 2]))
     assert (cache.length(child), cache.min_length(child), cache.blocks_freed_by(child)) == (142, 0, 1)
@@ -115,7 +119,11 @@ def test_prompt_caching_options_events_and_statistics():
     image = [kvcache.MediaRange(40, 60, b"\x00\xff")]
     usage = cache.release(serve(cache, PROMPT, salt=b"\xfe", media=image, cache_up_to=100)[0].id)
     assert (usage.read_tokens, usage.written_tokens, usage.uncached_tokens) == (0, 96, 54)
-    assert [cache.probe(PROMPT, salt=b"\xfe", **more) for more in ({"media": image}, {}, {"adapter": "a"})] == [96, 40, 0]
+    assert [cache.probe(PROMPT, salt=b"\xfe", **more) for more in ({"media": image}, {}, {"adapter": "a"})] == [
+        96,
+        40,
+        0,
+    ]
     assert cache.explain(PROMPT, salt=b"\xfe").reason == kvcache.MissReason.diverged
     events, are_complete = cache.take_events()
     assert are_complete and {event.kind for event in events} == {"stored"}
@@ -168,7 +176,10 @@ def test_each_tensor_is_checked_exactly():
     frozen = np.zeros_like(good)
     frozen.flags.writeable = False
     for changes, message in (
-        ({"queries": np.zeros((3, 4, 64), np.float32)}, r"queries has the shape \[3, 4, 64\], but must be \[3, 4, 32\]"),
+        (
+            {"queries": np.zeros((3, 4, 64), np.float32)},
+            r"queries has the shape \[3, 4, 64\], but must be \[3, 4, 32\]",
+        ),
         ({"queries": np.zeros((4, 4, 32), np.float32)}, "queries has the shape"),
         ({"queries": good.reshape(3, -1)}, "queries has the shape"),
         ({"queries": good.astype(float)}, "not float64"),

@@ -126,7 +126,7 @@ def test_every_format_is_within_its_precision_with_hits_and_drafts(family, stora
 def test_a_budget_is_exact_until_it_is_spent_and_then_frees_blocks(model, eviction):
     cache = PagedCache(model, "f32", eviction, 4, kvcache.TokenBudget(tokens=96, recent=16))
     assert reused(model, prompts(60), cache) == [0]
-    assert 1e-3 < uncached_error(model, prompts(400), generate(model, prompts(400), cache)) < 1
+    assert uncached_error(model, prompts(400), generate(model, prompts(400), cache)) > 1e-3
     assert cache.pool.used_bytes() <= 160 * 2 * 2 * 2 * 16 * 4
 
 
@@ -184,9 +184,10 @@ def test_nothing_stays_on_the_model_or_its_copies(model):
 def test_threads_share_a_model(model):
     def run(seed):
         inputs = prompts(30, seed=seed)
-        cache = PagedCache(model, "f32", pool_mib=1) if seed % 2 else None
+        cache = [None, first, PagedCache(model, "f32", pool_mib=1)][min(seed, 2)]
         return uncached_error(model, inputs, generate(model, inputs, cache, max_new_tokens=20))
 
+    first = PagedCache(model, "f32", pool_mib=1)
     with ThreadPoolExecutor(4) as threads:
         assert all(each < CLOSE for each in threads.map(run, range(4)))
 

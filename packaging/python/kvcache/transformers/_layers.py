@@ -66,10 +66,8 @@ class Survey(Pass):
         if "position_ids" in parameters:
             inputs["position_ids"] = positions
         try:
-            # Dropout, in a model that is being trained, must not move the caller's random numbers.
-            with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):  # noqa: SIM117
-                with self.routed(cache):
-                    output = model.forward(**inputs, return_dict=True)[0]
+            with self.routed(cache):
+                output = model.forward(**inputs, return_dict=True)[0]
         except (UnsupportedModelError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -94,6 +92,7 @@ class Survey(Pass):
     def attend(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Mask, options: Any
     ) -> torch.Tensor:
+        refuse_dropout(options)
         for name, option in options.items():
             if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS:
                 self.refuse_layer(f"passes `{name}` to its attention")
@@ -133,6 +132,11 @@ class Survey(Pass):
 
     def refuse_layer(self, reason: str) -> NoReturn:
         refuse(self.model, f"attention layer {len(self.layers)} {reason}")
+
+
+def refuse_dropout(options: Any) -> None:
+    if options.get("dropout"):
+        raise UnsupportedModelError("PagedCache does not train, so it takes no dropout: call model.eval()")
 
 
 def _reaches(model: Any) -> list[Reach]:

@@ -30,5 +30,7 @@ def free_bytes(device: torch.device) -> int:
 
 def default_pool_bytes(shape: kvcache.ModelShape, storage: str, context: int, device: torch.device) -> int:
     """Room for eight whole contexts, and for 256K tokens at least, but no more than half of the free memory."""
-    wanted = kvcache.size_of_context(shape, 1, storage=storage).bytes_per_token * min(max(8 * context, 1 << 18), 1 << 22)
+    wanted = kvcache.size_of_context(shape, 1, storage=storage).bytes_per_token * min(
+        max(8 * context, 1 << 18), 1 << 22
+    )
     return min(wanted, kvcache.pool_that_fits(shape, free_bytes(device) // 2, storage=storage))

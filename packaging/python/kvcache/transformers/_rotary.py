@@ -61,7 +61,9 @@ def rotations(model: Any) -> list[Rotation]:
     found = []
     for index, queries in enumerate(survey.queries):
         before, after = queries[:, :, 0].split(1)
-        moved = [(each, each.turn(before, torch.tensor([distance], device=device))) for each in candidates(before.shape[2])]
+        moved = [
+            (each, each.turn(before, torch.tensor([distance], device=device))) for each in candidates(before.shape[2])
+        ]
         error, rotation = min(((relative_error(query, after), each) for each, query in moved), key=lambda pair: pair[0])
         if error > (1e-3 if queries.dtype == torch.float32 else 5e-2):
             refuse(model, f"sinks need queries that can be moved, and layer {index} has no rotation that is known")

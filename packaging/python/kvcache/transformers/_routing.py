@@ -58,7 +58,7 @@ class Pass:
     def routed(self, cache: "RoutedCache") -> Iterator[None]:
         # The public setter would reach an image tower's config too.
         configs = (self.model.config, self.model.config.get_text_config(decoder=True))
-        with _locks.setdefault(self.model, threading.RLock()), torch.no_grad():
+        with _lock_of(self.model), torch.no_grad():
             usual = [config._attn_implementation_internal for config in configs]
             token = _current.set(self)
             try:
@@ -121,24 +121,27 @@ class Forward:
         self.inner, self.was_replaced = model.forward, "forward" in vars(model)
         functools.update_wrapper(self, self.inner, updated=())
         self.names = list(inspect.signature(self.inner).parameters)
-        self.lock = _locks.setdefault(model, threading.RLock())
+        self.lock = _lock_of(model)
         self.caches: set[int] = set()
 
     @classmethod
     def attach(cls, model: Any, cache: RoutedCache) -> None:
-        if not isinstance(model.forward, cls):
-            model.forward = cls(model)
-        model.forward.caches.add(id(cache))
-        weakref.finalize(cache, model.forward.detach, model, id(cache))
+        with _lock_of(model):
+            if not isinstance(forward := model.forward, cls):
+                forward = cls(model)
+            forward.caches.add(id(cache))
+            model.forward = forward
+            weakref.finalize(cache, forward.detach, model, id(cache))
 
     def detach(self, model: Any, cache: int) -> None:
-        self.caches.remove(cache)
-        if self.caches or model.forward is not self:
-            return
-        if self.was_replaced:
-            model.forward = self.inner
-        else:
-            del model.forward
+        with self.lock:
+            self.caches.remove(cache)
+            if self.caches or model.forward is not self:
+                return
+            if self.was_replaced:
+                model.forward = self.inner
+            else:
+                del model.forward
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         inputs = dict(zip(self.names, arguments, strict=False)) | keywords
@@ -153,16 +156,26 @@ class Forward:
         return self.inner.__reduce__()
 
 
+def _lock_of(model: Any) -> "threading.RLock":
+    return _locks.setdefault(model, threading.RLock())
+
+
+def _current_pass() -> Pass:
+    if (current := _current.get(None)) is None:
+        raise RuntimeError("another thread took this model's config for a PagedCache: make one before threads share it")
+    return current
+
+
 def _mask(**request: Any) -> torch.Tensor:
     mask = Mask(request)
-    _current.get().masks[mask.placeholder.data_ptr()] = mask
+    _current_pass().masks[mask.placeholder.data_ptr()] = mask
     return mask.placeholder
 
 
 def _attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    current = _current.get()
+    current = _current_pass()
     mask = current.masks.get(attention_mask.data_ptr()) if isinstance(attention_mask, torch.Tensor) else None
     if mask is None:
         refuse(current.model, f"{type(module).__name__} makes or edits its own attention mask")

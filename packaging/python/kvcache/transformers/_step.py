@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack
 
 import kvcache
 from kvcache.transformers._latent import Expansion
-from kvcache.transformers._layers import Layer
+from kvcache.transformers._layers import Layer, refuse_dropout
 from kvcache.transformers._masks import Mask, Reach
 from kvcache.transformers._rotary import Rotation
 from kvcache.transformers._routing import Pass, refuse
@@ -43,8 +43,7 @@ class Step(Pass):
     def attend(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Mask, options: Any
     ) -> torch.Tensor:
-        if options.get("dropout"):
-            raise ValueError("PagedCache does not train, so it takes no dropout: call model.eval()")
+        refuse_dropout(options)
         if self.done == len(self.layers):
             self.refuse_order()
         layer, view = self.layers[self.done]

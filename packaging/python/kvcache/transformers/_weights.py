@@ -35,4 +35,6 @@ def _parameters(module: Any) -> list[torch.Tensor]:
 
 
 def _adapters(module: Any) -> str:
-    return repr([vars(module).get(name) for name in ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")])
+    return repr(
+        [vars(module).get(name) for name in ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")]
+    )
