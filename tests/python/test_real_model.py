@@ -73,5 +73,5 @@ def test_the_examples(model, monkeypatch, capsys):
 
 def test_the_comparison_for_a_gpu_passes_on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "results.json"), "--device", "cpu"])
-    assert runpy.run_path(str(ROOT / "bench/gpu/generate.py"))["main"]() == 0
+    assert runpy.run_path(str(ROOT / "bench/gpu/compare_generate.py"))["main"]() == 0
     assert len(json.loads((tmp_path / "results.json").read_text())) == 6

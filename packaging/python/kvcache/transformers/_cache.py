@@ -11,7 +11,7 @@ import kvcache
 from kvcache.transformers import _rotary, _weights
 from kvcache.transformers._device import Cpu, Cuda
 from kvcache.transformers._inputs import Inputs
-from kvcache.transformers._layers import Survey
+from kvcache.transformers._layers import describe
 from kvcache.transformers._memory import default_pool_bytes
 from kvcache.transformers._routing import Forward, RoutedCache, refuse
 from kvcache.transformers._sequences import Sequences
@@ -56,8 +56,9 @@ class PagedCache(RoutedCache):
             raise ValueError(f"cache_dir needs tiers: {kvcache.why_missing('tiers')}")
         self._model = model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._config = config = model.config.get_text_config(decoder=True)
-        survey = Survey(model, [[0, 1, 2]])
-        self._device, self._counts_columns = survey.queries[0].device, survey.counts_columns
+        self._stamp = _weights.stamp(model)
+        survey = describe(model, self._stamp)
+        self._device, self._counts_columns = survey.device, survey.counts_columns
         self._kernels = _kernels_on(model, self._device)
         self._steady_length = _rotary.steady_length(config)
         self._has_windows = any(any(layer.reach) for layer in survey.layers)
@@ -66,7 +67,7 @@ class PagedCache(RoutedCache):
         self._rotations = _rotary.rotations(model) if moves_sinks else []
 
         shape = kvcache.ModelShape(layer_specs=[layer.spec() for layer in survey.layers])
-        storage = storage or ("bf16" if survey.queries[0].dtype == torch.bfloat16 else "f16")
+        storage = storage or ("bf16" if survey.dtype == torch.bfloat16 else "f16")
         storage = f"latent-{storage}" if survey.layers[0].is_latent else storage
         context = getattr(config, "max_position_embeddings", None) or 0
         size = math.ceil(pool_mib * 2**20) if pool_mib else default_pool_bytes(shape, storage, context, self._device)
@@ -84,7 +85,6 @@ class PagedCache(RoutedCache):
             """The `kvcache.Cache`, for its statistics."""
             self._sequences = Sequences(self.pool, limits)
             self._folder = None if cache_dir is None else (os.fspath(cache_dir), int(cache_dir_mib * 2**20), identity)
-            self._stamp = _weights.stamp(model)
             self._open_folder()
         self._layers = [(layer, self.pool.view().layer(index)) for index, layer in enumerate(survey.layers)]
 
@@ -155,7 +155,7 @@ class PagedCache(RoutedCache):
             if self._has_windows and inputs.mask is not None and _has_gaps(real):
                 raise ValueError("a window counts padding between tokens, and PagedCache does not: pad on the left")
             try:
-                reusable = new[:, : inputs.unwanted].sum(1).tolist()
+                reusable = new[:, : inputs.unwanted].sum(1).tolist() if inputs.unwanted else [0] * inputs.rows
                 hits = sequences.begin(tokens, reusable, self._is_shared(inputs, real))
                 skipped, fed = _past_hits(new, hits, inputs.unwanted)
                 step = self._step(real, fed)

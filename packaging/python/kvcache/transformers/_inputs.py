@@ -1,7 +1,9 @@
 """Reads a forward pass's inputs: which columns are tokens, and whether their ids say all there is to say of them."""
 
+import itertools
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvcache.transformers._routing import CACHE_KEYWORDS
@@ -63,17 +65,17 @@ class Inputs:
             return False
         if any(self.named[name].any() for name in self.token_types):
             return False
-        usual = real.cumsum(1)[:, -self.width :] - 1
-        given = torch.arange(real.shape[1] - self.width, real.shape[1]) if self.positions is None else self.positions
-        return bool(((given.cpu() == usual) | ~real[:, -self.width :]).all())
+        marks = real.numpy()  # which costs a decode step much less than PyTorch's operators
+        columns = np.arange(marks.shape[1] - self.width, marks.shape[1])
+        given = columns if self.positions is None else self.positions.cpu().numpy()
+        return bool(((given == marks.cumsum(1)[:, columns] - 1) | ~marks[:, columns]).all())
 
     def tokens(self, real: torch.Tensor) -> list[list[int]]:
         """Each row's, without its padding. Embeddings count as zeros."""
-        new = real[:, -self.width :]
-        if self.ids is None:
-            return [[0] * count for count in new.sum(1).tolist()]
-        pairs = zip(self.ids.tolist(), new.tolist(), strict=True)
-        return [[token for token, is_real in zip(*pair, strict=True) if is_real] for pair in pairs]
+        rows: list[list[int]] = [[0] * self.width] * self.rows if self.ids is None else self.ids.tolist()
+        if self.mask is None:
+            return rows
+        return [list(itertools.compress(*pair)) for pair in zip(rows, real[:, -self.width :].tolist(), strict=True)]
 
     def without(self, columns: int) -> dict[str, Any]:
         """All the inputs, less that many leading columns."""

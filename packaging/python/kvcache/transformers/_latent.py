@@ -24,7 +24,7 @@ class Expansion:
 
     def expand(self, output: torch.Tensor) -> torch.Tensor:
         """From [token][head][latent] to [token][head][value size]."""
-        return torch.einsum("thl,hcl->thc", output, self.values)
+        return torch.einsum("thl,hcl->thc", output, self.values).contiguous()
 
     def error(self, latent: torch.Tensor, rotary: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> float:
         """How far the model's own keys and values are from these, relatively. All are [row][head][column][channel]."""

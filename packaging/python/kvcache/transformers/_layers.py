@@ -5,8 +5,9 @@ those are watched in a pass over a few tokens.
 """
 
 import inspect
+import weakref
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import DynamicCache
@@ -132,6 +133,26 @@ class Survey(Pass):
 
     def refuse_layer(self, reason: str) -> NoReturn:
         refuse(self.model, f"attention layer {len(self.layers)} {reason}")
+
+
+class Description(NamedTuple):
+    layers: list[Layer]
+    device: torch.device
+    dtype: torch.dtype
+    counts_columns: bool
+
+
+_described: "weakref.WeakKeyDictionary[Any, tuple[Any, Description]]" = weakref.WeakKeyDictionary()
+
+
+def describe(model: Any, stamp: Any) -> Description:
+    """It runs the model only if that has changed, as its config or `stamp` shows."""
+    state = (stamp, model.training, repr(model.config.to_dict()))
+    if model not in _described or _described[model][0] != state:
+        survey = Survey(model, [[0, 1, 2]])
+        query = survey.queries[0]
+        _described[model] = (state, Description(survey.layers, query.device, query.dtype, survey.counts_columns))
+    return _described[model][1]
 
 
 def refuse_dropout(options: Any) -> None:

@@ -28,7 +28,8 @@ class Step(Pass):
     ) -> None:
         super().__init__(model, real.shape[1] - fed.shape[1], fed.shape[1])
         self.layers, self.context, self.batch, self.real, self.fed = layers, context, batch, real, fed
-        self.places = None if fed.all() else fed.nonzero().to(device).unbind(1)
+        self.places = None if batch.tokens() == fed.numel() else fed.nonzero().to(device).unbind(1)
+        self.tokens = batch.tokens()
         self.is_shared = True
         self.sink_moves: tuple[list[Rotation], torch.Tensor] | None = None
         """Each layer's rotation, and how far each query is from the position at which it sees the sinks."""
@@ -67,7 +68,7 @@ class Step(Pass):
             self.latest = None
 
         sinks = options.get("s_aux")
-        output = queries.new_empty(len(queries), heads, layer.value_size)
+        output = queries.new_empty((self.tokens, heads, layer.value_size))
         kvcache.attend(
             self.context,
             view,
@@ -90,14 +91,16 @@ class Step(Pass):
 
     def packed(self, tensor: torch.Tensor) -> torch.Tensor:
         """From [row][head][column][channel] to [token][head][channel], without a copy if there is no padding."""
-        by_column = tensor.transpose(1, 2)
-        tokens = by_column.flatten(0, 1) if self.places is None else by_column[self.places]
+        if self.places is not None:
+            tokens = tensor.transpose(1, 2)[self.places]
+        else:
+            tokens = tensor.squeeze(2) if self.width == 1 else tensor.transpose(1, 2).flatten(0, 1)
         strides = tokens.stride()
         return tokens if strides[2] == 1 and 0 not in strides else tokens.contiguous()
 
     def unpacked(self, tokens: torch.Tensor, rows: int) -> torch.Tensor:
         if self.places is None:
-            return tokens.view(rows, self.width, *tokens.shape[1:]).contiguous()
+            return tokens.unsqueeze(1) if self.width == 1 else tokens.unflatten(0, (rows, self.width))
         padded = tokens.new_zeros(rows, self.width, *tokens.shape[1:])
         padded[self.places] = tokens
         return padded

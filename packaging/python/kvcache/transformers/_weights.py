@@ -8,9 +8,10 @@ import torch
 
 
 def stamp(model: Any) -> list[Any]:
-    """Changes when PyTorch moves or edits a parameter, or an adapter is switched. It reads no weights."""
+    """Changes when PyTorch moves or edits a parameter, or a module or an adapter is switched. It reads no weights."""
     marks: list[Any] = []
     for module in model.modules():
+        marks.append(type(module))
         marks += [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in _parameters(module)]
         if "_active_adapter" in vars(module):  # a layer of PEFT's
             marks.append(_adapters(module))
