@@ -35,9 +35,10 @@ namespace detail {
 struct layer_kind {
   keep_rule keeps{};
   int index = 0;
-  int layers = 0;  ///< That own keys and values. Staged keys are a kind with none.
+  int layers = 0;  ///< Those that store their own keys and values. It is 0 for staged keys.
   int first_group = 0;
   int groups = 0;
+  std::int64_t weight = 0;  ///< The channels of all its layers, while groups are being packed.
 };
 
 [[nodiscard]] constexpr int groups_with_rule(std::span<const layer_kind> kinds, const keep_rule& keeps) noexcept {
@@ -66,11 +67,10 @@ class layer_groups {
     sort_into_kinds(detail::layers_of(model));
     const int max_layers = layers_apart > 0 ? layers_apart : detail::max_layers;
     pack(best_capacity(max_layers), max_layers);
-    if (layers_apart > 0) {
-      make_each_group_a_kind();
-    } else if (interleaves) {
-      for (const detail::layer_kind& kind : kinds_) interleave(kind);
+    for (const detail::layer_kind& kind : kinds_) {
+      if (interleaves) interleave(kind);
     }
+    if (layers_apart > 0) make_each_group_a_kind();
     for (layer_place& place : places_) {
       if (place.keys_from >= 0) share(place, places_[static_cast<std::size_t>(place.keys_from)]);
       layers_per_group_ = detail::greater(layers_per_group_, place.index + 1);
@@ -80,7 +80,7 @@ class layer_groups {
   }
 
   [[nodiscard]] KVCACHE_CONSTEXPR int size() const noexcept { return kinds_.back().first_group + kinds_.back().groups; }
-  /// In the group that has the most.
+  /// The most layers in any group.
   [[nodiscard]] constexpr int layers_per_group() const noexcept { return layers_per_group_; }
   /// One for each layer.
   [[nodiscard]] KVCACHE_CONSTEXPR std::span<const layer_place> places() const noexcept { return places_; }
@@ -93,8 +93,11 @@ class layer_groups {
  private:
   /// A layer's size in channels, so that groups are the same in every storage format.
   [[nodiscard]] static constexpr std::int64_t weight_of(const layer_place& place) noexcept {
-    const auto [query_heads, kv_heads, head_size, value_size] = place.heads;
-    return detail::greater(kv_heads * (std::int64_t{head_size} + value_size), 1);
+    const auto valid = [](int number) {
+      return std::clamp<std::int64_t>(number, 0, detail::widest_head);
+    };  // a pool checks
+    return detail::greater(valid(place.heads.kv_heads) * (valid(place.heads.head_size) + valid(place.heads.value_size)),
+                           1);
   }
 
   [[nodiscard]] static constexpr std::int64_t tokens_kept(const keep_rule& keeps, std::int64_t context) noexcept {
@@ -120,7 +123,9 @@ class layer_groups {
       const auto kind = static_cast<int>(std::find(rules.begin(), rules.end(), layer.keeps) - rules.begin());
       const auto [window, chunk] = layer.keeps.span();
       places_.push_back({0, 0, window, chunk, layer.keys_from, kind, detail::heads_of(layer)});
-      kinds_[static_cast<std::size_t>(kind)].layers += layer.keys_from < 0 ? 1 : 0;
+      if (layer.keys_from >= 0) continue;
+      ++kinds_[static_cast<std::size_t>(kind)].layers;
+      kinds_[static_cast<std::size_t>(kind)].weight += weight_of(places_.back());
     }
   }
 
@@ -155,15 +160,11 @@ class layer_groups {
   /// allow no such capacity, and then get the one that pads a long context least.
   [[nodiscard]] KVCACHE_CONSTEXPR std::int64_t best_capacity(int max_layers) {
     constexpr std::int64_t long_context = 32'768;
-    std::vector<std::int64_t> weights(kinds_.size());
     std::int64_t heaviest_layer = 0;
-    for (const layer_place& place : places_) {
-      weights[static_cast<std::size_t>(place.kind)] += place.keys_from < 0 ? weight_of(place) : 0;
-      heaviest_layer = detail::greater(heaviest_layer, weight_of(place));
-    }
+    for (const layer_place& place : places_) heaviest_layer = detail::greater(heaviest_layer, weight_of(place));
     std::int64_t best = 0;
     double best_size = 0;
-    for (std::int64_t capacity = detail::greater(weights.front(), heaviest_layer); capacity >= heaviest_layer;
+    for (std::int64_t capacity = detail::greater(kinds_.front().weight, heaviest_layer); capacity >= heaviest_layer;
          --capacity) {
       capacity = pack(capacity, max_layers);
       std::int64_t used = 0;
@@ -171,7 +172,7 @@ class layer_groups {
       bool is_tight = true;
       double size = 0;
       for (const detail::layer_kind& kind : kinds_) {
-        used += weights[static_cast<std::size_t>(kind.index)];
+        used += kind.weight;
         padded += kind.groups * capacity;
         is_tight = is_tight && 20 * (padded - used) < used;
         size +=
