@@ -1,7 +1,7 @@
 """A paged KV cache for LLM inference. The calls are those of the C++ library, and tensors are passed by DLPack."""
 
 from pathlib import Path as _Path
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from kvcache import _core
 from kvcache._core import *  # noqa: F403
@@ -14,7 +14,7 @@ def get_include() -> str:
     return str(_Path(_core.__file__).parent / "include")
 
 
-if not _TYPE_CHECKING:
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         for component, names in _NAMES.items():

@@ -17,10 +17,11 @@ _OF_EVERY_COLUMN = ("output_hidden_states", "output_router_logits", "return_shar
 class Inputs:
     def __init__(self, named: dict[str, Any], config: Any) -> None:
         self.named = named
-        self.ids, embeds = named.get("input_ids"), named.get("inputs_embeds")
-        if self.ids is None and embeds is None:
+        self.ids = named.get("input_ids")
+        given = self.ids if named.get("inputs_embeds") is None else named["inputs_embeds"]
+        if given is None:
             raise ValueError("PagedCache needs input_ids or inputs_embeds")
-        self.rows, self.width = (self.ids if embeds is None else embeds).shape[:2]
+        self.rows, self.width = given.shape[:2]
         mask = named.get("attention_mask")
         if mask is not None and getattr(mask, "ndim", 0) != 2:
             raise ValueError("PagedCache takes an attention_mask of [row][column], which marks the padding")
