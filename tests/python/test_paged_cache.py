@@ -59,6 +59,11 @@ def test_generate_goes_on_from_only_the_new_tokens(model, cache):
     assert error(torch.stack(found.logits), torch.stack(generate(model, chat).logits)) < CLOSE
 
 
+def test_another_model_drafts(model, cache):
+    for expected in ([0], [29]):
+        assert reused(model, prompts(30), cache, assistant_model=small("qwen3", num_hidden_layers=1)) == expected
+
+
 def test_a_loop_over_forward_appends_crops_and_forks(model, cache):
     ids = prompts(50)["input_ids"]
     expected = model(ids).logits

@@ -1,11 +1,13 @@
 """The cache that `generate` takes."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 
 import kvcache
 from kvcache.transformers import _rotary, _weights
@@ -16,6 +18,13 @@ from kvcache.transformers._memory import default_pool_bytes
 from kvcache.transformers._routing import Forward, RoutedCache, refuse
 from kvcache.transformers._sequences import Sequences
 from kvcache.transformers._step import Step
+
+# Without that sign, a second call to `generate` would be taken to continue the first.
+if (
+    "_is_user_defined"
+    not in inspect.unwrap(transformers.GenerationMixin._prepare_cache_for_generation).__code__.co_names
+):
+    raise ImportError(f"PagedCache cannot tell when `generate` starts in Transformers {transformers.__version__}")
 
 
 class PagedCache(RoutedCache):
