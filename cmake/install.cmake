@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/kvcache)
 write_basic_package_version_file(kvcache-config-version.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 
-install(DIRECTORY include/kvcache TYPE INCLUDE REGEX "include/kvcache/cuda|\\.cuh$" EXCLUDE)
+install(DIRECTORY include/kvcache TYPE INCLUDE REGEX "include/kvcache/(cuda|interop/detail)|\\.cuh$" EXCLUDE)
 install(TARGETS kvcache EXPORT kvcache-targets)
 if(KVCACHE_WITH_CUDA)
   install(DIRECTORY include/kvcache TYPE INCLUDE FILES_MATCHING PATTERN "*.cuh")

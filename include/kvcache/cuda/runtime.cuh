@@ -9,6 +9,8 @@
 #include <string>
 #include <type_traits>
 
+#include "kvcache/core/error.hpp"
+
 namespace kvcache {
 
 /// The CUDA runtime failed. The message says in what, and why.
