@@ -179,10 +179,11 @@ TEST_CASE("a row whose cells are all negative gives zeros") {
 TEST_CASE("a cell outside the layer, a row longer than its cells, and block_mass with cells are refused") {
   const variant way = GENERATE(from_range(variants()));
   const cells_spec good = place({{40, GENERATE(1, 20)}}, order::ascending);
+  const std::vector<float> ones(static_cast<std::size_t>(good.cells) * 4 * 64, 1);
+  write_and_attend(good, way, {ones, ones}, {.queries = ones});  // which also skips the case if there is no device
   const auto refusal = [&](const auto& change, const char* message) {
     cells_spec spec = good;
     change(spec);
-    const std::vector<float> ones(static_cast<std::size_t>(spec.cells) * 4 * 64, 1);
     CHECK_THROWS_WITH(write_and_attend(spec, way, {ones, ones}, {.queries = ones}), ContainsSubstring(message));
   };
   refusal([](cells_spec& bad) { bad.table[0][17] = bad.cells; }, "table row");

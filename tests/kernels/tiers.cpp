@@ -39,6 +39,7 @@ TEST_CASE("such a sequence is restored into another layout, and goes on equal to
 
   session after({.model = mixed_model, .storage = storage, .layout = kvcache::block_layout::token_major},
                 variants().back());
+  after.cache().prepare();  // names the stream, on which the test's pool is still being filled
   const auto id = kvcache::restore_sequence(after.cache(), saved, {mixed_identity}).value();
   after.adopt(id, run_of(75));
   after.append(id, run_of(7, 100));

@@ -55,7 +55,7 @@ TEST_CASE("random operations agree with a naive model under other keep rules") {
   const int block_size = GENERATE(1, 4);
   const std::size_t blocks = GENERATE(60U, 4000U);
   const auto rules =
-      GENERATE(values<std::vector<keep_rule>>({{keep_chunk{6}},
+      GENERATE(values<std::vector<keep_rule>>({{keep_chunk{6}, keep_window{2}},
                                                {keep_chunk{8}, keep_window{8}, keep_all()},
                                                {keep_two_chunks{10}, keep_chunk{3}, keep_two_chunks{10}}}));
   const auto seed = static_cast<std::uint32_t>(mix(Catch::getSeed(), rules[0].tokens() * 100 + block_size) + blocks);

@@ -81,6 +81,16 @@ struct attention_job {
   [[nodiscard]] __device__ position_range visible_to(const query_tile& tile, int query, key_part part) const noexcept {
     return arguments.causality.visible(tile.row, token_of(tile, query), part, span, staged_block);
   }
+  /// The same for a call without chunks or mask positions, in fewer registers.
+  [[nodiscard]] __device__ position_range plainly_visible_to(const query_tile& tile, int query,
+                                                             key_part part) const noexcept {
+    const std::int32_t last = arguments.causality.origin(tile.row, token_of(tile, query));
+    return visible_part(part, last, last, {span.window}, tile.row.retention, staged_block);
+  }
+  /// Whether the call needs a kernel whose tuning `takes_bias`.
+  [[nodiscard]] bool needs_bias_kernel() const noexcept {
+    return !arguments.bias.empty() || span.chunk != 0 || arguments.causality.mask_positions != nullptr;
+  }
   [[nodiscard]] __device__ const auto& queries_for(key_part part) const noexcept {
     return is_sinks(part) ? arguments.sink_queries : arguments.queries;
   }

@@ -141,7 +141,7 @@ template <int KeyWidth, int ValueWidth, class Layer>
     // With two resident thread blocks, one's softmax overlaps the other's products. Before the H100, two fit only with
     // shorter steps.
     const bool is_alone = channel_bits<storage> >= 16 && resident_blocks<many, Layer>(context) < 2;
-    if (is_alone || !job.arguments.bias.empty()) return launch_pair<few, shorter>(context, layer, job, few_tokens);
+    if (is_alone || job.needs_bias_kernel()) return launch_pair<few, shorter>(context, layer, job, few_tokens);
   }
   return launch_pair<few, many>(context, layer, job, few_tokens);
 }

@@ -96,7 +96,8 @@ class warp_softmax {
     for (int query = queries - 1; query >= 0; --query) {
       const int in_tile = lesser(first_query_ + Logits::query_of(query), piece_.tile.queries - 1);
       if constexpr (RereadsSubtiles) reread_memory();
-      const position_range visible = job_.visible_to(piece_.tile, in_tile, step->part);
+      const position_range visible = TakesBias ? job_.visible_to(piece_.tile, in_tile, step->part)
+                                               : job_.plainly_visible_to(piece_.tile, in_tile, step->part);
       std::uint32_t bits = 0;
 #pragma unroll
       for (int column = 0; column < Logits::lane_columns; ++column) {
