@@ -24,7 +24,8 @@ TEST_CASE("layers of different shapes and rules equal the reference through hits
   run.cache().release(first);
   run.cache().release(second);
   const kvcache::admission again = run.admit(joined(run_of(67), run_of(4, 400)));
-  CHECK(again.cached_tokens == (is_staged(storage.keys()) ? 64 : 67));
+  const std::size_t reusable = is_staged(storage.keys()) ? 64 : 67;
+  CHECK(again.cached_tokens == reusable);
   run.step();
 }
 

@@ -203,6 +203,9 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
   const auto entry_of = [&](int key) {
     return std::find(starts.begin(), starts.end(), key - key % cache_->block_size()) - starts.begin();
   };
+  const auto sink_logit_of = [&](int head) {
+    return request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head;
+  };
   const auto [sinks, window] = spec_.retention;
   planes held;
   int first_staged = -1;
@@ -221,16 +224,16 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
         if (spec_.storage.is_latent) add_to(keys, part(held.second, index, shape.second_width));
       }
     }
-    std::vector<int> seen = seen_by(request.is_causal ? position : last, layer_window, sinks, window, layer_chunk);
-    for (int key = position + 1; request.is_causal && key <= last; ++key) seen.push_back(key);
+    const int window_end = request.is_causal ? position : last;
+    std::vector<int> seen = seen_by(window_end, layer_window, sinks, window, layer_chunk);
+    for (int key = window_end + 1; key <= last; ++key) seen.push_back(key);
     if (spec_.budget) std::erase_if(seen, [&](int key) { return entry_of(key) == std::ssize(starts); });
     const int observed = token - (row.tokens - row.mass.tokens);
     std::vector<double> expected;
     double worst_log_sum_exp = 0;
     for (int head = 0; head < shape.query_heads; ++head) {
       const int query = (row.first_token + token) * shape.query_heads + head;
-      reference_softmax softmax(
-          {request.scale, request.soft_cap, request.sink_logits.empty() ? nullptr : request.sink_logits.data() + head});
+      reference_softmax softmax({request.scale, request.soft_cap, sink_logit_of(head)});
       for (const int key : seen) {
         const int index = key * shape.kv_heads + head / (shape.query_heads / shape.kv_heads);
         const int distance = (key < sinks ? std::min(position, sinks + window - 1) : position) - key;
