@@ -51,11 +51,7 @@ add_custom_target(tests)
 add_dependencies(tests test_manager test_cpu test_endurance test_docs kvcache-decode kvcache-quality kvcache-quickstart
   kvcache-any-cache kvcache-layers kvcache-replay kvcache-shards kvcache-size)
 
-# Registers each test case of a Catch2 program with CTest.
-include(Catch)
-function(kvcache_add_cases program label)
-  catch_discover_tests(${program} TEST_PREFIX "${label}/" EXTRA_ARGS --rng-seed 1 PROPERTIES LABELS ${label} SKIP_RETURN_CODE 4)
-endfunction()
+include(support/add_cases.cmake)
 kvcache_add_cases(test_manager manager)
 kvcache_add_cases(test_cpu cpu)
 kvcache_add_cases(test_endurance cpu)
@@ -80,7 +76,7 @@ set_tests_properties("slow/instruction sets: X86" "slow/instruction sets: Arm" "
   PROPERTIES COST 100) # these start first
 kvcache_add_script(project "layering and code samples" project/test_structure.py)
 kvcache_add_script(project "portable spellings" project/test_spellings.py)
-kvcache_add_script(project "skips" project/test_skips.py)
+kvcache_add_script(project "skips" project/test_skips.py ${Catch2_DIR})
 kvcache_add_script(tools "kvcache-replay" tools/test_replay.py $<TARGET_FILE:kvcache-replay>)
 kvcache_add_script(tools "kvcache-size" tools/test_size.py $<TARGET_FILE:kvcache-size>)
 kvcache_add_script(data "published configs and trace" tools/test_outside_data.py $<TARGET_FILE:kvcache-size>

@@ -82,6 +82,19 @@ void check_bytes(const trial& chosen) {
                 "write stores other bytes than its scalar form");
 }
 
+template <class Storage>
+void check_nan(const trial& chosen) {
+  const std::size_t width = size_of(chosen.width);
+  filled<Storage> subject(chosen, chosen.set, test::noise(2 * width * (tokens + 1), 2));
+  std::vector<float> queries(width * size_of(2 * chosen.group), 1);
+  queries[3] = NAN;
+  std::vector<float> output(queries.size());
+  for (const float cap : {0.0F, 30.0F}) {
+    attend(subject.cpu, subject.held.view().layer(0), subject.batch, queries, output, {.soft_cap = cap});
+    chosen.expect(std::isnan(output[0]) && !std::isnan(output[width]), "a NaN query must make only its own head NaN");
+  }
+}
+
 struct exact_attention {
   std::vector<double> output;
   std::vector<double> mass;
@@ -169,6 +182,7 @@ void check(instruction_set set) {
         trial{set, transposed_keys, 16, 128, 0}}) {
 #ifndef __FAST_MATH__  // which may round a tie either way, and knows no NaN
     (check_bytes<Storage>(chosen), ...);
+    (check_nan<Storage>(chosen), ...);
 #endif
     (check_attention<Storage>(chosen), ...);
   }

@@ -79,7 +79,8 @@ inline floats maskz_cvtepi32_ps(mask k, words a) {
   return each<floats>(k, [&](std::size_t i) { return static_cast<float>(as_ints(a)[i]); });
 }
 inline words maskz_cvtps_epi32(mask k, floats a) {
-  return as_words(each<ints>(k, [&](std::size_t i) { return static_cast<int>(std::lrint(a[i])); }));
+  const auto whole = [](float x) { return std::abs(x) < 0x1p31F ? static_cast<int>(std::lrint(x)) : INT32_MIN; };
+  return as_words(each<ints>(k, [&](std::size_t i) { return whole(a[i]); }));
 }
 inline words maskz_cvtepi8_epi32(mask k, __m128i a) {
   return as_words(each<ints>(k, [&](std::size_t i) { return lanes_of<std::int8_t>(a)[i]; }));
@@ -88,10 +89,10 @@ inline words maskz_cvtepu16_epi32(mask k, __m256i a) {
   return as_words(each<ints>(k, [&](std::size_t i) { return lanes_of<std::uint16_t>(a)[i]; }));
 }
 
-/// Only "not less or equal" is used.
-inline mask cmp_ps_mask(floats a, floats b, int predicate) {
+/// Only "not equal" is used.
+inline mask cmp_ps_mask(floats a, floats b, int /*predicate*/) {
   unsigned bits = 0;
-  for (unsigned i = 0; i < 16; ++i) bits |= ((predicate == _CMP_NEQ_UQ ? a[i] == b[i] : a[i] <= b[i]) ? 0U : 1U) << i;
+  for (unsigned i = 0; i < 16; ++i) bits |= (a[i] == b[i] ? 0U : 1U) << i;
   return static_cast<mask>(bits);
 }
 inline floats mask_mov_ps(floats b, mask k, floats a) {

@@ -103,8 +103,9 @@ inline vec maximum(vec a, vec b) noexcept { return _mm512_maskz_max_ps(all, a, b
 inline vec minimum(vec a, vec b) noexcept { return _mm512_maskz_min_ps(all, a, b); }
 inline vec nearest(vec a) noexcept { return _mm512_maskz_cvtepi32_ps(all, _mm512_maskz_cvtps_epi32(all, a)); }
 
+/// Only −127 itself gives 0. `nearest` turns NaN into a lower number, and the result must then stay NaN.
 inline vec times_power_of_two(vec a, vec n) noexcept {
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-127), _CMP_NLE_UQ), a, n);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-127), _CMP_NEQ_UQ), a, n);
 }
 
 inline vec select(std::uint64_t bits, vec a, vec b) noexcept {
