@@ -11,6 +11,7 @@ TITLES = {"model": "SmolLM2-135M", "llama3-8b-layers": "Two layers of Llama 3 8B
 
 def main(records_file: Path, file: Path) -> None:
     records = [json.loads(line) for line in records_file.read_text(encoding="utf-8").splitlines()]
+    records.sort(key=lambda record: record["depth"])
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvcache", "font.size": 9})
     cases = [("model", "decode"), ("llama3-8b-layers", "decode"), ("model", "prompt")]
     figure, axes = plt.subplots(1, len(cases), figsize=(10, 3), layout="constrained", sharey=True)
