@@ -1,6 +1,20 @@
 // Describes one plane of a tile to a `dot_kernel`: in place if it is interleaved, and else as an interleaved copy. Part
 // of kernel.inl.
 
+/// As `interleave_rows`. AVX-512 multiplies bf16 codes, which are never stored interleaved, so their copy is inlined.
+template <int Depth, class Code>
+[[KVCACHE_ALWAYS_INLINE]] inline void copy_interleaved(const Code* rows, std::int64_t stride, int columns,
+                                                       Code* to) noexcept {
+  if constexpr (sizeof(Code) == 2 && lanes == widest_vector) {
+    const std::byte* const pair[] = {reinterpret_cast<const std::byte*>(rows),
+                                     reinterpret_cast<const std::byte*>(rows + stride)};
+    for (std::int64_t first = 0; first < columns; first += subtile_tokens)
+      zip_rows<Depth, 0, sizeof(Code)>(pair, 2 * first, reinterpret_cast<std::byte*>(to + first * Depth));
+  } else {
+    interleave_rows<Depth>(rows, stride, columns, to);
+  }
+}
+
 /// Copies a tile's keys to [pack ÷ depth][column][depth]. Columns with no token are left undefined.
 template <class Format>
 [[KVCACHE_NOINLINE]] void interleave_keys(const plane_view<Format>& plane, int head, int block_size,
@@ -13,8 +27,8 @@ template <class Format>
     if (has_key_subtiles(plane, block_size)) {
       const int place = piece.column % subtile_tokens;
       for (std::int64_t pack = 0; pack < plane.packs(); pack += depth) {
-        interleave_rows<depth>(first - place + pack * stride, stride, subtile_tokens,
-                               to + pack * tile_tokens + (piece.column - place) * depth);
+        copy_interleaved<depth>(first - place + pack * stride, stride, subtile_tokens,
+                                to + pack * tile_tokens + (piece.column - place) * depth);
       }
     } else if (stride == 1) {
       using group = code_group<depth * sizeof(code)>;
@@ -83,7 +97,7 @@ template <class Format>
       const int place = (piece.column + token) % depth;
       auto* const group = to + (piece.column + token - place) * packs;
       if (plane.strides.channel == 1 && place == 0 && token + depth <= piece.tokens) {
-        interleave_rows<depth>(from, plane.strides.token, plane.packs(), group);
+        copy_interleaved<depth>(from, plane.strides.token, plane.packs(), group);
         token += depth;
       } else {
         for (std::int64_t pack = 0; pack < packs; ++pack)

@@ -248,8 +248,9 @@ template <int Size, std::uint8_t Flip, class Code>
   for (int i = 0; i < side; ++i) _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i * stride), square[i]);
 }
 
-/// Takes 64 ÷ `Rows` bytes at `offset` from each of 2 or 4 rows, and stores them as [byte][row].
-template <int Rows, std::uint8_t Flip>
+/// Takes 64 ÷ `Rows` bytes at `offset` from each of 2 or 4 rows, and stores them as [element][row]. With 2 rows, an
+/// element's `Size` may be 2 bytes.
+template <int Rows, std::uint8_t Flip, std::size_t Size = 1>
 [[KVCACHE_ALWAYS_INLINE]] inline void zip_rows(const std::byte* const* rows, std::int64_t offset,
                                                std::byte* to) noexcept {
   __m256i zipped[2];
@@ -258,8 +259,8 @@ template <int Rows, std::uint8_t Flip>
         _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[0] + offset)), 0xD8);
     const __m256i b =
         _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows[1] + offset)), 0xD8);
-    zipped[0] = _mm256_unpacklo_epi8(a, b);
-    zipped[1] = _mm256_unpackhi_epi8(a, b);
+    zipped[0] = interleave<Size>(a, b, false);
+    zipped[1] = interleave<Size>(a, b, true);
   } else {
     // The halves of a vector take alternate words of a row.
     const __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
