@@ -45,8 +45,18 @@ class Prompts(unittest.TestCase):
             ("Contiguous", steps(SPLIT | {"behavior": "Contiguous"}, BYTES), {}),
             ("NFC", {"normalizer": {"type": "NFC"}}, {}),
             ("split_special_tokens", {}, config(split_special_tokens=True)),
+            ("fix_mistral_regex", {}, config(fix_mistral_regex=True)),
+            ("added_tokens.json", {}, {"added_tokens.json": {"<new>": 900}}),
+            ("WordPiece", {"decoder": {"type": "Sequence", "decoders": [{"type": "WordPiece"}]}}, {}),
         ):
             self.assert_refused([cause, "not supported"], "--raw", "--prompt=a", *self.model("llama3", changes, files))
+
+    def test_usual_decoders_and_tokens_listed_twice_are_accepted(self):
+        spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+        pieces = {"type": "Sequence", "decoders": [spaces, *({"type": x} for x in ("ByteFallback", "Fuse", "Strip"))]}
+        for name, decoder in (("llama3", {"type": "ByteLevel"}), ("llama2", pieces)):
+            model = self.model(name, {"decoder": decoder}, {"added_tokens.json": {"<s>": 0}})
+            self.assertEqual(self.ids(TEXTS, "--raw", *model), self.ids(TEXTS, "--raw", *self.model(name)))
 
     def test_chat_templates_equal_transformers(self):
         for name, files in TEMPLATES.items():

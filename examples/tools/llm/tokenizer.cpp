@@ -26,6 +26,18 @@ std::unordered_map<token_id, std::string> spell_out(const byte_pairs& pairs, boo
   return spelled;
 }
 
+/// Refuses a decoder step that `spell_out` does not stand for. `Strip` acts on a text's start, and an answer continues
+/// one.
+void check_decoder(const json& step, bool is_byte_level) {
+  const json& type = step["type"];
+  const bool restores_spaces =
+      type == "Metaspace" || (type == "Replace" && field<std::string>(step.at("pattern"), "String", "") == space_mark &&
+                              field<std::string>(step, "content") == " ");
+  const bool is_known = is_byte_level ? type == "ByteLevel"
+                                      : restores_spaces || type == "ByteFallback" || type == "Fuse" || type == "Strip";
+  if (!is_known) refuse_step(step);
+}
+
 }  // namespace
 
 tokenizer tokenizer::read(const model_files& files) {
@@ -41,6 +53,7 @@ tokenizer::tokenizer(const json& file, const tokenizer_config& config) : pairs_(
     is_byte_level = is_byte_level || step["type"] == "ByteLevel";
   }
   for (const json& step : steps_of(file, "post_processor")) read_post_processor(step);
+  for (const json& step : steps_of(file, "decoder")) check_decoder(step, is_byte_level);
   bytes_ = spell_out(pairs_, is_byte_level);
   add_tokens(file, config);
 }
@@ -75,6 +88,10 @@ void tokenizer::add_tokens(const json& file, const tokenizer_config& config) {
   for (const added_token& token : config.added_tokens) add(token);
   for (const added_token& token : config.special_tokens) {
     if (!all.contains(token.content)) add(token);
+  }
+  for (const std::string& content : config.expected_tokens) {
+    if (!all.contains(content))
+      throw std::runtime_error("a token that only added_tokens.json has is not supported: " + json(content).dump());
   }
 
   for (const auto& [content, entry] : all) {

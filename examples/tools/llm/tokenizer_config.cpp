@@ -42,8 +42,9 @@ added_token added_token::from(const json& token, bool is_special) {
 
 tokenizer_config::tokenizer_config(const model_files& files) {
   const auto read_config = [&](const json& file) {
-    if (field<bool>(file, "split_special_tokens", false))
-      throw std::runtime_error("split_special_tokens is not supported");
+    for (const char* option : {"split_special_tokens", "fix_mistral_regex"}) {
+      if (field<bool>(file, option, false)) throw std::runtime_error(std::string(option) + " is not supported");
+    }
     std::map<std::pair<std::size_t, std::string>, added_token> by_id;  // a shorter number is a smaller one
     const auto listed = field<json>(file, "added_tokens_decoder", json::object());
     for (const auto& [id, token] : listed.items()) by_id[{id.size(), id}] = added_token::from(token);
@@ -54,6 +55,11 @@ tokenizer_config::tokenizer_config(const model_files& files) {
   const bool is_complete = files.find("tokenizer_config.json") && files.read_json("tokenizer_config.json", read_config);
   if (!is_complete && files.find("special_tokens_map.json"))
     files.read_json("special_tokens_map.json", [&](const json& file) { read_special_tokens(file, *this); });
+  if (!is_complete && files.find("added_tokens.json")) {
+    files.read_json("added_tokens.json", [&](const json& file) {
+      for (const auto& [content, id] : file.items()) expected_tokens.push_back(content);
+    });
+  }
 }
 
 }  // namespace llm

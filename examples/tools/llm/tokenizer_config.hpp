@@ -25,8 +25,9 @@ struct added_token {
 struct tokenizer_config {
   explicit tokenizer_config(const model_files& files);
 
-  std::vector<added_token> added_tokens;    ///< These replace the tokenizer's own.
-  std::vector<added_token> special_tokens;  ///< These are added where it lacks them.
+  std::vector<added_token> added_tokens;     ///< These replace the tokenizer's own.
+  std::vector<added_token> special_tokens;   ///< These are added where it lacks them.
+  std::vector<std::string> expected_tokens;  ///< Those of added_tokens.json, which the tokenizer must already have.
   /// Such as `bos_token`. One that is stated to be null has no value.
   std::map<std::string, std::optional<std::string>> named_tokens;
 };
