@@ -23,6 +23,10 @@ target_include_directories(kvcache INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(kvcache INTERFACE cxx_std_20)
 target_link_libraries(kvcache INTERFACE Threads::Threads)
+# Unoptimised, a file with a few cache types has more sections than Windows's plain object format holds.
+target_compile_options(kvcache INTERFACE
+  $<$<COMPILE_LANG_AND_ID:CXX,MSVC>:/bigobj>
+  $<$<AND:$<PLATFORM_ID:Windows>,$<COMPILE_LANG_AND_ID:CXX,GNU>>:-Wa$<COMMA>-mbig-obj>)
 
 if(KVCACHE_WITH_CUDA)
   add_library(kvcache_cuda INTERFACE)

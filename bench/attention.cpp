@@ -52,6 +52,8 @@ struct suite {
   cpu_context cpu{};
   cpu_context one_thread{1};
   cpu_context scalar{0, kvcache::instruction_set::portable};
+  cpu_context avx2{0,
+                   is_supported(kvcache::instruction_set::avx2) ? kvcache::instruction_set::avx2 : cpu.instructions()};
   bench::machine_limits limits{cpu};
 
   void against_roofline(const workload_spec& spec, const std::string& suffix = "") {
@@ -146,6 +148,40 @@ struct suite {
     }
   }
 
+  /// Each baseline also evicts what the last round read.
+  void add_selective_reading() {
+    for (cpu_context* const context : {&cpu, &avx2}) {
+      if (context == &avx2 && avx2.instructions() == cpu.instructions()) continue;
+      for (const char* format : {"f16", "int8", "int4"}) {
+        for (const auto& [share, name] : {std::pair(0.25F, "quarter"), std::pair(0.125F, "eighth")}) {
+          const workload_spec spec{.lengths = {32768}, .format = format, .read_share = share};
+          const std::string suffix = name + ("-vs-full/" + std::string(kvcache::name_of(context->instructions())));
+          against_itself("selective/" + name_of(spec, "32768-" + suffix), spec,
+                         [context](bench::workload& work, bool is_baseline) {
+                           work.read_in_full(is_baseline);
+                           return work.time_attend(*context);
+                         });
+        }
+      }
+    }
+  }
+
+  void add_chosen_keys() {
+    const auto against_context = [this](workload_spec spec, const std::string& kind) {
+      spec.lengths = {2048};
+      const workload_spec whole = spec;
+      spec.chosen_tokens = 2048;
+      for (const int length : {8192, 131072}) {
+        spec.lengths = {length};
+        against(whole, spec, "chosen-" + kind + "-2048-of-" + std::to_string(length) + "-vs-2048");
+      }
+    };
+    against_context({.query_heads = 128, .kv_heads = 1, .head_size = 576, .latent_size = 512}, "latent-tokens");
+    against_context({.chosen_run = 16}, "runs");
+    against_context({.blocks = kvcache::block_layout::head_major}, "head-major-tokens");
+    against_context({}, "tokens");
+  }
+
   void add_mass() {
     for (const workload_spec& spec : {workload_spec{.block_size = 16}, workload_spec{.block_size = 4},
                                       workload_spec{.query_heads = 9, .kv_heads = 3, .head_size = 64, .block_size = 16},
@@ -171,6 +207,8 @@ int main(int argc, char** argv) {
   benchmark::AddCustomContext("threads", std::to_string(cases.cpu.threads()));
   cases.add_formats();
   cases.add_batches();
+  cases.add_selective_reading();
+  cases.add_chosen_keys();
   cases.add_mass();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();

@@ -37,7 +37,7 @@ class layered_workload : public workload {
     const auto queries = spec.format == "bf16" ? kvcache::input_tensor(bf16_queries_) : kvcache::input_tensor(queries_);
     const double seconds = seconds_of([&] {
       for (std::size_t done = 0; done < count; ++done)
-        kvcache::attend(cpu, layers[next_++ % layers.size()], batch, queries, output_);
+        kvcache::attend(cpu, layers[next_++ % layers.size()], batch, queries, output_, {.chosen = chosen_});
     });
     return seconds / static_cast<double>(count);
   }
@@ -59,24 +59,52 @@ class layered_workload : public workload {
     batch.block_mass = mass_;
   }
 
+  void read_in_full(bool is_on) override {
+    rows_ = std::vector(batch.rows.begin(), batch.rows.end());
+    for (kvcache::batch_row& row : rows_) row.selective_from = is_on ? INT32_MAX : 0;
+    batch.rows = rows_;
+    chosen_ = is_on ? kvcache::chosen_keys{} : lists();
+  }
+
   [[nodiscard]] double layer_bytes() const override { return static_cast<double>(bytes); }
   [[nodiscard]] std::span<const float> output() const override { return output_; }
 
  protected:
   layered_workload(workload_spec shape, const workload_data& data)
       : spec(std::move(shape)),
-        first_(given_or_noise(data.keys, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 1)),
+        first_(given_or_noise(data.keys, distinct_tokens() * spec.kv_heads * spec.head_size, 1)),
         second_(given_or_noise(data.values, std::int64_t{chunk} * spec.kv_heads * spec.head_size, 2)),
         queries_(given_or_noise(data.queries,
                                 std::ssize(spec.lengths) * spec.new_tokens * spec.query_heads * spec.head_size, 3)),
         bf16_queries_(queries_.begin(), queries_.end()),
-        output_(queries_.size()) {}
+        output_(queries_.size()) {
+    std::mt19937 random(4);
+    for (const int length : spec.lengths) {
+      std::vector<std::int32_t> runs(size_of(spec.chosen_tokens != 0 ? length / spec.chosen_run : 0));
+      std::iota(runs.begin(), runs.end(), 0);
+      for (int token = 0; token < spec.new_tokens; ++token) {
+        std::shuffle(runs.begin(), runs.end(), random);
+        indices_.insert(indices_.end(), runs.begin(), runs.begin() + lists().count);
+      }
+    }
+    chosen_ = lists();
+  }
+
+  [[nodiscard]] kvcache::chosen_keys lists() const {
+    return {.indices = indices_, .count = spec.chosen_tokens / spec.chosen_run, .run_tokens = spec.chosen_run};
+  }
+
+  /// Keys that repeated would be selected in a pattern.
+  [[nodiscard]] std::int64_t distinct_tokens() const {
+    return spec.read_share < 1 ? kvcache::detail::round_up(spec.lengths.at(0), chunk) : chunk;
+  }
 
   /// Writes the batch, whose tokens start at `position`.
   void write_all(kvcache::cpu_context& cpu, int position) {
-    const std::size_t first = size_of(std::int64_t{position} * spec.kv_heads * spec.head_size) % first_.size();
+    const std::size_t first = size_of(std::int64_t{position} * spec.kv_heads * spec.head_size);
     for (const Layer& layer : layers)
-      kvcache::write(cpu, layer, batch, std::span(first_).subspan(first), std::span(second_).subspan(first));
+      kvcache::write(cpu, layer, batch, std::span(first_).subspan(first % first_.size()),
+                     std::span(second_).subspan(first % second_.size()));
   }
 
   workload_spec spec;
@@ -92,6 +120,8 @@ class layered_workload : public workload {
   std::vector<float> output_;
   std::vector<kvcache::batch_row> rows_;
   std::vector<float> mass_;
+  std::vector<std::int32_t> indices_;
+  kvcache::chosen_keys chosen_;
   std::size_t next_ = 0;
 };
 
@@ -126,7 +156,9 @@ class cached_workload final : public layered_workload<typename shuffled_cache<St
                                            .value_size = shape.latent_size},
                                  .pool_bytes = 16 << 20,
                                  .block_size = shape.block_size,
-                                 .limits = {.sequences = static_cast<int>(shape.lengths.size()) + 1}};
+                                 .layout = shape.blocks,
+                                 .limits = {.sequences = static_cast<int>(shape.lengths.size()) + 1},
+                                 .reading = {.share = shape.read_share}};
     const int block_size = shuffled_cache<Storage>(config).view().layer(0).block_size;
     int blocks = shape.shared_tokens / block_size;
     for (const int length : shape.lengths) blocks += ceil_div(length, block_size) - shape.shared_tokens / block_size;

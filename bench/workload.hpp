@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <kvcache/core/config.hpp>
 #include <kvcache/cpu/cpu_context.hpp>
 #include <memory>
 #include <span>
@@ -23,6 +24,10 @@ struct workload_spec {
   int shared_tokens = 0;  ///< All sequences are forks of a prefix of this length.
   int block_size = 0;
   layout tensors = layout::own;  ///< The others are views over an engine's f16 tensors, of one sequence.
+  float read_share = 1;          ///< Below 1, the new tokens read selectively.
+  int chosen_tokens = 0;         ///< If not 0, each new token reads only so many, at random.
+  int chosen_run = 1;            ///< It reads them in runs of this length.
+  kvcache::block_layout blocks = kvcache::block_layout::native;
 
   [[nodiscard]] int value_size() const { return latent_size != 0 ? latent_size : head_size; }
   [[nodiscard]] double flops() const;
@@ -46,6 +51,8 @@ class workload {
 
   /// From now on `attend` reports mass, as for a budget, or does not.
   virtual void report_mass(bool is_on) = 0;
+  /// From now on `attend` reads every key, or as the spec says.
+  virtual void read_in_full(bool is_on) = 0;
 
   /// What `attend` must read in each layer.
   [[nodiscard]] virtual double layer_bytes() const = 0;

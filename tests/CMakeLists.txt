@@ -22,21 +22,23 @@ set_source_files_properties(support/reference.cpp support/session.cpp PROPERTIES
 
 # The bodies that every back end must pass. They hold no library code, so they are not instrumented.
 add_library(kernel_cases OBJECT support/session.cpp kernels/attention.cpp kernels/budgets.cpp kernels/cells.cpp
-  kernels/foreign_tensors.cpp kernels/layers.cpp kernels/masks.cpp kernels/sharing.cpp kernels/staged_keys.cpp
-  kernels/tiers.cpp)
+  kernels/foreign_tensors.cpp kernels/layers.cpp kernels/masks.cpp kernels/planes.cpp kernels/sharing.cpp kernels/slow_memory.cpp
+  kernels/staged_keys.cpp kernels/tiers.cpp kernels/chosen_keys.cpp kernels/trees.cpp kernels/encoders.cpp
+  kernels/selective_reading.cpp)
 target_link_libraries(kernel_cases PUBLIC test_settings kvcache::tiers)
 
 add_executable(test_manager
-  conformance/policies.cpp core/layers.cpp core/numbers.cpp core/shapes.cpp core/sizing.cpp eviction/orders.cpp
-  manager/accounting.cpp manager/budgets.cpp manager/prefix_reuse.cpp manager/prompt_caching.cpp
-  manager/random_operations.cpp manager/scheduling.cpp manager/windows.cpp storage/formats.cpp)
+  conformance/policies.cpp core/layers.cpp core/numbers.cpp core/shapes.cpp core/sizing.cpp core/states.cpp
+  eviction/orders.cpp manager/accounting.cpp manager/budgets.cpp manager/checkpoints.cpp manager/drafts_and_media.cpp
+  manager/prefix_reuse.cpp manager/prompt_caching.cpp manager/random_operations.cpp manager/scheduling.cpp
+  manager/slow_memory.cpp manager/windows.cpp storage/formats.cpp storage/summaries.cpp)
 set_target_properties(test_manager PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # each manager is compiled once
 target_include_directories(test_manager PRIVATE ../examples)
 target_link_libraries(test_manager PRIVATE reference sanitizers)
 
 add_executable(test_cpu cpu/any_cache.cpp cpu/cpu_device.cpp cpu/determinism.cpp cpu/integer_products.cpp
-  cpu/kernel_calls.cpp cpu/shards.cpp cpu/thread_pool.cpp)
-set_target_properties(test_cpu PROPERTIES UNITY_BUILD ON) # so that each kernel is compiled once
+  cpu/kernel_calls.cpp cpu/read_ahead.cpp cpu/shards.cpp cpu/thread_pool.cpp)
+set_target_properties(test_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # so that each kernel is compiled once
 target_link_libraries(test_cpu PRIVATE kernel_cases reference sanitizers)
 
 # Millions of steps need the optimizer, and no sanitizer.
@@ -49,7 +51,7 @@ target_link_libraries(test_docs PRIVATE test_settings)
 
 add_custom_target(tests)
 add_dependencies(tests test_manager test_cpu test_endurance test_docs kvcache-decode kvcache-quality kvcache-quickstart
-  kvcache-any-cache kvcache-layers kvcache-replay kvcache-shards kvcache-size)
+  kvcache-any-cache kvcache-hybrid kvcache-layers kvcache-replay kvcache-shards kvcache-size)
 
 include(support/add_cases.cmake)
 kvcache_add_cases(test_manager manager)
@@ -97,6 +99,7 @@ function(kvcache_add_example name expected_output)
   set_tests_properties("examples/${name}" PROPERTIES LABELS examples PASS_REGULAR_EXPRESSION "${expected_output}")
 endfunction()
 kvcache_add_example(quickstart "a: 0 .*a: 99 .*b: 0 ")
+kvcache_add_example(hybrid "^0 tokens .* 100.96 tokens .* 100.*it is 115")
 kvcache_add_example(layers "0 keeps 10 .*1 keeps 15 .*2 keeps 63 .*3 shares 63 ")
 kvcache_add_example(any-cache "int8 holds 100 tokens .* back as 0.(29|3)")
 kvcache_add_example(shards "heads each: equal.*layers each: equal")

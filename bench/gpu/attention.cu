@@ -19,7 +19,7 @@ namespace {
 using namespace kvcache;
 
 struct timed_case {
-  std::string kind;  // decode, ragged, prefill, latent or write
+  std::string kind;  // decode, ragged, selective, prefill, latent or write
   std::string format;
   batch_shape shape;
 };
@@ -64,6 +64,7 @@ void report(const timed_case& one, const std::vector<contender>& contenders, con
   const model_shape& model = one.shape.model;
   double pairs = 0;
   for (const int length : one.shape.lengths) pairs += one.shape.tokens * (length - (one.shape.tokens - 1) / 2.0);
+  pairs *= one.shape.reading.share;
   const int widths = model.head_size + (model.value_size != 0 ? model.value_size : model.head_size);
   const double teraflops = one.kind == "write" ? 0 : 2 * pairs * model.query_heads * widths / result.seconds[0] / 1e12;
   const double share = bytes / result.seconds[0] / result.bytes_a_second;
@@ -71,13 +72,20 @@ void report(const timed_case& one, const std::vector<contender>& contenders, con
   const int context = std::ranges::max(one.shape.lengths);
 
   std::printf(R"({"kind": "%s", "format": "%s", "query_heads": %d, "sequences": %zu, "context": %d, "tokens": %d, )"
-              R"("microseconds": %.2f, "card_gb_per_s": %.1f, "share_of_bandwidth": %.3f, "teraflops": %.1f)",
+              R"("read_share": %.3f, "microseconds": %.2f, "card_gb_per_s": %.1f, )"
+              R"("share_of_bandwidth": %.3f, "teraflops": %.1f)",
               one.kind.c_str(), one.format.c_str(), model.query_heads, sequences, context, one.shape.tokens,
-              result.seconds[0] * 1e6, result.bytes_a_second / 1e9, share, teraflops);
-  std::fprintf(stderr, "%-8s%-13s%4d heads%4zu x %4d of %-6d%8.1f us%6.1f%% of %.0f GB/s%5.0f TFLOP/s",
+              one.shape.reading.share, result.seconds[0] * 1e6, result.bytes_a_second / 1e9, share, teraflops);
+  std::fprintf(stderr, "%-10s%-13s%4d heads%4zu x %4d of %-6d%8.1f us%6.1f%% of %.0f GB/s%5.0f TFLOP/s",
                one.kind.c_str(), one.format.c_str(), model.query_heads, sequences, one.shape.tokens, context,
                result.seconds[0] * 1e6, share * 100, result.bytes_a_second / 1e9, teraflops);
-  if (contenders.size() == 1) {
+  if (one.shape.reading.is_on()) std::fprintf(stderr, "  at a read share of %g", one.shape.reading.share);
+  if (one.kind == "selective") {
+    std::printf(R"(, "full_read_microseconds": %.2f, "speed_against_full_read": %.3f})"
+                "\n",
+                result.seconds[1] * 1e6, result.speeds[1]);
+    std::fprintf(stderr, "%6.2fx %s", result.speeds[1], contenders[1].name.c_str());
+  } else if (contenders.size() == 1) {
     std::puts(R"(, "flashinfer_microseconds": null})");
   } else {
     const auto best = static_cast<std::size_t>(std::min_element(result.seconds.begin() + 1, result.seconds.end()) -
@@ -133,6 +141,17 @@ void time_attend(const timed_case& one, const setting& at) {
     contenders[0].run(0);
   });
   check({"kvcache", [&](int /*layer*/) { static_cast<void>(step.seconds(1)); }});
+  const double bytes = static_cast<double>(work.total(one.shape)) * work.read_bytes();
+
+  if (one.shape.reading.is_on()) {
+    contenders.push_back({"the full read", [&](int index) {
+                            auto layer = work.layer(index);
+                            layer.summaries = {};
+                            attend(at.gpu, layer, work.batch(), queries.span(), output.span());
+                          }});
+    report(one, contenders, at.track.run(contenders, work.layers()), bytes);
+    return;
+  }
 
 #ifdef KVCACHE_WITH_FLASHINFER
   std::optional<paged_batch> batch;
@@ -152,8 +171,7 @@ void time_attend(const timed_case& one, const setting& at) {
     }
   }
 #endif
-  report(one, contenders, at.track.run(contenders, work.layers()),
-         static_cast<double>(work.total(one.shape)) * work.token_bytes());
+  report(one, contenders, at.track.run(contenders, work.layers()), bytes);
 }
 
 void run(const timed_case& one, const setting& at) {
@@ -193,6 +211,17 @@ std::vector<timed_case> all_cases(int shrink) {
   add("prefill", batch(1, 8192, 512, grouped));
   add("write", batch(4, 4096, 4096, grouped));
   add("write", batch(64, 1000, 1, grouped));
+  const auto add_selective = [&](const char* kind, batch_shape shape, float share) {
+    shape.reading = {.share = share, .min_tokens = 256 / shrink};
+    for (const char* format : {"f16", "int4"}) cases.push_back({kind, format, shape});
+  };
+  const int long_context = std::max(32768, 512 * shrink);  // even when shrunk, it has runs to choose among
+  for (const float share : {0.25F, 0.125F}) {
+    add_selective("selective", batch(8, long_context, 1, grouped), share);
+    add_selective("selective", batch(1, long_context, 1, grouped), share);
+  }
+  add_selective("write", batch(1, 4096, 4096, grouped), 0.25F);
+  add_selective("write", batch(64, 4096, 1, grouped), 0.25F);  // every token ends a run, which is then summarized
   for (const int heads : {16, 128}) {
     const model_shape model{.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = 576, .value_size = 512};
     cases.push_back({"latent", "f16", batch(64, 4096, 1, model)});
@@ -225,9 +254,9 @@ bool run_all(std::string_view wanted) {
 
 int main(int argc, char** argv) {
   const std::string_view wanted = argc == 2 ? argv[1] : "";
-  constexpr std::string_view known[] = {"", "--smoke", "decode", "ragged", "prefill", "latent", "write"};
+  constexpr std::string_view known[] = {"", "--smoke", "decode", "ragged", "selective", "prefill", "latent", "write"};
   if (argc > 2 || std::ranges::find(known, wanted) == std::end(known)) {
-    std::fputs("usage: bench_gpu [decode | ragged | prefill | latent | write | --smoke]\n", stderr);
+    std::fputs("usage: bench_gpu [decode | ragged | selective | prefill | latent | write | --smoke]\n", stderr);
     return 2;
   }
   try {

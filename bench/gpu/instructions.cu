@@ -7,7 +7,9 @@
 //   read_ratio          bytes that threads read from global memory, for each byte of those blocks
 //   launches            kernels of `write` and `attend`
 //
-// All are for the step's second layer, so they leave out what is done once a step.
+// With selective reading the KiB are still those of the whole layer. `write_instructions` are those of `write`, whose
+// token ends a run, and so has it summarized. All are for the step's second layer, so they leave out what is done once
+// a step.
 
 #include <cstdio>
 #include <kvcache/cuda.cuh>
@@ -17,6 +19,9 @@
 #include <vector>
 
 #include "emulator/emulator.hpp"
+
+template <class Storage, class Table>
+inline constexpr int kvcache::detail::cuda::only_width<kvcache::layer_view<Storage, Table>> = 128;
 
 namespace {
 
@@ -41,11 +46,13 @@ std::span<const kvcache::half> make_inputs() {
 }
 
 template <class Format>
-void count(const char* format, std::span<const kvcache::half> inputs, std::span<kvcache::half> output) {
+void count(const char* format, std::span<const kvcache::half> inputs, std::span<kvcache::half> output,
+           float read_share = 1) {
   using cache_type = kvcache::cache<kvcache::kv<Format>, kvcache::lru, kvcache::cuda_backend>;
   const kvcache::cache_config config{
       .model = {.layers = 2, .query_heads = query_heads, .kv_heads = kv_heads, .head_size = head_size},
-      .pool_bytes = 80 << 20};
+      .pool_bytes = 80 << 20,
+      .reading = {.share = read_share}};
   cache_type cache(config);
   kvcache::cuda_context gpu;
   const auto work_so_far = [&] {
@@ -73,11 +80,13 @@ void count(const char* format, std::span<const kvcache::half> inputs, std::span<
   const double bytes = static_cast<double>(cache_type::block_bytes(config)) * blocks / config.model.layers;
   const auto per_kib = [&](std::int64_t amount) { return static_cast<double>(amount) / (bytes / 1024); };
   const std::int64_t instructions = attended.instructions - written.instructions;
-  std::printf(R"({"format": "%s", "per_kib": %.1f, "per_kib_with_moves": %.1f, "read_ratio": %.2f, "launches": %d})"
+  std::printf(R"({"format": "%s", "read_share": %g, "per_kib": %.1f, "per_kib_with_moves": %.1f, "read_ratio": %.2f, )"
+              R"("launches": %d, "write_instructions": %d})"
               "\n",
-              format, per_kib(instructions - (attended.moves - written.moves)), per_kib(instructions),
+              format, read_share, per_kib(instructions - (attended.moves - written.moves)), per_kib(instructions),
               static_cast<double>(attended.bytes_read - written.bytes_read) / bytes,
-              static_cast<int>(attended.launches - before.launches));
+              static_cast<int>(attended.launches - before.launches),
+              static_cast<int>(written.instructions - before.instructions - (written.moves - before.moves)));
 }
 
 }  // namespace
@@ -93,6 +102,10 @@ int main() {
     count<kvcache::fp8_e4m3>("fp8-e4m3", inputs, output);
     count<kvcache::int8>("int8", inputs, output);
     count<kvcache::int4>("int4", inputs, output);
+    for (const float read_share : {0.25F, 0.125F}) {
+      count<kvcache::f16>("f16", inputs, output, read_share);
+      count<kvcache::int4>("int4", inputs, output, read_share);
+    }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     return 1;

@@ -63,7 +63,9 @@ def main(results: Path) -> None:
             case[f"{key}_microseconds"] = round(time, 2)
             results.write_text(json.dumps(cases, indent=2) + "\n", encoding="utf-8")
             shape = f"{case['sequences']:3} x {case['context']:<6}"
-            print(f"{case['kind']:8}f16  {shape}{time / case['microseconds']:6.2f}x PyTorch's {name}, of {time:.1f} us")
+            print(
+                f"{case['kind']:10}f16  {shape}{time / case['microseconds']:6.2f}x PyTorch's {name}, of {time:.1f} us"
+            )
 
 
 if __name__ == "__main__":

@@ -10,12 +10,16 @@
 #include "../shuffled_allocator.hpp"
 #include "support.cuh"
 
+template <class Storage, class Table>
+inline constexpr int kvcache::detail::cuda::only_width<kvcache::layer_view<Storage, Table>> = 128;
+
 namespace bench {
 
 struct batch_shape {
   kvcache::model_shape model;
   std::vector<int> lengths;
   int tokens;  ///< The last of each sequence, which are in the batch.
+  kvcache::selective_reading reading{};
 };
 
 /// A cache whose every layer holds random sequences in shuffled blocks, and a batch over them. It has as many layers
@@ -56,6 +60,14 @@ class workload {
     return static_cast<double>(cache_.block_bytes()) / layers() / layer(0).block_size;
   }
 
+  /// What `attend` must read of one layer for each token that it holds, summaries included.
+  [[nodiscard]] double read_bytes() const {
+    const auto view = layer(0);
+    if (view.summaries.empty()) return token_bytes();
+    return token_bytes() * view.summaries.reading.share +
+           static_cast<double>(view.summaries.bytes) * view.kv_heads / kvcache::summary_tokens;
+  }
+
   [[nodiscard]] std::span<kvcache::half> first_inputs() const { return inputs_.span(); }
   [[nodiscard]] std::span<kvcache::half> second_inputs() const {
     const auto view = layer(0);
@@ -75,11 +87,13 @@ class workload {
   [[nodiscard]] static kvcache::cache_config config_for(const batch_shape& shape, std::int64_t rotation_bytes) {
     kvcache::cache_config config{
         .model = shape.model,
-        .limits = {.sequences = static_cast<int>(shape.lengths.size()), .tokens = std::ranges::max(shape.lengths)}};
+        .limits = {.sequences = static_cast<int>(shape.lengths.size()), .tokens = std::ranges::max(shape.lengths)},
+        .reading = shape.reading};
     const kvcache::detail::pool_layout<Storage> layout(kvcache::layer_groups(shape.model).places().first(1), 0,
                                                        config.layout);
     const std::int64_t blocks = total(shape) / layout.block_size() + std::ssize(shape.lengths);
-    const std::int64_t layer_bytes = blocks * static_cast<std::int64_t>(layout.block_bytes());
+    const std::int64_t layer_bytes =
+        blocks * static_cast<std::int64_t>(layout.block_bytes() + layout.summary_bytes(shape.reading));
     config.model.layers = static_cast<int>(std::clamp<std::int64_t>(rotation_bytes / layer_bytes + 1, 2, 128));
     config.pool_bytes = static_cast<std::size_t>((1 + layout.staging_parts()) * config.model.layers * layer_bytes);
     return config;

@@ -37,8 +37,20 @@ class pool_interface;
 
 }  // namespace detail
 
-/// One layer of an `any_cache`. `write`, `attend` and `gather` take it as they do a `layer_view`, whose fields and
-/// calls these are.
+/// One state of an `any_layer`. `read_state` and `write_state` take it as they do a `state_view`.
+struct any_state {
+  const detail::pool_interface* pool = nullptr;
+  int layer = 0;
+  bool is_convolution = false;
+
+  int rows = 0;
+  int row_bytes = 0;
+
+  [[nodiscard]] bool empty() const noexcept { return rows == 0; }
+  [[nodiscard]] std::int64_t bytes() const noexcept { return std::int64_t{rows} * row_bytes; }
+};
+
+/// One layer of an `any_cache`. The kernels take it as they do a `layer_view`, whose fields and calls these are.
 struct any_layer {
   const detail::pool_interface* pool = nullptr;
   int index = 0;
@@ -54,7 +66,12 @@ struct any_layer {
   memory_space space = memory_space::host;
   bool is_shared = false;
   bool is_latent = false;
+  index_shape index_keys{};  ///< Of its index plane.
+  any_state recurrent{};
+  any_state convolution{};
+  summary_view summaries{};
 
+  [[nodiscard]] bool has_keys() const noexcept { return kv_heads != 0; }
   [[nodiscard]] int key_size() const noexcept { return first_width + (is_latent ? second_width : 0); }
   [[nodiscard]] int value_size() const noexcept { return is_latent ? first_width : second_width; }
 };
@@ -83,6 +100,14 @@ class pool_interface {
                       output_tensor output, const attend_options& options) const = 0;
   virtual void gather(any_context context, int layer, std::int32_t table_row, position_range positions,
                       output_tensor first, output_tensor second) const = 0;
+  virtual void write_index(any_context context, int layer, const batch_view& batch, input_tensor rows) const = 0;
+  virtual void gather_index(any_context context, int layer, std::int32_t table_row, position_range entries,
+                            output_tensor rows) const = 0;
+  virtual void read_state(any_context context, const any_state& state, const batch_view& batch,
+                          std::span<std::byte> states) const = 0;
+  virtual void write_state(any_context context, const any_state& state, const batch_view& batch,
+                           std::span<const std::byte> states, int back) const = 0;
+  virtual void move_drafts(any_context context, int layer, const draft_path& path) const = 0;
 };
 
 }  // namespace detail
@@ -186,6 +211,30 @@ inline void attend(detail::any_context context, const any_layer& layer, const ba
 inline void gather(detail::any_context context, const any_layer& layer, std::int32_t table_row,
                    position_range positions, output_tensor first, output_tensor second) {
   layer.pool->gather(context, layer.index, table_row, positions, first, second);
+}
+
+inline void write_index(detail::any_context context, const any_layer& layer, const batch_view& batch,
+                        input_tensor rows) {
+  layer.pool->write_index(context, layer.index, batch, rows);
+}
+
+inline void gather_index(detail::any_context context, const any_layer& layer, std::int32_t table_row,
+                         position_range entries, output_tensor rows) {
+  layer.pool->gather_index(context, layer.index, table_row, entries, rows);
+}
+
+inline void read_state(detail::any_context context, const any_state& state, const batch_view& batch,
+                       std::span<std::byte> states) {
+  state.pool->read_state(context, state, batch, states);
+}
+
+inline void write_state(detail::any_context context, const any_state& state, const batch_view& batch,
+                        std::span<const std::byte> states, int back = 0) {
+  state.pool->write_state(context, state, batch, states, back);
+}
+
+inline void move_drafts(detail::any_context context, const any_layer& layer, const draft_path& path) {
+  layer.pool->move_drafts(context, layer.index, path);
 }
 
 }  // namespace kvcache

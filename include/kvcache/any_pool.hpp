@@ -35,9 +35,23 @@ class typed_pool final : public pool_interface {
   [[nodiscard]] int layers() const noexcept override { return pool_.view().layers(); }
   [[nodiscard]] any_layer layer(int index) const override {
     const auto view = pool_.view().layer(index);
-    return {
-        this,        index,      view.first.width, view.second.width, view.block_size, view.query_heads,  view.kv_heads,
-        view.window, view.chunk, view.group,       view.space,        view.is_shared,  Storage::is_latent};
+    return {this,
+            index,
+            view.first.width,
+            view.second.width,
+            view.block_size,
+            view.query_heads,
+            view.kv_heads,
+            view.window,
+            view.chunk,
+            view.group,
+            view.space,
+            view.is_shared,
+            Storage::is_latent,
+            {view.index.width, view.index.tokens, view.index.format},
+            {this, index, false, view.recurrent.rows, view.recurrent.row_bytes},
+            {this, index, true, view.convolution.rows, view.convolution.row_bytes},
+            view.summaries};
   }
 
   void check(CUstream_st* stream) override {
@@ -79,8 +93,36 @@ class typed_pool final : public pool_interface {
     using kvcache::gather;
     gather(own(context), pool_.view().layer(layer), table_row, positions, first, second);
   }
+  void write_index(any_context context, int layer, const batch_view& batch, input_tensor rows) const override {
+    using kvcache::write_index;
+    write_index(own(context), pool_.view().layer(layer), batch, rows);
+  }
+  void gather_index(any_context context, int layer, std::int32_t table_row, position_range entries,
+                    output_tensor rows) const override {
+    using kvcache::gather_index;
+    gather_index(own(context), pool_.view().layer(layer), table_row, entries, rows);
+  }
+  void read_state(any_context context, const any_state& state, const batch_view& batch,
+                  std::span<std::byte> states) const override {
+    using kvcache::read_state;
+    read_state(own(context), view_of(state), batch, states);
+  }
+  void write_state(any_context context, const any_state& state, const batch_view& batch,
+                   std::span<const std::byte> states, int back) const override {
+    using kvcache::write_state;
+    write_state(own(context), view_of(state), batch, states, back);
+  }
+  void move_drafts(any_context context, int layer, const draft_path& path) const override {
+    using kvcache::move_drafts;
+    move_drafts(own(context), pool_.view().layer(layer), path);
+  }
 
  private:
+  [[nodiscard]] state_view view_of(const any_state& state) const {
+    const auto layer = pool_.view().layer(state.layer);
+    return state.is_convolution ? layer.convolution : layer.recurrent;
+  }
+
   [[nodiscard]] static auto& own(any_context context) {
     if constexpr (is_on_host) {
       if (context.cpu == nullptr) fail("a cache on the CPU needs a cpu_context");

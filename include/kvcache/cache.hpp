@@ -17,24 +17,29 @@ namespace detail {
 template <class Pool, class Eviction, class Allocator, class Table>
 class basic_cache : private manager<Eviction, Allocator, Table> {
   using base = manager<Eviction, Allocator, Table>;
+  static constexpr bool fetches_mass = requires(Pool pool) { pool.backend().fetch_mass(); };
 
  public:
   using view_type = typename Pool::view_type;
 
   using base::admit;
+  using base::attach_encoder;
   using base::blocks_freed_by;
   using base::blocks_needed;
   using base::catch_up;
   using base::explain;
+  using base::extend_prompt;
   using base::fits;
   using base::fork;
   using base::groups;
   using base::invalidate;
   using base::length;
   using base::min_length;
+  using base::next_chunk;
   using base::probe;
   using base::release;
   using base::reserve;
+  using base::reserve_drafts;
   using base::statistics;
   using base::table;
   using base::take_events;
@@ -60,8 +65,9 @@ class basic_cache : private manager<Eviction, Allocator, Table> {
   /// For a budget that watches attention: starts to copy the latest batch's attention mass to the host, and scores
   /// blocks by all that has arrived. It never waits. `commit` and `prepare` call it, which is enough on the CPU. On a
   /// GPU, call it after the last layer, so that the batch's own commits can use its mass.
+  /// Slow memory learns in the same way which blocks were read.
   void observe() {
-    if constexpr (budget_policy<Eviction>) {
+    if constexpr (fetches_mass) {
       if (is_unobserved_) pending_.push_if(plan(), [&] { return pool_.backend().fetch_mass(); });
       is_unobserved_ = false;
       score_arrived_mass();
@@ -70,21 +76,31 @@ class basic_cache : private manager<Eviction, Allocator, Table> {
 
   /// As the manager's.
   void commit(sequence_id id, std::span<const token_id> tokens) {
-    if constexpr (budget_policy<Eviction>) {
+    if constexpr (fetches_mass) {
       if (is_unobserved_ && reaches_latest_batch(id, length(id) + tokens.size())) observe();
       score_arrived_mass();
     }
     base::commit(id, tokens);
   }
 
+  /// Keeps one path of the sequence's tree of drafts, and drops the rest: the manager's `accept`, and then
+  /// `move_drafts` in every layer. Call it after the last layer has run, and before `commit` and the next `prepare`.
+  template <class Context>
+  void accept(Context&& context, sequence_id id, std::span<const std::int32_t> path) {
+    move_drafts(context, view().layer(0), draft_path());  // refuses an unfit context while nothing has changed
+    const draft_path kept = base::accept(id, path);
+    for (int index = 0; index < view().layers(); ++index) move_drafts(context, view().layer(index), kept);
+  }
+
   /// For capturing a CUDA graph: whichever batch is the latest when a kernel runs, padded to this size.
-  /// Replay the graph only for a `plan()` with no more rows and tokens than these.
+  /// Replay the graph only for a `plan()` with no more rows and tokens than these. Trees of drafts need a graph with
+  /// more tokens than rows.
   [[nodiscard]] batch_view padded_batch(int rows, std::int64_t tokens) const
     requires requires(const Pool pool) { pool.backend().padded(rows, tokens); }
   {
     batch_view batch = pool_.backend().padded(rows, tokens);
     batch.block_mass = {batch.block_mass.data(), base::max_masses(tokens)};
-    batch.mass_groups = plan().mass_groups;
+    label_mass(batch, plan());
     return batch;
   }
 
@@ -126,7 +142,7 @@ class basic_cache : private manager<Eviction, Allocator, Table> {
 };
 
 [[nodiscard]] inline pool_config whole_pool(const cache_config& config) noexcept {
-  return {0, 0, 0, 1, config.layout, config.memory};
+  return {0, 0, 0, 1, config.layout, config.memory, config.slow_memory.folder};
 }
 
 }  // namespace detail
@@ -143,7 +159,8 @@ class cache : public detail::basic_cache<kv_pool<Storage, Backend, Table>, Evict
       : base(detail::size_manager<Storage, Backend>(config, detail::layers_apart(eviction), false), std::move(eviction),
              detail::whole_pool(config)) {}
 
-  /// The bytes of one block under this config, for sizing its pool.
+  /// The bytes of one block under this config, for sizing its pool. Key summaries take a little more of
+  /// `pool_bytes`, and lie outside borrowed `memory`.
   [[nodiscard]] static std::size_t block_bytes(const cache_config& config, const Eviction& eviction = {}) {
     const layer_groups groups(config.model, 0, detail::layers_apart(eviction));
     return detail::layout_on<Storage, Backend>(groups.places(), config.block_size, config.layout).block_bytes();

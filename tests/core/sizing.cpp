@@ -68,7 +68,8 @@ struct unpooled_backend : cpu_backend {
 
   explicit unpooled_backend(const backend_shape& shape)
       : cpu_backend({.blocks = 1, .block_bytes = 16, .table_words = shape.table_words, .places = shape.places}),
-        batch(static_cast<std::size_t>(shape.max_tokens * (8 * shape.groups + 8))) {}
+        batch(static_cast<std::size_t>(shape.max_tokens * (8 * shape.groups + 12) +
+                                       std::int64_t{640} * shape.max_rows)) {}
 };
 
 TEMPLATE_TEST_CASE("a real cache allocates the bookkeeping that was predicted", "", kv<f16>, kv<int4>) {

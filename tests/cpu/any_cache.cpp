@@ -1,5 +1,8 @@
+#include <cstring>
 #include <kvcache/any_pool.hpp>
+#include <list>
 
+#include "support/any_device_pools.hpp"
 #include "support/checks.hpp"
 
 namespace test {
@@ -67,5 +70,27 @@ TEST_CASE("an unknown name is refused with the known ones") {
   CHECK_THROWS_WITH(any_cache(two_pools(), {}, two_layers).padded_batch(1, 1), ContainsSubstring("CUDA graphs"));
 }
 
+class any_cpu_device final : public any_device {
+ public:
+  kvcache::detail::any_context context() override { return context_; }
+  [[nodiscard]] CUstream_st* stream() const override { return nullptr; }
+  std::span<std::byte> allocate(std::size_t bytes) override { return buffers_.emplace_back(bytes); }
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+ private:
+  kvcache::cpu_context context_{2};
+  std::list<std::vector<std::byte>> buffers_;
+};
+
 }  // namespace
+
+std::unique_ptr<any_device> make_any_device() { return std::make_unique<any_cpu_device>(); }
+
+const std::vector<kvcache::pool_type>& device_pools() {
+  static const std::vector<kvcache::pool_type> types = pools_on<kvcache::cpu_backend>();
+  return types;
+}
+
 }  // namespace test

@@ -36,6 +36,51 @@ TEST_CASE("a query's result has the same bits whatever the batch, chunks, layout
   CHECK(last_output(3, is_staged(base.storage.keys()) ? 16 : 4, token_major, 2, true) == alone);
 }
 
+TEST_CASE("a selective query's result has the same bits whatever the batch, chunks, layout and threads") {
+  const variant way = GENERATE(from_range(variants()));
+  const storage_kind storage = all_storage[GENERATE(1U, 5U)];
+  constexpr int length = 4400;
+  constexpr std::ptrdiff_t query_floats = std::ptrdiff_t{6} * 32;
+  const auto rows_of = [](int first, int count, std::ptrdiff_t floats, int seed) {
+    std::vector<float> all;
+    for (int position = first; position < first + count; ++position) {
+      const std::vector<float> row =
+          noise(static_cast<std::size_t>(floats), mix(static_cast<std::uint64_t>(position), seed));
+      all.insert(all.end(), row.begin(), row.end());
+    }
+    return all;
+  };
+  const planes context{rows_of(0, length, 64, 1), rows_of(0, length, 64, 2)};
+
+  const auto last_output = [&](float share, int threads, kvcache::block_layout layout, int chunk, int company) {
+    const auto cache = make_cache({.model = {.layers = 1, .query_heads = 6, .kv_heads = 2, .head_size = 32},
+                                   .storage = storage,
+                                   .blocks = 300,
+                                   .layout = layout,
+                                   .threads = threads,
+                                   .reading = {.share = share}},
+                                  way);
+    const int first = length - chunk;
+    const auto id = cache->admit(run_of(first), {}).value().id;
+    cache->prepare();
+    cache->write(0, context);
+    cache->commit(id, run_of(first));
+    REQUIRE(cache->reserve(cache->fork(id), static_cast<std::size_t>(company)));
+    REQUIRE(cache->reserve(id, static_cast<std::size_t>(chunk)));
+    cache->prepare();
+    const int tokens = company + chunk;
+    cache->write(0, {rows_of(length - tokens, tokens, 64, 1), rows_of(length - tokens, tokens, 64, 2)});
+    const auto output = cache->attend(0, {.queries = rows_of(length - tokens, tokens, query_floats, 3)}).output;
+    return std::vector(output.end() - query_floats, output.end());
+  };
+
+  using enum kvcache::block_layout;
+  const std::vector<float> alone = last_output(0.25F, 1, native, 1, 0);
+  CHECK(last_output(0.25F, 7, token_major, 1, 1) == alone);
+  CHECK(last_output(0.25F, 2, native, 160, 0) == alone);
+  CHECK(last_output(1, 1, native, 1, 0) != alone);
+}
+
 TEST_CASE("token-major heads that are read together get the bits of the native layout") {
   const variant way = GENERATE(from_range(variants()));
   // Rows of 1 and of 4 KiB in f16, which take different routes.

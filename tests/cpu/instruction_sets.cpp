@@ -172,9 +172,43 @@ void check_attention(const trial& chosen) {
   chosen.expect(test::error_of(mass, expected.mass) < tolerance, "attention mass differs from the reference");
 }
 
+/// A quarter of 32 runs is the first, the last four and the best three. Those each hide a key like one of the queries.
+void check_selection(const trial& chosen) {
+  constexpr int length = 512;
+  const std::vector<std::int32_t> runs{0, 3, 13, 22, 28, 29, 30, 31, 0, 1, 16, 27, 28, 29, 30, 31};  // [KV head][8]
+  const std::size_t width = size_of(chosen.width);
+  const std::vector<float> queries = test::noise(width * size_of(2 * chosen.group), 3);
+  std::vector<float> keys = test::noise(2 * width * length, 4);
+  for (int fact = 0; fact < 6; ++fact) {
+    const int head = fact / 3;
+    const std::size_t key = size_of(2 * (16 * runs[size_of(8 * head + 1 + fact % 3)] + fact) + head);
+    const std::size_t query = size_of((head + 1) * chosen.group - 1 - fact % 3);
+    for (std::size_t i = 0; i < width; ++i) keys[key * width + i] = 4 * queries[query * width + i];
+  }
+  cpu_context cpu(1, chosen.set);
+  cache<kv<f16>> held(
+      {.model = {.layers = 1, .query_heads = 2 * chosen.group, .kv_heads = 2, .head_size = chosen.width},
+       .pool_bytes = 1 << 20,
+       .block_size = chosen.block_size,
+       .limits = {.sequences = 1},
+       .reading = {.share = 0.25F, .min_tokens = 1}});
+  chosen.expect(held.reserve(held.admit({}).value().id, length), "no room");
+  const auto layer = held.view().layer(0);
+  write(cpu, layer, held.prepare(), keys, keys);
+
+  const batch_row row{.tokens = 1, .length = length, .selective_from = 0};
+  std::vector<float> selected(queries.size());
+  std::vector<float> listed(queries.size());
+  attend(cpu, layer, {.rows = {&row, 1}}, queries, selected, {.soft_cap = 1});  // so that every key counts
+  attend(cpu, layer, {.rows = {&row, 1}}, queries, listed, {.soft_cap = 1, .chosen = {runs, 8, 2, 16}});
+  chosen.expect(selected == listed, "selective reading reads the wrong runs");
+}
+
 template <class... Storage>
 void check(instruction_set set) {
   using enum block_layout;
+  check_selection({set, native, 3, 128, 16});
+  check_selection({set, native, 6, 44, 64});
   for (const trial& chosen :
        {trial{set, native, 1, 128, 0}, trial{set, native, 2, 64, 0}, trial{set, token_major, 3, 96, 0},
         trial{set, native, 4, 32, 16}, trial{set, head_major, 4, 80, 4}, trial{set, native, 13, 64, 0},

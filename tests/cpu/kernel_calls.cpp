@@ -87,9 +87,56 @@ TEST_CASE_METHOD(prepared, "a bad kernel call names its cause and writes nothing
   const std::vector<kvcache::batch_row> streaming{{.tokens = 1, .length = 3, .retention = {.sinks = 1, .window = 1}}};
   CHECK_THROWS_WITH(kvcache::attend(cpu, layer, {.rows = streaming}, queries, output),
                     ContainsSubstring("needs sink_queries"));
+  const std::vector<kvcache::batch_row> drafted{{.tokens = 3, .length = 3, .tree = {.count = 2}}};
+  CHECK_THROWS_WITH(kvcache::attend(cpu, layer, {.rows = drafted}, queries, output),
+                    ContainsSubstring("(2 drafts, from 0) does not fit its 3 tokens, the batch's 0 ancestors"));
+  const std::vector<std::int32_t> list(3);
+  const std::vector<kvcache::batch_row> watched{{.tokens = 3, .length = 3, .mass = {.tokens = 1, .entries = 1}}};
+  CHECK_THROWS_WITH(
+      kvcache::attend(cpu, layer, {.rows = watched, .block_mass = five}, queries, output, {.chosen = {list, 1}}),
+      ContainsSubstring("cannot report block_mass"));
+  CHECK_THROWS_WITH(
+      kvcache::attend(cpu, layer, {.rows = batch.rows, .block_reads = five}, queries, output, {.chosen = {list, 1}}),
+      ContainsSubstring("block_reads has 5 elements"));
   layer.space = kvcache::memory_space::device;
   CHECK_THROWS_WITH(kvcache::attend(cpu, layer, batch, queries, output), ContainsSubstring("device memory"));
   CHECK(std::count(output.begin(), output.end(), 7.0F) == 96);
+}
+
+TEST_CASE_METHOD(prepared, "a key that a list repeats is read once, and its block's reads are counted") {
+  cache.commit(id, run_of(3));
+  REQUIRE(cache.reserve(id, 4000));
+  const std::vector<float> many = noise(std::size_t{4000} * 16, 3);
+  kvcache::write(cpu, layer, cache.prepare(), many, many);
+  const std::vector<kvcache::batch_row> rows{{.table_row = id.index, .tokens = 1, .length = 3998}};
+  std::vector<float> reads(static_cast<std::size_t>(layer.blocks));
+  const auto attend_to = [&](const std::vector<std::int32_t>& runs) {
+    kvcache::attend(cpu, layer, {.rows = rows, .block_reads = reads}, queries, output,
+                    {.chosen = {.indices = runs, .count = static_cast<int>(runs.size()), .run_tokens = 12}});
+    return output;
+  };
+  const std::vector<float> repeated = attend_to({333, 1, 333, 1, 1});
+
+  std::vector<float> expected(reads.size());
+  for (const auto& [position, count] : {std::pair(12, 4.0F), std::pair(16, 8.0F), std::pair(3996, 2.0F)})
+    expected[static_cast<std::size_t>(layer.find(id.index, position).block)] = count;
+  CHECK(reads == expected);
+  CHECK(repeated == attend_to({1, 333}));
+
+  layer.blocks = 1;
+  CHECK_THROWS_WITH(attend_to({1, 333}), ContainsSubstring("but the layer has 1 blocks"));
+}
+
+TEST_CASE_METHOD(prepared, "an index that is negative, in the future or past the row's end names no key") {
+  const int run_tokens = GENERATE(1, 2, kvcache::detail::longest_sequence);
+  const auto attend_to = [&](const std::vector<std::int32_t>& lists) {
+    kvcache::attend(cpu, layer, batch, queries, output, {.chosen = {lists, 3, 1, run_tokens}});
+    return output;
+  };
+  const std::vector<float> plain = attend_to({0, -1, -1, -1, -1, -1, 0, -1, -1});
+  CHECK(attend_to({2, 1, 0, INT32_MAX, INT32_MIN, 2, 3, 0, -2}) == plain);
+  CHECK(std::count(plain.begin(), plain.end(), 0.0F) == 32);
+  CHECK(std::count(plain.begin() + 32, plain.begin() + 64, 0.0F) == 32);
 }
 
 TEST_CASE_METHOD(prepared, "a cache can be moved, and its view stays valid") {
@@ -123,6 +170,25 @@ TEMPLATE_TEST_CASE("a steady decode step allocates nothing", "", kvcache::sink_w
   const std::size_t after = allocations();
   CHECK(after == before);
   CHECK(cache.length(id) == 2200);
+}
+
+TEST_CASE("a steady step that reads selectively allocates nothing") {
+  cache_type cache({.model = model, .pool_bytes = 1 << 18, .reading = {.share = 0.25F}});
+  kvcache::cpu_context cpu(2);
+  const std::vector<float> values = noise(32, 1);
+  std::vector<float> output(32);
+  const auto id = cache.admit({}).value().id;
+  std::size_t before = 0;
+  for (int token = 0; token < 1500 && cache.reserve(id, 1); ++token) {
+    if (token == 1200) before = allocations();
+    const auto batch = cache.prepare();
+    kvcache::write(cpu, cache.view().layer(0), batch, values, values);
+    kvcache::attend(cpu, cache.view().layer(0), batch, values, output);
+    cache.commit(id, {&token, 1});
+  }
+  const std::size_t after = allocations();
+  CHECK(after == before);
+  CHECK(cache.length(id) == 1500);
 }
 
 TEST_CASE("blocks past 2^31 and 2^32 elements hold the right data") {

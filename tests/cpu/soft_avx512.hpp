@@ -112,6 +112,11 @@ inline words loadu_si512(const void* from) {
   std::memcpy(&a, from, sizeof a);
   return a;
 }
+inline words mask_broadcast_i32x4(words b, mask k, __m128i a) {
+  return as_words(
+      each<ints>(0xFFFF, [&](std::size_t i) { return (k >> i & 1U) != 0 ? lanes_of<int>(a)[i % 4] : as_ints(b)[i]; }));
+}
+inline words maskz_broadcast_i32x4(mask k, __m128i a) { return mask_broadcast_i32x4(words{}, k, a); }
 inline words and_si512(words a, words b) { return a & b; }
 inline words add_epi32(words a, words b) { return as_words(as_ints(a) + as_ints(b)); }
 inline words maskz_max_epi32(mask k, words a, words b) {

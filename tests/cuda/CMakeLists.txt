@@ -5,9 +5,10 @@ if(NOT KVCACHE_BUILD_CUDA)
 endif()
 
 set(CMAKE_CUDA_FLAGS_RELEASE "-O0 -DNDEBUG") # for host code: device code is always optimised
-add_executable(test_gpu export_table.cu transfers.cu)
-# These launch the same kernels, which are then compiled once.
-kvcache_add_cuda_unity_source(test_gpu devices.cu kernel_calls.cu stream_order.cu tensor_cores.cu cuda_device.cu)
+add_executable(test_gpu)
+# One unit, so that each kernel is compiled once.
+kvcache_add_cuda_unity_source(test_gpu devices.cu kernel_calls.cu stream_order.cu tensor_cores.cu cuda_device.cu
+  any_device.cu export_table.cu listed_keys.cu replays.cu split_memory.cu transfers.cu)
 target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(test_gpu PRIVATE kvcache::cuda kvcache::tiers kernel_cases reference)
 set_target_properties(test_gpu PROPERTIES CUDA_ARCHITECTURES "${KVCACHE_TEST_ARCHITECTURES}")

@@ -16,7 +16,8 @@ std::unique_ptr<device_cache> make_cache(const cache_spec& spec, const variant& 
   if (spec.storage == unscaled_storage) return adapt<cuda_device, kv<unscaled<fp8_e4m3>>>(spec, way);
   if (spec.storage == f16_latent_storage) return adapt<cuda_device, latent<f16>>(spec, way);
   if (spec.storage == fp8_latent_storage) return adapt<cuda_device, latent<fp8_e4m3, bf16>>(spec, way);
-  return make_cache_on<cuda_device>(spec, way);
+  // Each table compiles a format's kernels again, so the paged one goes with a format that has few.
+  return make_cache_on<cuda_device, flat_table, paged_table>(spec, way);
 }
 
 foreign_result write_and_attend(const foreign_spec& spec, const variant& way, const planes& values,

@@ -16,6 +16,12 @@
 #define CATCH_INTERNAL_START_WARNINGS_SUPPRESSION
 #define CATCH_INTERNAL_STOP_WARNINGS_SUPPRESSION
 
+// The tests of engines' own tables have one width, and other tables test the rest.
+template <class Storage>
+inline constexpr int kvcache::detail::cuda::only_width<kvcache::layer_view<Storage, kvcache::dense_table_view>> = 64;
+template <class Storage>
+inline constexpr int kvcache::detail::cuda::only_width<kvcache::layer_view<Storage, kvcache::ragged_table_view>> = 64;
+
 namespace test {
 
 // Storage that only the CUDA tests use.

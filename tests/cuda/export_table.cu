@@ -2,7 +2,7 @@
 
 #include "cuda/cuda_device.cuh"
 
-namespace test {
+namespace test::export_cases {
 namespace {
 
 using numbers = std::vector<std::int32_t>;
@@ -169,6 +169,24 @@ TEMPLATE_TEST_CASE("with joined rows, the pool is vLLM's tensor [block][head][to
   CHECK(found[1] == second);
 }
 
+TEST_CASE_METHOD(exporting, "a layer without keys has no table, and does not move the others' pages") {
+  const auto lent = upload(std::vector<float>(1024));
+  kvcache::cache_config config{.model = {.layer_specs = {{.recurrent = {1, 16}}, {1, 1, 4}, {.index = {.width = 4}}}},
+                               .block_size = 4};
+  config.memory = std::as_writable_bytes(lent).subspan(3 * cuda_cache<kvcache::f32>::block_bytes(config));
+  cuda_cache<kvcache::f32> hybrid(config);
+  const auto id = hybrid.admit(run_of(3)).value().id;
+  prepare(hybrid);
+  const kvcache::vllm_table table{std::as_bytes(lent), room(1), 1, room(1)};
+  for (const int layer : {0, 2}) {
+    CHECK_THROWS_WITH(kvcache::export_table(context, hybrid, layer, table),
+                      ContainsSubstring("only an index plane or states"));
+  }
+  kvcache::export_table(context, hybrid, 1, table);
+  const kvcache::block_id block = hybrid.table(hybrid.view().layer(1).group).entry(id.index, 0).block;
+  CHECK(download(table.block_table) == numbers{3 + index_of(block)});
+}
+
 TEST_CASE_METHOD(exporting, "another device's context cannot export a cache's table") {
   const on_second_device elsewhere;
   cuda_device other;
@@ -206,4 +224,4 @@ TEST_CASE_METHOD(exporting, "what a form cannot express is refused, and nothing 
 }
 
 }  // namespace
-}  // namespace test
+}  // namespace test::export_cases

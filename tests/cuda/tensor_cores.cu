@@ -148,6 +148,54 @@ TEST_CASE("tensor cores take a table of cells") {
   CHECK((1e-5 < difference && difference < 1e-3));
 }
 
+TEST_CASE("tensor cores take chosen tokens and runs, with latent attention too") {
+  const auto [storage, heads, head_size, value_size] =
+      GENERATE(table<storage_kind, int, int, int>({{f16_latent_storage, 128, 576, 512},
+                                                   {fp8_latent_storage, 8, 576, 512},
+                                                   {latent_storage, 20, 576, 512},
+                                                   {all_storage[1], 3, 192, 128},
+                                                   {all_storage[5], 3, 128, 128},
+                                                   {all_storage[6], 3, 80, 80}}));
+  const int run_tokens = GENERATE(1, 16);
+  CAPTURE(heads, head_size, run_tokens);
+  check_on_tensor_cores(
+      {.model = {.layers = 1, .query_heads = heads, .kv_heads = 1, .head_size = head_size, .value_size = value_size},
+       .storage = storage,
+       .blocks = 16},
+      {.chosen = shuffled_lists(80 / run_tokens, 128 / run_tokens, 1, run_tokens)});
+}
+
+TEST_CASE("chosen keys in a table of cells equal a mask that hides the rest") {
+  const storage_kind storage = cell_storage[GENERATE(0U, 5U)];
+  const bool as_floats = GENERATE(false, true);
+  const int run_tokens = GENERATE(1, 16);
+  attend_request listed{.chosen = shuffled_lists(160 / run_tokens, 256 / run_tokens, 1, run_tokens)};
+  listed.chosen.fill({{.tokens = 2, .length = 150}}, 4);
+  const auto rule = [&](mask_place at) { return listed.chosen.allows(at.position - 148, 0, at.key) ? 0 : -INFINITY; };
+  const attend_result masked = attend_to_descending_cells(storage, 150, 2, true, {.mask = {.rule = rule}});
+  CHECK(error_of(attend_to_descending_cells(storage, 150, 2, as_floats, listed).output,
+                 converted<double>(masked.output)) < 1e-3);
+}
+
+TEST_CASE("one query's long list is cut into pieces for many thread blocks") {
+  const storage_kind storage = all_storage[GENERATE(1U, 5U)];
+  const int run_tokens = GENERATE(1, 16);
+  const auto output = [&](int multiprocessors) {
+    const emulated_devices devices({.multiprocessors = multiprocessors});
+    session run(
+        {.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 64}, .storage = storage, .blocks = 130},
+        variants().at(1));
+    run.options.chosen = shuffled_lists(1600 / run_tokens, 2048 / run_tokens, 1, run_tokens);
+    const auto id = run.admit(run_of(2000)).id;
+    run.fill();
+    run.append(id, {1});
+    return run.step();
+  };
+  // Both equal the reference. Their last bits differ only if the list was cut in other places.
+  const bool differs = output(20) != output(1);
+  CHECK((differs || !emulator::is_present()));
+}
+
 TEST_CASE("no kernel reads the keys and values that a mask hides from a whole tile") {
   skip_on_a_gpu();
   constexpr int length = 1024;

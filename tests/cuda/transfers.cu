@@ -3,7 +3,7 @@
 
 #include "cuda/engine.cuh"
 
-namespace test {
+namespace test::transfer_cases {
 namespace {
 
 using namespace small_engine;
@@ -79,4 +79,4 @@ TEST_CASE("what a GPU saved, a CPU restores and saves as the same bytes") {
 }
 
 }  // namespace
-}  // namespace test
+}  // namespace test::transfer_cases

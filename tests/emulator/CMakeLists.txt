@@ -12,7 +12,8 @@ add_library(emulator OBJECT
   instructions/matrices.cpp instructions/moves.cpp
   machine/block_memory.cpp machine/global_memory.cpp machine/grid.cpp machine/warp.cpp
   ptx/decode.cpp ptx/module.cpp ptx/reconvergence.cpp ptx/statement.cpp ptx/symbols.cpp
-  runtime/device_calls.cpp runtime/kernel_calls.cpp runtime/memory_calls.cpp runtime/stream.cpp runtime/stream_calls.cpp)
+  runtime/device_calls.cpp runtime/kernel_calls.cpp runtime/memory_calls.cpp runtime/stream.cpp runtime/stream_calls.cpp
+  runtime/virtual_memory.cpp)
 target_include_directories(emulator PUBLIC ..)
 target_include_directories(emulator SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(emulator PUBLIC Threads::Threads)

@@ -44,6 +44,10 @@ struct device_settings {
 [[gnu::weak]] counts counted();
 [[gnu::weak]] work executed();
 [[gnu::weak]] device_settings& settings();
+/// The reservations, handles and mappings that the driver's calls for virtual memory have left.
+[[gnu::weak]] int mapped_objects();
+/// Whether those calls put pinned host memory behind an address, and gave the CPU access to it.
+[[gnu::weak]] bool is_mapped_to_host(const void* address);
 
 /// The functions above may be called only if this is true.
 [[nodiscard]] inline bool is_present() { return &counted != nullptr; }

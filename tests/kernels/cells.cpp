@@ -93,6 +93,7 @@ void check(const cells_spec& spec, const variant& way, attend_request request = 
   request.queries =
       as_stored(noise(static_cast<std::size_t>(queries) * static_cast<std::size_t>(width), 3), way.inputs);
   request.mask.fill(spec.rows);
+  request.chosen.fill(spec.rows, spec.query_heads);
   const planes written = make_values(spec, way, request);
   const attend_result result = write_and_attend(spec, way, written, request);
 
@@ -189,6 +190,17 @@ TEST_CASE("a cell outside the layer, a row longer than its cells, and block_mass
   refusal([](cells_spec& bad) { bad.table[0][17] = bad.cells; }, "table row");
   refusal([](cells_spec& bad) { bad.rows[0].length = 41; }, "table");
   refusal([](cells_spec& bad) { bad.masses = 40; }, "block_mass");
+}
+
+TEST_CASE("chosen keys among cells equal the reference, and those that no list has may hold NaN") {
+  const storage_kind storage = GENERATE(from_range(cell_storage));
+  const auto [kind, run_tokens] = GENERATE(table<order, int>({{order::padded, 1}, {order::runs, 16}}));
+  check(place({{300, 1}, {70, 2}}, kind, storage), variants().back(),
+        {.chosen = shuffled_lists(160 / run_tokens, 512 / run_tokens, 1, run_tokens)});
+}
+
+TEST_CASE("without causality, a row may have more tokens than keys") {
+  check(place({{9, 40}, {1, 3}, {70, 71}}, order::runs), GENERATE(from_range(variants())), {.is_causal = false});
 }
 
 }  // namespace

@@ -35,12 +35,8 @@ TEST_CASE("a mask in any type, shared or for each head, packed or strided, equal
 }
 
 TEST_CASE("a mask and ALiBi equal the reference in every format") {
-  std::vector<storage_kind> kinds = all_storage;
-  kinds.push_back(latent_storage);
-  cache_spec spec{.model = grouped, .storage = GENERATE_COPY(from_range(kinds))};
-  if (spec.storage.is_latent)
-    spec.model = {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 96, .value_size = 64};
-  session run(spec, variants().back());
+  const storage_kind storage = GENERATE(from_range(every_storage()));
+  session run({.model = small_layer(storage), .storage = storage}, variants().back());
   run.options.mask = {.rule = speckled, .type = number::f16};
   run.options.alibi_slopes = alibi_slopes;
   run_steps(run);

@@ -17,6 +17,11 @@ struct policies {
   using type = manager<Eviction, Allocator, Table>;
 };
 
+/// For half of the seeds, all but a few blocks are in slow memory.
+std::size_t slow_blocks(std::size_t blocks, std::uint32_t seed) {
+  return seed / 96 % 2 == 0 ? 0 : blocks - 1 - seed / 192 % 12;
+}
+
 TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<lru, free_list, flat_table>),
                    (policies<lfu, lowest_first, flat_table>), (policies<adaptive, free_list, paged_table>),
                    (policies<sink_window<lfu>, lowest_first, paged_table>)) {
@@ -36,7 +41,8 @@ TEMPLATE_TEST_CASE("random operations agree with a naive model", "", (policies<l
                               .blocks = blocks * (block_size == 1 ? 3 : 1),
                               .block_size = block_size,
                               .limits = {.sequences = 5, .rewind = static_cast<int>(seed / 6 % 4)},
-                              .staging_parts = static_cast<int>(seed / 24 % 4) / 2};
+                              .staging_parts = static_cast<int>(seed / 24 % 4) / 2,
+                              .slow_blocks = slow_blocks(blocks, seed)};
   naive_model<typename TestType::type>(config, std::move(eviction), retention, seed).run(1200);
 }
 
@@ -74,6 +80,25 @@ TEST_CASE("random operations agree with a naive model under other keep rules") {
   const token_budget allowance{.tokens = 20, .sinks = 2, .recent = 3, .context = 100'000};
   using scored = budget<attention_weighted, lfu>;
   naive_model<manager<scored>>(config, scored(allowance), {2, 99'998}, seed, allowance).run(1000);
+}
+
+TEST_CASE("random operations agree with a naive model of recurrent states") {
+  const int block_size = GENERATE(1, 4);
+  const std::size_t blocks = GENERATE(30U, 90U, 8000U);
+  const keep_rule rule = GENERATE(values<keep_rule>({keep_all(), keep_window{5}}));
+  const auto seed = static_cast<std::uint32_t>(mix(Catch::getSeed(), rule.tokens() * 100 + block_size) + blocks);
+  CAPTURE(rule.tokens(), block_size, blocks, seed);
+  manager_config config{.model = {.layer_specs = {{.recurrent = {1, 8}}, {.keeps = rule, .index = {8}}}},
+                        .blocks = blocks * (block_size == 1 ? 3 : 1),
+                        .block_size = block_size,
+                        .limits = {.sequences = 5, .rewind = static_cast<int>(seed % 4)},
+                        .staging_parts = static_cast<int>(seed / 4 % 2),
+                        .prompts = {.checkpoint_spacing = std::size_t{seed} / 8 % 3 * 4},
+                        .state_parts = static_cast<int>(1 + seed / 24 % 3),
+                        .slow_blocks = slow_blocks(blocks, seed)};
+  naive_model<manager<>>(config, lru(), {}, seed).run(1500);
+  config.model.layer_specs.emplace_back();
+  naive_model<manager<adaptive, free_list, paged_table>>(config, adaptive(), {}, seed).run(1500);
 }
 
 TEST_CASE("random operations agree with a naive model where default tables share pages") {

@@ -159,7 +159,7 @@ class Microsoft(Case):
             r"extern __inline\s+([\w\s]+?)\s+__attribute__.*\s+(_mm\w+) ?(\([^)]*\))", self.call(*expand)
         )
         used = set(re.findall(r"\b_mm\w+", "".join(x.read_text(encoding="utf-8") for x in INCLUDE.rglob("*.[hi]*"))))
-        lines = ["#pragma once", "#pragma clang system_header", "#define _MM_HINT_T2 3"]
+        lines = ["#pragma once", "#pragma clang system_header", "#define _MM_HINT_T0 1", "#define _MM_HINT_T2 3"]
         lines += [f"using __mmask{bits} = std::uint{bits}_t;" for bits in (8, 16, 32, 64)]
         for bits in (128, 256, 512):
             lines += [f"union __m{bits}{kind} {{ char bytes[{bits // 8}]; }};" for kind in ("", "i", "d", "bh")]

@@ -19,7 +19,7 @@ ROWS = [
     ["any_pool.hpp", "cuda.cuh"],
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
-GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "sched.h", "sys/auxv.h", "sys/mman.h"}
+GUARDED_SYSTEM_HEADERS = {"arm_neon.h", "fcntl.h", "sched.h", "sys/auxv.h", "sys/mman.h", "sys/resource.h", "unistd.h"}
 
 # Public headers that declare nothing themselves: umbrella headers, a macro's header, and a forwarding header.
 WITHOUT_DECLARATIONS = {

@@ -43,6 +43,19 @@ inline const std::vector<storage_kind> all_storage{{.first = number::f32},
                                                    {.first = number::grouped}};
 inline constexpr storage_kind latent_storage{.first = number::int4, .second = number::int8, .is_latent = true};
 
+/// All of those, and `latent_storage`.
+[[nodiscard]] inline std::vector<storage_kind> every_storage() {
+  std::vector<storage_kind> kinds = all_storage;
+  kinds.push_back(latent_storage);
+  return kinds;
+}
+
+/// One layer of four query heads, for any storage.
+[[nodiscard]] inline kvcache::model_shape small_layer(const storage_kind& storage = {}) {
+  if (storage.is_latent) return {.layers = 1, .query_heads = 4, .kv_heads = 1, .head_size = 96, .value_size = 64};
+  return {.layers = 1, .query_heads = 4, .kv_heads = 2, .head_size = 64};
+}
+
 /// Those that a table of cells is tested with.
 inline const std::vector<storage_kind> cell_storage{{.first = number::f16},
                                                     {.first = number::q8_0},
@@ -98,6 +111,28 @@ struct test_mask {
   }
 };
 
+/// One entry of a list of chosen keys.
+struct list_place {
+  int row;       // in the table
+  int position;  // of the query
+  int head;
+  int entry;
+};
+
+struct test_lists {
+  std::function<int(list_place)> rule{};  // no lists if empty
+  int count = 0;
+  int heads = 1;
+  int run_tokens = 1;
+
+  std::vector<std::int32_t> indices{};
+  int group_size = 1;  // query heads for each list
+
+  void fill(const std::vector<kvcache::batch_row>& rows, int query_heads);
+  /// Whether the query's list has the key, or there are no lists.
+  [[nodiscard]] bool allows(int token, int query_head, int key) const;
+};
+
 struct attend_request {
   std::vector<float> queries{};
   std::vector<float> sink_queries{};
@@ -109,17 +144,19 @@ struct attend_request {
   bool is_causal = true;
   std::vector<kvcache::position_range> images{};  // whose tokens see each other
   std::vector<std::int32_t> mask_positions{};
+  test_lists chosen{};
+  bool reads_encoder = false;
 
   [[nodiscard]] int mask_position(int position) const {
     for (const kvcache::position_range image : images) position = image.contains(position) ? image.end - 1 : position;
     return position;
   }
 
-  /// What is added to a logit, or −∞ if the mask hides its key.
+  /// What is added to a logit, or −∞ if the mask or a list hides its key.
   [[nodiscard]] double bias(int token, int head, int key, int distance) const {
     const double slope = alibi_slopes.empty() ? 0 : alibi_slopes.at(static_cast<std::size_t>(head));
     const float value = mask.values.empty() ? 0 : mask.values.at(mask.index(token, head, key));
-    if (value <= -1e30F) return -HUGE_VAL;
+    if (value <= -1e30F || !chosen.allows(token, head, key)) return -HUGE_VAL;
     return mask.holds_distances ? slope * value : value - slope * std::abs(distance);
   }
 };
@@ -144,6 +181,7 @@ struct cache_spec {
   kvcache::token_retention retention{};
   int threads = 2;
   std::optional<kvcache::token_budget> budget{};  // ranks by attention; `retention` is then its sinks and context
+  kvcache::selective_reading reading{};
 };
 
 /// A cache and its kernels. It borrows a pool, and writes into outputs, that start as NaN.
@@ -153,6 +191,9 @@ class device_cache {
 
   virtual std::optional<kvcache::admission> admit(const tokens& prompt, const kvcache::request_options& options) = 0;
   virtual bool reserve(kvcache::sequence_id id, std::size_t count) = 0;
+  virtual bool reserve_drafts(kvcache::sequence_id id, const std::vector<std::int32_t>& parents) = 0;
+  virtual void accept(kvcache::sequence_id id, const std::vector<std::int32_t>& path) = 0;
+  virtual void attach_encoder(kvcache::sequence_id id, kvcache::sequence_id encoder) = 0;
   virtual void commit(kvcache::sequence_id id, std::span<const kvcache::token_id> ids) = 0;
   virtual kvcache::sequence_id fork(kvcache::sequence_id id) = 0;
   virtual std::size_t truncate(kvcache::sequence_id id, std::size_t length) = 0;

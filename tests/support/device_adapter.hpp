@@ -64,6 +64,7 @@ attend_result run_attend(Device& device, const Layer& layer, const kvcache::batc
   const std::int64_t heads = std::ssize(request.queries) / layer.key_size();
   const auto output = poisoned(device, heads * layer.value_size());
   const auto log_sum_exp = poisoned(device, heads);
+  const test_lists& chosen = request.chosen;
   const test_mask& mask = request.mask;
   const auto mask_values =
       input(device, mask.values, mask.type, mask.is_strided ? mask.strides : kvcache::tensor_strides{});
@@ -76,7 +77,8 @@ attend_result run_attend(Device& device, const Layer& layer, const kvcache::batc
                    .mask = {mask_values, mask.keys, mask.heads, mask.holds_distances},
                    .alibi_slopes = device.upload(request.alibi_slopes),
                    .is_causal = request.is_causal,
-                   .mask_positions = device.upload(request.mask_positions)});
+                   .mask_positions = device.upload(request.mask_positions),
+                   .chosen = {device.upload(chosen.indices), chosen.count, chosen.heads, chosen.run_tokens}});
   return {device.download(output), device.download(log_sum_exp),
           device.download(std::span(batch.block_mass.data(), static_cast<std::size_t>(batch.block_mass.size())))};
 }
@@ -94,6 +96,15 @@ class cache_adapter final : public device_cache {
     return cache_.admit(prompt, options);
   }
   bool reserve(kvcache::sequence_id id, std::size_t count) override { return cache_.reserve(id, count); }
+  bool reserve_drafts(kvcache::sequence_id id, const std::vector<std::int32_t>& parents) override {
+    return cache_.reserve_drafts(id, parents);
+  }
+  void accept(kvcache::sequence_id id, const std::vector<std::int32_t>& path) override {
+    cache_.accept(device_.context, id, path);
+  }
+  void attach_encoder(kvcache::sequence_id id, kvcache::sequence_id encoder) override {
+    cache_.attach_encoder(id, encoder);
+  }
   void commit(kvcache::sequence_id id, std::span<const kvcache::token_id> ids) override { cache_.commit(id, ids); }
   kvcache::sequence_id fork(kvcache::sequence_id id) override { return cache_.fork(id).value(); }
   std::size_t truncate(kvcache::sequence_id id, std::size_t length) override { return cache_.truncate(id, length); }
@@ -126,7 +137,8 @@ class cache_adapter final : public device_cache {
   }
 
   attend_result attend(int layer, const attend_request& request) override {
-    return run_attend(device_, cache_.view().layer(layer), batch_, request, inputs_);
+    return run_attend(device_, cache_.view().layer(layer), request.reads_encoder ? batch_.cross() : batch_, request,
+                      inputs_);
   }
 
   planes gather(int layer, kvcache::sequence_id id, kvcache::position_range positions) override {
@@ -150,7 +162,8 @@ class cache_adapter final : public device_cache {
     kvcache::cache_config config{.model = spec.model,
                                  .block_size = spec.block_size,
                                  .layout = spec.layout,
-                                 .limits = {.sequences = 8, .rewind = 4}};
+                                 .limits = {.sequences = 8, .rewind = 4},
+                                 .reading = spec.reading};
     const kvcache::detail::pool_layout<typename Cache::view_type::layer_type::storage> layout(
         kvcache::layer_groups(spec.model).places(), spec.block_size, spec.layout);
     constexpr std::byte nan_in_every_format{0xFF};
@@ -177,15 +190,15 @@ std::unique_ptr<device_cache> adapt(const cache_spec& spec, const variant& way) 
   return make(maybe_streaming{{}, spec.retention});
 }
 
-template <class Device>
+template <class Device, class Int4Table = kvcache::paged_table, class F32Table = kvcache::flat_table>
 std::unique_ptr<device_cache> make_cache_on(const cache_spec& spec, const variant& way) {
   using namespace kvcache;
-  if (spec.storage == all_storage[0]) return adapt<Device, kv<f32>>(spec, way);
+  if (spec.storage == all_storage[0]) return adapt<Device, kv<f32>, free_list, F32Table>(spec, way);
   if (spec.storage == all_storage[1]) return adapt<Device, kv<f16>>(spec, way);
   if (spec.storage == all_storage[2]) return adapt<Device, kv<bf16>>(spec, way);
   if (spec.storage == all_storage[3]) return adapt<Device, kv<int8>>(spec, way);
   if (spec.storage == all_storage[4]) return adapt<Device, kv<int8, kvcache::int4>>(spec, way);
-  if (spec.storage == all_storage[5]) return adapt<Device, kv<kvcache::int4>, lowest_first, paged_table>(spec, way);
+  if (spec.storage == all_storage[5]) return adapt<Device, kv<kvcache::int4>, lowest_first, Int4Table>(spec, way);
   if (spec.storage == all_storage[6]) return adapt<Device, kv<fp8_e4m3, fp8_e5m2>>(spec, way);
   if (spec.storage == all_storage[7]) return adapt<Device, kv<backwards>>(spec, way);
   if (spec.storage == latent_storage) return adapt<Device, latent<kvcache::int4, int8>>(spec, way);

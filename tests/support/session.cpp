@@ -39,6 +39,32 @@ void test_mask::fill(const std::vector<kvcache::batch_row>& rows) {
   values = as_stored(values, type);
 }
 
+void test_lists::fill(const std::vector<kvcache::batch_row>& rows, int query_heads) {
+  if (!rule) return;
+  group_size = query_heads / heads;
+  indices.clear();
+  for (const kvcache::batch_row& row : rows) {
+    for (int list = 0; list < row.tokens * heads; ++list) {
+      for (int entry = 0; entry < count; ++entry)
+        indices.push_back(rule({row.table_row, row.length - row.tokens + list / heads, list % heads, entry}));
+    }
+  }
+}
+
+bool test_lists::allows(int token, int query_head, int key) const {
+  if (indices.empty()) return true;
+  const auto list = indices.begin() + std::ptrdiff_t{token * heads + query_head / group_size} * count;
+  return std::find(list, list + count, key / run_tokens) != list + count;
+}
+
+std::vector<int> session::history::path_to(int position) const {
+  const auto first_draft = static_cast<int>(ids.size() - parents.size());
+  std::vector<int> path = run_of(std::min(position + 1, first_draft));
+  for (int draft = position - first_draft; draft >= 0; draft = parents.at(static_cast<std::size_t>(draft)))
+    path.insert(path.begin() + first_draft, first_draft + draft);
+  return path;
+}
+
 session::session(cache_spec spec, variant way)
     : spec_(std::move(spec)), way_(std::move(way)), cache_(make_cache(spec_, way_)) {
   const kvcache::model_shape& model = spec_.model;
@@ -71,6 +97,29 @@ kvcache::admission session::admit(const tokens& prompt, const kvcache::request_o
 void session::append(kvcache::sequence_id id, const tokens& more) {
   REQUIRE(cache_->reserve(id, more.size()));
   extend(id, more);
+}
+
+void session::append_tree(kvcache::sequence_id id, const std::vector<std::int32_t>& parents) {
+  REQUIRE(cache_->reserve_drafts(id, parents));
+  history& sequence = sequences_.at(id.index);
+  const auto first = std::ssize(sequence.ids);
+  for (const std::int32_t parent : parents) {
+    sequence.ids.push_back(static_cast<kvcache::token_id>(sequence.ids.size()));
+    sequence.seeds.push_back(mix(sequence.seeds.at(static_cast<std::size_t>(first + parent)), sequence.ids.back()));
+  }
+  sequence.parents = parents;
+}
+
+void session::accept(kvcache::sequence_id id, const std::vector<std::int32_t>& path) {
+  cache_->accept(id, path);
+  history& sequence = sequences_.at(id.index);
+  const std::size_t first = sequence.ids.size() - std::exchange(sequence.parents, {}).size();
+  tokens kept;
+  for (const std::int32_t draft : path) kept.push_back(sequence.ids.at(first + static_cast<std::size_t>(draft)));
+  sequence.ids.resize(first);
+  sequence.seeds.resize(first);
+  extend(id, kept);
+  cache_->commit(id, kept);
 }
 
 kvcache::sequence_id session::fork(kvcache::sequence_id parent) {
@@ -169,14 +218,16 @@ planes session::made_planes(int row, int position, int layer) const {
 attend_request session::made_queries(const kvcache::step_plan& plan, int layer) const {
   attend_request request = options;
   request.mask.fill(plan.rows);
+  request.chosen.fill(plan.rows, shape_of(layer).query_heads);
   const int count = shape_of(layer).query_heads * shape_of(layer).head_size;
   const auto [sinks, window] = spec_.retention;
   for (const kvcache::batch_row& row : plan.rows) {
     for (int position = row.length - row.tokens; position < row.length; ++position) {
       add_to(request.queries, made(row.table_row, position, layer, 2, count));
       if (!request.images.empty()) request.mask_positions.push_back(request.mask_position(position));
-      if (window != 0)
-        add_to(request.sink_queries, made(row.table_row, position, layer, position < sinks + window ? 2 : 3, count));
+      if (window == 0) continue;
+      const bool is_rotated = std::ssize(sequences_.at(row.table_row).path_to(position)) > sinks + window;
+      add_to(request.sink_queries, made(row.table_row, position, layer, is_rotated ? 3 : 2, count));
     }
   }
   return request;
@@ -195,10 +246,21 @@ void session::write(const kvcache::step_plan& plan, int layer) {
   cache_->write(layer, values);
 }
 
+std::vector<std::pair<int, int>> session::keys_for(const kvcache::batch_row& row, int position, int layer) const {
+  const auto [layer_window, layer_chunk] = shape_of(layer).keeps.span();
+  const auto [sinks, window] = spec_.retention;
+  const int window_end = options.is_causal ? position : row.length - 1;
+  const std::vector<int> path = sequences_.at(row.table_row).path_to(window_end);
+  std::vector<std::pair<int, int>> seen;
+  for (const int depth : seen_by(static_cast<int>(path.size()) - 1, layer_window, sinks, window, layer_chunk))
+    seen.emplace_back(path.at(static_cast<std::size_t>(depth)), depth);
+  for (int key = window_end + 1; key <= options.mask_position(position); ++key) seen.emplace_back(key, key);
+  return seen;
+}
+
 void session::check(const kvcache::batch_row& row, int layer, const attend_request& request,
                     const attend_result& result, std::vector<double>& expected_mass) const {
   const layer_shape& shape = shape_of(layer);
-  const auto [layer_window, layer_chunk] = shape.keeps.span();
   const std::vector<int> starts = cache_->held(layer, row.table_row);
   const auto entry_of = [&](int key) {
     return std::find(starts.begin(), starts.end(), key - key % cache_->block_size()) - starts.begin();
@@ -224,26 +286,25 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
         if (spec_.storage.is_latent) add_to(keys, part(held.second, index, shape.second_width));
       }
     }
-    const int window_end = request.is_causal ? position : last;
-    std::vector<int> seen = seen_by(window_end, layer_window, sinks, window, layer_chunk);
-    for (int key = window_end + 1; key <= last; ++key) seen.push_back(key);
-    if (spec_.budget) std::erase_if(seen, [&](int key) { return entry_of(key) == std::ssize(starts); });
+    const int depth = static_cast<int>(sequences_.at(row.table_row).path_to(position).size()) - 1;
+    auto seen = keys_for(row, position, layer);
+    if (spec_.budget) std::erase_if(seen, [&](auto key) { return entry_of(key.first) == std::ssize(starts); });
     const int observed = token - (row.tokens - row.mass.tokens);
     std::vector<double> expected;
     double worst_log_sum_exp = 0;
     for (int head = 0; head < shape.query_heads; ++head) {
       const int query = (row.first_token + token) * shape.query_heads + head;
       reference_softmax softmax({request.scale, request.soft_cap, sink_logit_of(head)});
-      for (const int key : seen) {
+      for (const auto& [key, key_depth] : seen) {
         const int index = key * shape.kv_heads + head / (shape.query_heads / shape.kv_heads);
-        const int distance = (key < sinks ? std::min(position, sinks + window - 1) : position) - key;
+        const int distance = (key < sinks ? std::min(depth, sinks + window - 1) : depth) - key_depth;
         softmax.add(part(key < sinks ? request.sink_queries : request.queries, query, shape.head_size),
                     part(keys, index, shape.head_size), part(values, index, shape.value_size),
                     request.bias(row.first_token + token, head, key, distance));
       }
       const double log_sum_exp = softmax.finish(expected);
       for (std::size_t key = 0; observed >= 0 && key < seen.size(); ++key) {
-        const auto index = row.mass.first + observed * row.mass.entries + entry_of(seen[key]);
+        const auto index = row.mass.first + observed * row.mass.entries + entry_of(seen[key].first);
         expected_mass.at(static_cast<std::size_t>(index * std::ssize(layers_) + cache_->group(layer))) +=
             softmax.share(key, log_sum_exp) / shape.query_heads;
       }
@@ -260,8 +321,9 @@ void session::check(const kvcache::batch_row& row, int layer, const attend_reque
 void session::commit(const kvcache::step_plan& plan) {
   for (std::size_t index = 0; index < plan.rows.size(); ++index) {
     const kvcache::batch_row& row = plan.rows[index];
-    cache_->commit(plan.sequences[index],
-                   std::span(sequences_.at(row.table_row).ids).last(static_cast<std::size_t>(row.tokens)));
+    const history& sequence = sequences_.at(row.table_row);
+    const auto fed = std::span(sequence.ids).last(static_cast<std::size_t>(row.tokens));
+    cache_->commit(plan.sequences[index], fed.first(fed.size() - sequence.parents.size()));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "support/device.hpp"
@@ -25,6 +26,9 @@ class session {
   /// Takes over a sequence that was restored.
   void adopt(kvcache::sequence_id id, const tokens& ids);
   void append(kvcache::sequence_id id, const tokens& more);
+  /// Adds a tree of drafts, which the next `step` leaves for `accept` to commit.
+  void append_tree(kvcache::sequence_id id, const std::vector<std::int32_t>& parents);
+  void accept(kvcache::sequence_id id, const std::vector<std::int32_t>& path);
   kvcache::sequence_id fork(kvcache::sequence_id parent);
   std::size_t truncate(kvcache::sequence_id id, std::size_t length);
   [[nodiscard]] std::size_t length(kvcache::sequence_id id) const { return sequences_.at(id.index).ids.size(); }
@@ -40,7 +44,11 @@ class session {
  private:
   struct history {
     tokens ids;
-    std::vector<std::uint64_t> seeds;  // one for each prefix
+    std::vector<std::uint64_t> seeds;     // one for each prefix
+    std::vector<std::int32_t> parents{};  // of the drafts that it ends in
+
+    /// The cache positions of the tokens up to and including that at `position`, without other branches of the tree.
+    [[nodiscard]] std::vector<int> path_to(int position) const;
   };
 
   struct layer_shape : kvcache::layer_spec {
@@ -59,6 +67,8 @@ class session {
   void write(const kvcache::step_plan& plan, int layer);
   void check(const kvcache::batch_row& row, int layer, const attend_request& request, const attend_result& result,
              std::vector<double>& expected_mass) const;
+  /// The keys that the query at `position` sees, before masks, and the position that each would have without a tree.
+  [[nodiscard]] std::vector<std::pair<int, int>> keys_for(const kvcache::batch_row& row, int position, int layer) const;
   void commit(const kvcache::step_plan& plan);
 
   cache_spec spec_;

@@ -94,7 +94,7 @@ TEST_CASE("a newer format is refused by its number, and kept if it is sound") {
   const scratch_folder folder;
   tiered(folder.store()).keep(run_of(20));
   std::string record = read_file(folder.files().at(0));
-  record[8] = 2;
+  record[8] = 3;
   const bool is_sound = GENERATE(true, false);
   const std::uint64_t checksum = XXH3_64bits(record.data(), record.size() - 8);
   if (is_sound) std::memcpy(&record[record.size() - 8], &checksum, 8);
@@ -102,7 +102,7 @@ TEST_CASE("a newer format is refused by its number, and kept if it is sound") {
   tiered subject(folder.store());
   CHECK(subject.fetch(run_of(20)) == 0);
   CHECK_THAT(subject.totals().last_error,
-             ContainsSubstring("format version 2, but this kvcache reads versions up to 1"));
+             ContainsSubstring("format version 3, but this kvcache reads versions up to 2"));
   CHECK(folder.files().size() == (is_sound ? 1 : 0));
 }
 

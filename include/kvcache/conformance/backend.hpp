@@ -11,6 +11,71 @@
 #include "kvcache/conformance/support.hpp"
 #include "kvcache/view/backend.hpp"
 
+namespace kvcache::detail {
+
+template <class T>
+[[nodiscard]] bool holds(const auto& copy, const T* memory, const std::vector<T>& expected) {
+  std::vector<std::byte> found(expected.size() * sizeof(T));
+  copy(found.data(), memory, found.size());
+  return std::memcmp(found.data(), expected.data(), found.size()) == 0;
+}
+
+/// Block 0 is copied to block 1, and then zeroed if the back end does that.
+template <class Backend>
+void check_additions(const auto& copy) {
+  constexpr std::size_t bytes = 32;
+  const std::vector<layer_place> places(1);
+  Backend backend(backend_shape{.blocks = 2,
+                                .block_bytes = bytes,
+                                .table_words = table_edit::line_words,
+                                .places = places,
+                                .groups = 1,
+                                .most_rows = 1,
+                                .most_tokens = 2,
+                                .state_parts = whole_plan_backend<Backend> ? 1 : 0,
+                                .summary_bytes = summary_backend<Backend> ? bytes : 0});
+  const std::vector<std::byte> filled(bytes, std::byte{7});
+  const std::vector<std::byte> zeros(bytes);
+  const auto fill = [&](std::byte* blocks) {
+    copy(blocks, filled.data(), bytes);
+    copy(blocks + bytes, zeros.data(), bytes);
+  };
+  fill(backend.pool());
+  if constexpr (summary_backend<Backend>) fill(backend.summaries());
+
+  step_plan plan;
+  plan.copies = {{block_id{0}, block_id{1}}};
+  plan.sequences = {{.index = 0, .generation = 1}};
+  plan.rows = {{.tokens = 2, .length = 2}};
+  plan.positions = plan.sink_positions = {0, 0};
+  plan.slots = {0, 1};
+  if constexpr (whole_plan_backend<Backend>) {
+    plan.state_parts = 1;
+    plan.state_blocks = {block_id{1}, block_id{0}};
+    plan.zeroed_blocks = {block_id{0}};
+    plan.ancestors = {1, 2};
+    plan.mask_positions = {1, 1};
+    plan.encoder_rows = {{.tokens = 2, .length = 9}};
+  }
+  [[maybe_unused]] const batch_view batch = backend.apply(plan);
+
+  if constexpr (summary_backend<Backend>)
+    expect(holds(copy, backend.summaries() + bytes, filled), "a copy left out its block's summaries");
+  if constexpr (whole_plan_backend<Backend>) {
+    expect(holds(copy, backend.pool(), zeros) && holds(copy, backend.pool() + bytes, filled),
+           "zeroed_blocks must be cleared, after the copies");
+    const auto has = [&](const auto& array, const auto& expected) {
+      return array.size() >= std::ssize(expected) && holds(copy, array.data(), expected);
+    };
+    expect(batch.state_parts == 1 && has(batch.state_blocks, plan.state_blocks) &&
+               has(batch.ancestors, plan.ancestors) && has(batch.mask_positions, plan.mask_positions) &&
+               has(batch.encoder_rows, plan.encoder_rows),
+           "the batch's states, ancestors, mask positions or encoder rows differ from the plan's");
+  }
+}
+
+}  // namespace kvcache::detail
+
 namespace kvcache::conformance {
 
 /// Copies bytes to or from a back end's memory. It must first wait for the work that the back end has queued.
@@ -37,11 +102,7 @@ void check_backend(const copy_function& copy = [](void* to, const void* from, st
   Backend backend = std::move(first);
   expect(backend.pool() == pool, "the pool moved with the back end");
 
-  const auto holds = [&]<class T>(const T* memory, const std::vector<T>& expected) {
-    std::vector<std::byte> found(expected.size() * sizeof(T));
-    copy(found.data(), memory, found.size());
-    return std::memcmp(found.data(), expected.data(), found.size()) == 0;
-  };
+  const auto holds = [&](const auto* memory, const auto& expected) { return detail::holds(copy, memory, expected); };
   expect(holds(backend.places(), places), "places() differs from the shape's places");
 
   detail::seeded_random random;
@@ -82,6 +143,7 @@ void check_backend(const copy_function& copy = [](void* to, const void* from, st
     expect(holds(batch.positions.data(), plan.positions) && holds(batch.sink_positions.data(), plan.sink_positions),
            "the batch's positions differ from the plan's");
   }
+  if constexpr (whole_plan_backend<Backend> || summary_backend<Backend>) detail::check_additions<Backend>(copy);
 }
 
 }  // namespace kvcache::conformance

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 
 #include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/model_shape.hpp"
@@ -31,6 +32,16 @@ struct prompt_cache_config {
   std::function<std::chrono::nanoseconds()> clock{};
   /// A shorter prompt is not cached, and a shorter prefix is not reused.
   std::size_t min_tokens = 0;
+  /// For a model with states: a checkpoint is also saved at each multiple of this, which is rounded up to blocks.
+  std::size_t checkpoint_spacing = 0;
+};
+
+/// Lets each query read only the runs of keys that matter most to it. It is lossy, but forgets nothing.
+struct selective_reading {
+  float share = 1;       ///< Of its context, in the layers that keep every token. 1 reads all, and keeps no summaries.
+  int min_tokens = 256;  ///< A query reads at least so many.
+
+  [[nodiscard]] constexpr bool is_on() const noexcept { return share != 1; }
 };
 
 struct manager_config {
@@ -48,6 +59,10 @@ struct manager_config {
   /// Neighbouring layers go to different groups. A run of layers then has about as many in every group, so the pool of
   /// a pipeline stage wastes less.
   bool interleaves_layers = false;
+  /// How many blocks one sequence's states take, for all layers together. A cache sets it.
+  int state_parts = 0;
+  selective_reading reading{};
+  std::size_t slow_blocks = 0;  ///< So many of the `blocks`, the last, are in slow memory.
 };
 
 /// The order of one layer's values inside a block.
@@ -62,6 +77,13 @@ enum class block_layout : std::uint8_t {
   joined_rows,  ///< [head][token][plane][channel], as in vLLM. The planes' codes must be of one size.
 };
 
+/// A second region of the pool, which kernels address like the first. Old and seldom read blocks move there.
+struct slow_memory_config {
+  std::size_t bytes = 0;
+  /// On the CPU it is a file in this folder, which has no name and ends with the cache. CUDA uses pinned host memory.
+  std::string folder{};
+};
+
 /// Give either `pool_bytes` or `memory`.
 struct cache_config {
   model_shape model{};
@@ -71,6 +93,8 @@ struct cache_config {
   block_layout layout = block_layout::native;
   sequence_limits limits{};
   prompt_cache_config prompts{};
+  selective_reading reading{};
+  slow_memory_config slow_memory{};  ///< It adds to `pool_bytes`, and cannot go with `memory`.
 };
 
 namespace detail {
@@ -83,6 +107,11 @@ constexpr void validate(const sequence_limits& limits) {
   require_between("limits.rewind", limits.rewind, 0, longest_sequence);
 }
 
+constexpr void validate(selective_reading reading) {
+  require(0 < reading.share && reading.share <= 1, "reading.share must be above 0, and at most 1");
+  require_between("reading.min_tokens", reading.min_tokens, 1, longest_sequence);
+}
+
 [[nodiscard]] inline manager_config validated(manager_config config) {
   validate_block_size(config.block_size);
   require_between("staging_parts", config.staging_parts, 0, 8);
@@ -90,6 +119,10 @@ constexpr void validate(const sequence_limits& limits) {
   require_between("block_bytes", config.block_bytes, 0, (std::size_t{1} << 62U) / config.blocks);
   validate(config.limits);
   require_between("prompts.events", config.prompts.events, 0, max_blocks);
+  require_between("prompts.checkpoint_spacing", config.prompts.checkpoint_spacing, 0, longest_sequence);
+  require_between("state_parts", config.state_parts, 0, static_cast<int>(config.blocks));
+  validate(config.reading);
+  require_between("slow_blocks", config.slow_blocks, 0, config.blocks - 1);
   config.prompts.min_tokens = greater(config.prompts.min_tokens, config.prompts.least_tokens);
   return config;
 }

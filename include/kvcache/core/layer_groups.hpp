@@ -14,7 +14,19 @@
 
 namespace kvcache {
 
-/// Where a layer's keys and values are: part `index` of each block in the tables of `group`.
+namespace detail {
+
+/// Where a state's first row is: which of a sequence's state blocks, and which of the `block_rows` rows of that.
+struct state_place {
+  int part = 0;
+  int row = 0;
+  int block_rows = 1;
+};
+
+}  // namespace detail
+
+/// Where a layer's keys, values and index plane are: part `index` of each block in the tables of `group`. A layer with
+/// only states is in no group, and those two are then 0.
 struct layer_place {
   int group = 0;
   int index = 0;
@@ -22,10 +34,31 @@ struct layer_place {
   int chunk = 0;
   int keys_from = -1;  ///< The layer that owns the keys and values, or −1 for this one.
 
-  // These are for the library. A pool sets the offset, in bytes from the start of a block.
+  // These are for the library. A pool sets the offsets, in bytes from the start of a block.
   int kind = 0;
   detail::head_shape heads{};
   std::int64_t offset = 0;
+  index_shape index_keys{};
+  state_shape recurrent{};
+  state_shape convolution{};
+  detail::state_place recurrent_at{};
+  detail::state_place convolution_at{};
+  std::int64_t index_offset = 0;
+  std::int64_t summary_offset = 0;  ///< From the start of a block's summaries.
+  std::int64_t summary_bytes = 0;   ///< Of one summary, or 0 if the layer would have none.
+  bool has_value_size = false;      ///< The model gives one.
+
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool has_states() const noexcept {
+    return recurrent.rows > 0 || convolution.rows > 0;
+  }
+  /// Its own, or those of `keys_from`.
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool has_keys() const noexcept {
+    return keys_from >= 0 || detail::has_keys(heads, index_keys, has_states());
+  }
+  /// Whether it takes a part of its group's blocks.
+  [[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool stores_tokens() const noexcept {
+    return keys_from < 0 && (has_keys() || index_keys.width > 0);
+  }
 };
 
 namespace detail {
@@ -35,7 +68,7 @@ namespace detail {
 struct layer_kind {
   keep_rule keeps{};
   int index = 0;
-  int layers = 0;  ///< Those that store their own keys and values. It is 0 for staged keys.
+  int layers = 0;  ///< Those that store tokens. It is 0 for staged keys.
   int first_group = 0;
   int groups = 0;
   std::int64_t weight = 0;  ///< The channels of all its layers, while groups are being packed.
@@ -96,8 +129,11 @@ class layer_groups {
     const auto valid = [](int number) {
       return std::clamp<std::int64_t>(number, 0, detail::widest_head);
     };  // a pool checks
-    return detail::greater(valid(place.heads.kv_heads) * (valid(place.heads.head_size) + valid(place.heads.value_size)),
-                           1);
+    const index_shape index = place.index_keys;  // its channels count as so many of 16 bits
+    return detail::greater(
+        valid(place.heads.kv_heads) * (valid(place.heads.head_size) + valid(place.heads.value_size)) +
+            detail::ceil_div(index.width * detail::code_bytes(index.format), 2 * index.tokens),
+        1);
   }
 
   [[nodiscard]] static constexpr std::int64_t tokens_kept(const keep_rule& keeps, std::int64_t context) noexcept {
@@ -113,19 +149,25 @@ class layer_groups {
     const auto rank = [](const keep_rule& keeps) { return keeps.is_cached() ? tokens_kept(keeps, INT32_MAX) : 0; };
     std::vector<keep_rule> rules;
     for (const layer_spec& layer : layers) {
-      if (std::find(rules.begin(), rules.end(), layer.keeps) != rules.end()) continue;
+      const auto [window, chunk] = layer.keeps.span();
+      places_.push_back({0, 0, window, chunk, layer.keys_from, 0, detail::heads_of(layer), 0, layer.index,
+                         layer.recurrent, layer.convolution});
+      places_.back().has_value_size = layer.value_size != 0;
+      if (!places_.back().stores_tokens() || std::find(rules.begin(), rules.end(), layer.keeps) != rules.end())
+        continue;
       const auto is_ahead = [&](const keep_rule& other) { return rank(other) >= rank(layer.keeps); };
       rules.insert(std::partition_point(rules.begin(), rules.end(), is_ahead), layer.keeps);
     }
+    detail::require(!rules.empty(),
+                    "a model needs a layer with keys and values or an index plane, and not states alone");
     detail::require(rules.front().is_cached(), "a model needs a layer whose keep rule is cached");
     for (const keep_rule& keeps : rules) add_kind({.keeps = keeps});
-    for (const layer_spec& layer : layers) {
-      const auto kind = static_cast<int>(std::find(rules.begin(), rules.end(), layer.keeps) - rules.begin());
-      const auto [window, chunk] = layer.keeps.span();
-      places_.push_back({0, 0, window, chunk, layer.keys_from, kind, detail::heads_of(layer)});
-      if (layer.keys_from >= 0) continue;
-      ++kinds_[static_cast<std::size_t>(kind)].layers;
-      kinds_[static_cast<std::size_t>(kind)].weight += weight_of(places_.back());
+    for (std::size_t index = 0; index < layers.size(); ++index) {
+      layer_place& place = places_[index];
+      if (!place.stores_tokens()) continue;
+      place.kind = static_cast<int>(std::find(rules.begin(), rules.end(), layers[index].keeps) - rules.begin());
+      ++kinds_[static_cast<std::size_t>(place.kind)].layers;
+      kinds_[static_cast<std::size_t>(place.kind)].weight += weight_of(place);
     }
   }
 
@@ -139,7 +181,7 @@ class layer_groups {
     std::int64_t heaviest = 0;
     for (detail::layer_kind& kind : kinds_) kind.groups = 1;
     for (layer_place& place : places_) {
-      if (place.keys_from >= 0) continue;
+      if (!place.stores_tokens()) continue;
       int& groups = kinds_[static_cast<std::size_t>(place.kind)].groups;
       open_group& group = open[static_cast<std::size_t>(place.kind)];
       if (group.weight + weight_of(place) > capacity || group.layers == max_layers) {
@@ -192,7 +234,7 @@ class layer_groups {
         add_kind({.keeps = kind.keeps, .first_group = kind.first_group + group, .groups = 1});
     }
     for (layer_place& place : places_) {
-      if (place.keys_from < 0) ++kinds_[static_cast<std::size_t>(place.kind = place.group)].layers;
+      if (place.stores_tokens()) ++kinds_[static_cast<std::size_t>(place.kind = place.group)].layers;
     }
   }
 
@@ -200,7 +242,7 @@ class layer_groups {
   KVCACHE_CONSTEXPR void interleave(const detail::layer_kind& kind) {
     std::vector<layer_place*> layers;
     for (layer_place& place : places_) {
-      if (place.kind != kind.index || place.keys_from >= 0) continue;
+      if (place.kind != kind.index || !place.stores_tokens()) continue;
       if (!layers.empty() && weight_of(place) != weight_of(*layers.front())) return;
       layers.push_back(&place);
     }

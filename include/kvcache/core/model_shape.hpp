@@ -1,28 +1,59 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
 #include "kvcache/core/error.hpp"
+#include "kvcache/core/host_device.hpp"
 #include "kvcache/core/keep_chunk.hpp"
 #include "kvcache/core/keep_window.hpp"
 
 namespace kvcache {
 
-/// One attention layer.
+/// An array that a layer keeps once for each sequence. The cache never looks at its bytes. A row is contiguous, and
+/// two rows may lie in different blocks.
+struct state_shape {
+  int rows = 0;
+  int row_bytes = 0;
+
+  friend constexpr bool operator==(state_shape, state_shape) = default;
+};
+
+enum class index_format : std::uint8_t {
+  f16,
+  bf16,
+  f32,
+  fp8,  ///< e4m3, with a scale for each entry.
+};
+
+/// A further plane, such as an indexer's keys: one entry of `width` channels for each `tokens` tokens.
+struct index_shape {
+  int width = 0;  ///< 0 means that the layer has none.
+  int tokens = 1;
+  index_format format = index_format::f16;
+
+  friend constexpr bool operator==(index_shape, index_shape) = default;
+};
+
+/// What one layer keeps: any of keys and values, an index plane and states. Without keys and values, its heads are 0.
 struct layer_spec {
   int query_heads = 0;
   int kv_heads = 0;    ///< 1 for multi-query and latent attention.
   int head_size = 0;   ///< The width of a query and of a key. For latent attention: latent plus rotary.
-  int value_size = 0;  ///< 0 means `head_size`. For latent attention: the latent width.
+  int value_size = 0;  ///< 0 means `head_size`. For latent attention: the latent width, which may be all of it.
   keep_rule keeps{};
   /// The earlier layer whose keys and values this one reads, or −1 for its own. The two may differ only in
-  /// `query_heads`. A layer that shares takes no memory, and the engine does not `write` it.
+  /// `query_heads`. A layer that shares takes no memory for them, and the engine does not `write` it.
   int keys_from = -1;
+
+  index_shape index{};
+  state_shape recurrent{};
+  state_shape convolution{};
 };
 
-/// A model's attention layers. If they differ in no more than their windows, give all but `layer_specs`, with the
+/// A model's layers. If they differ in no more than their windows, give all but `layer_specs`, with the
 /// meanings that `layer_spec` states. Otherwise give `layer_specs` alone.
 struct model_shape {
   int layers = 0;
@@ -72,14 +103,47 @@ constexpr void validate(const head_shape& heads) {
   require_between("value_size", heads.value_size, 0, widest_head);
 }
 
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr int code_bytes(index_format format) noexcept {
+  if (format == index_format::fp8) return 1;
+  return format == index_format::f32 ? 4 : 2;
+}
+
+constexpr void validate(index_shape index) {
+  require_between("index.width", index.width, 0, widest_head);
+  require_between("index.tokens", index.tokens, 1, 1 << 20);
+  require(index.format <= index_format::fp8, "index.format must be f16, bf16, f32 or fp8");
+  require(index.width > 0 || index.tokens == 1, "an index with tokens (", index.tokens, ") needs a width");
+}
+
+constexpr void validate(state_shape state, const char* name) {
+  if (state == state_shape()) return;
+  constexpr std::int64_t max_bytes = std::int64_t{1} << 40U;
+  require(0 < state.rows && state.rows < 1 << 30 && 0 < state.row_bytes &&
+              std::int64_t{state.rows} * state.row_bytes <= max_bytes,
+          name, ".rows (", state.rows, ") and row_bytes (", state.row_bytes,
+          ") must both be positive, with fewer than 2^30 rows and at most 2^40 bytes in all");
+}
+
+/// A layer with no heads, no index plane and no states counts as having keys, since a manager needs no heads.
+[[nodiscard]] KVCACHE_HOST_DEVICE constexpr bool has_keys(const head_shape& heads, index_shape index,
+                                                          bool has_states) noexcept {
+  return heads.kv_heads != 0 || (index.width == 0 && !has_states);
+}
+
 constexpr void validate_layer(std::span<const layer_spec> layers, int index) {
   const layer_spec& layer = layers[static_cast<std::size_t>(index)];
   const head_shape heads = heads_of(layer);
   if (heads != head_shape()) validate(heads);
+  validate(layer.index);
+  validate(layer.recurrent, "recurrent");
+  validate(layer.convolution, "convolution");
   if (layer.keys_from == -1) return;
   require(0 <= layer.keys_from && layer.keys_from < index, "layer ", index, " has keys_from ", layer.keys_from,
           ", which must be an earlier layer or -1");
   layer_spec source = layers[static_cast<std::size_t>(layer.keys_from)];
+  require(has_keys(heads_of(source), source.index, source.recurrent.rows > 0 || source.convolution.rows > 0), "layer ",
+          index, " reads the keys of layer ", layer.keys_from, ", which has none");
+  require(layer.index.width == 0, "layer ", index, " has keys_from, so its index needs a layer_spec of its own");
   source.query_heads = layer.query_heads;
   require(heads_of(source) == heads && source.keeps == layer.keeps, "layer ", index, " reads the keys of layer ",
           layer.keys_from, ", so it must have the same kv_heads, head_size, value_size and keep rule");

@@ -5,6 +5,8 @@
 #include "kvcache/cpu/detail/checks.hpp"
 #include "kvcache/cpu/detail/choose_dots.hpp"
 #include "kvcache/cpu/detail/kernel/collect_mass.hpp"
+#include "kvcache/cpu/detail/make_lists.hpp"
+#include "kvcache/cpu/detail/read_ahead.hpp"
 #include "kvcache/cpu/detail/simd/all.hpp"
 #include "kvcache/view/attend_options.hpp"
 
@@ -37,7 +39,7 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
             input_tensor queries, output_tensor output, const attend_options& options = {}) {
   detail::validate(layer, memory_space::host);
   const std::int64_t tokens = detail::cpu::check_rows(layer, batch, options);
-  const detail::attend_arguments arguments = detail::check_attend(layer, tokens, queries, output, options);
+  const detail::attend_arguments arguments = detail::check_attend(layer, batch, tokens, queries, output, options);
 
   const detail::layer_mass mass = detail::block_mass_of(batch, layer.group);
   detail::cpu::schedule& work = schedule_of(context);
@@ -52,7 +54,14 @@ void attend(cpu_context& context, const layer_view<Storage, Table>& layer, const
       .reports_mass = !mass.empty(),
       .is_token_major = detail::cpu::is_token_major(layer.first) && detail::cpu::is_token_major(layer.second),
       .causality = arguments.causality,
-      .has_bias = !arguments.bias.empty()};
+      .has_bias = !arguments.bias.empty(),
+      .has_chosen_keys = !arguments.chosen.empty(),
+      .has_summaries = !layer.summaries.empty()};
+  detail::cpu::make_lists(context, layer, batch, arguments, shape);
+  if constexpr (requires { layer.table.of_group(0); }) {
+    if (batch.paged_from < layer.blocks)
+      detail::cpu::read_ahead(context, layer.table, detail::cpu::sections_of(layer), batch, layer.block_size);
+  }
   const auto kernel = detail::cpu::attend_kernel<layer_view<Storage, Table>>(context.instructions());
   const detail::cpu::plane_dots dots = detail::cpu::choose_dots(context.instructions(), layer, arguments);
   const auto run = [&](int worker) { kernel(layer, arguments, dots, work, worker); };

@@ -8,6 +8,7 @@
 #include "kvcache/cpu/cpu_context.hpp"
 #include "kvcache/cpu/detail/checks.hpp"
 #include "kvcache/cpu/detail/simd/all.hpp"
+#include "kvcache/cpu/detail/summarize.hpp"
 
 namespace kvcache {
 namespace detail::cpu {
@@ -21,10 +22,11 @@ struct writer {
   bool has_vectors;
   float* memory;
 
-  /// The floats that `memory` must hold: a row of values, a row each of steps and centres, and 16 rows of codes.
+  /// The floats that `memory` must hold: a row of values, a row each of steps and centres, and 16 rows of codes. Or
+  /// a run of keys, to be summarized.
   [[nodiscard]] static std::int64_t floats_for(const Layer& layer) noexcept {
     const int width = round_up(greater(layer.first.width, layer.second.width), widest_vector) + widest_vector;
-    return std::int64_t{3 + subtile_tokens} * width;
+    return greater((3 + subtile_tokens) * width, summary_tokens * layer.key_size());
   }
 
   void write_tokens(std::int64_t first, std::int64_t end) const noexcept {
@@ -38,7 +40,16 @@ struct writer {
     }
   }
 
+  /// For a token that `makes_final` some keys, once all tokens are written.
+  void finish(std::int64_t token, int head) const noexcept {
+    if constexpr (staged_storage<typename Layer::storage>) seal(token, head);
+    if (!layer.summaries.empty())
+      summarize_up_to(layer, place_of_slot(layer, batch.slot(token, layer.group)), head, memory);
+  }
+
+ private:
   void seal(std::int64_t token, int head) const noexcept {
+    if (layer.key_plane().width == 0) return;
     if constexpr (plain_format<key_format_of<typename Layer::storage>>) {
 #ifdef KVCACHE_X86_64
       if (has_vectors) return avx2::seal_head(layer, batch, token, head, memory);
@@ -49,7 +60,6 @@ struct writer {
     seal_packs(layer, batch, token, head);
   }
 
- private:
   [[nodiscard]] bool continues_run(std::int64_t token) const noexcept {
     const std::int64_t slot = batch.slot(token, layer.group);
     const std::int64_t offset = slot % layer.block_size;
@@ -102,12 +112,12 @@ void write(cpu_context& context, const layer_view<Storage, Table>& layer, const 
     writer_of(worker).write_tokens(tokens * worker / workers, tokens * (worker + 1) / workers);
   });
 
-  if constexpr (detail::staged_storage<Storage>) {
+  if (detail::staged_storage<Storage> || !layer.summaries.empty()) {
     context.parallel_for(workers, [&](int worker) {
       for (std::int64_t token = 0, job = 0; token < tokens; ++token) {
-        if (!detail::fills_block(layer, batch, token)) continue;
+        if (!detail::makes_final(layer, batch, token)) continue;
         for (int head = 0; head < layer.kv_heads; ++head) {
-          if (job++ % workers == worker) writer_of(worker).seal(token, head);
+          if (job++ % workers == worker) writer_of(worker).finish(token, head);
         }
       }
     });

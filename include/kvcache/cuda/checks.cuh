@@ -65,6 +65,8 @@ void check_layer(const Layer& layer) {
 enum class fault : std::uint8_t {
   none,
   bad_slot,
+  bad_state,
+  missing_draft,
   bad_row,
   bad_mass,
   short_mask,
@@ -79,8 +81,13 @@ enum class fault : std::uint8_t {
   switch (found) {
     case fault::bad_slot:
       return "write skipped a slot that is outside the layer's blocks";
+    case fault::bad_state:
+      return "a batch row's states are outside the batch's state_blocks, or the pool, and were not copied";
+    case fault::missing_draft:
+      return "a table row does not hold the drafts that move_drafts was to move: move them before the next prepare";
     case fault::bad_row:
-      return "attend skipped a batch row that is outside the table or the tensors, or has an impossible length";
+      return "attend skipped a batch row that is outside the table or the tensors, has an impossible length, or whose "
+             "tree is outside the batch's ancestors";
     case fault::bad_mass:
       return "attend skipped a batch row whose mass is outside its tokens or the batch's block_mass";
     case fault::short_mask:

@@ -7,6 +7,7 @@
 
 #include "kvcache/cuda/cuda_context.cuh"
 #include "kvcache/cuda/detail/kernel/seal_block.cuh"
+#include "kvcache/cuda/detail/kernel/summarize.cuh"
 
 namespace kvcache {
 namespace detail::cuda {
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(block_threads, 4)
   constexpr bool stages = staged_storage<typename Layer::storage>;
   await_earlier_kernels();
   const auto head = static_cast<int>(blockIdx.x % layer.kv_heads);
-  const bool takes_keys = blockIdx.y == 0;
+  const bool takes_keys = blockIdx.y + 1 < gridDim.y;  // a latent layer without a rotary part has only values
   const std::int64_t first = std::int64_t{blockIdx.x / layer.kv_heads} * job.run;
   const std::int64_t end = lesser(first + job.run, job.tokens);
 
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(block_threads, 4)
 
 }  // namespace detail::cuda
 
-/// `write` on the context's stream, for tensors in device memory. It stores the bytes that the CPU would.
+/// `write` on the context's stream, for tensors in device memory. It stores the bytes that the CPU would, but
+/// for the rounding of key summaries, which take a second launch.
 template <class Storage, class Table>
 void write(cuda_context& context, const layer_view<Storage, Table>& layer, const batch_view& batch, input_tensor first,
            input_tensor second) {
@@ -136,10 +138,12 @@ void write(cuda_context& context, const layer_view<Storage, Table>& layer, const
                       .found = work.found};
   const auto kernel = write_tokens<layer_view<Storage, Table>>;
   launch(kernel,
-         {.blocks = dim3(static_cast<unsigned>(detail::ceil_div(tokens, job.run) * layer.kv_heads), 2),
+         {.blocks = dim3(static_cast<unsigned>(detail::ceil_div(tokens, job.run) * layer.kv_heads),
+                         layer.second.width > 0 ? 2 : 1),
           .threads = block_threads,
           .starts_early = fit_of(context, kernel, block_threads, 0).architecture >= 90},
          context.stream(), layer, job);
+  launch_summaries(layer, {.batch = batch, .count = tokens}, context.stream());
 }
 
 }  // namespace kvcache

@@ -3,7 +3,8 @@
 // `export_table(context, cache, layer, table)` describes the latest batch of a CUDA cache to another
 // library's kernels, which then read the pool in place, through the layer's pointers and strides. It is one
 // launch on the context's stream, and neither allocates nor waits. Layers of one group share a table.
-// What a form cannot express is refused with `usage_error`, before anything is written.
+// What a form cannot express is refused with `usage_error`, before anything is written. A table says only where
+// keys are: a mask for a tree of drafts or for an image is the engine's to pass, and no key is left unread.
 //
 // In a graph, each replay describes the latest plan. If it cannot, every row is empty, and the context's next use
 // throws.
@@ -45,10 +46,9 @@ void export_table(cuda_context& context, const Cache& cache, int layer, const vl
   detail::cuda::table_export job(context, cache, layer, "vLLM");
   job.refuse_unless(!decltype(job)::storage::is_latent || cache.pool().layout() == block_layout::joined_rows,
                     "latent storage, unless the layout is joined_rows");
-  const auto origin = cache.view().layer(0).first;
-  const auto block_bytes = static_cast<std::uintptr_t>(origin.strides.block) * sizeof(*origin.codes);
-  const auto gap =
-      reinterpret_cast<std::uintptr_t>(origin.codes) - reinterpret_cast<std::uintptr_t>(table.pages.data());
+  const std::uintptr_t block_bytes = cache.block_bytes();
+  const auto gap = reinterpret_cast<std::uintptr_t>(cache.pool().backend().pool()) -
+                   reinterpret_cast<std::uintptr_t>(table.pages.data());
   job.refuse_unless(gap != 0 && gap < table.pages.size() && gap % block_bytes == 0,
                     "this pool, since it reserves page 0: lend the cache your pages from a later one on, at ",
                     block_bytes, " bytes each");

@@ -56,6 +56,7 @@ using metric_source = std::pair<const cache_statistics*, std::string>;
   add("copied_blocks_total", &all::copied_blocks, "Shared blocks that were copied before a write.");
   add("dropped_blocks_total", &all::dropped_blocks, "Blocks that budgets dropped.");
   add("lost_events_total", &all::lost_events, "Events that found the queue full.");
+  add("moved_blocks_total", &all::moved_blocks, "Blocks that moved between fast and slow memory.");
   return text;
 }
 

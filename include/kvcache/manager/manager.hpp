@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -13,7 +12,9 @@
 #include "kvcache/alloc/free_list.hpp"
 #include "kvcache/eviction/orders.hpp"
 #include "kvcache/manager/detail/batch_builder.hpp"
+#include "kvcache/manager/detail/block_mover.hpp"
 #include "kvcache/manager/detail/manager_transfers.hpp"
+#include "kvcache/manager/detail/sequence_editor.hpp"
 #include "kvcache/table/flat_table.hpp"
 
 namespace kvcache {
@@ -24,21 +25,30 @@ namespace kvcache {
 /// Having no room is a result; misuse throws `usage_error`. Either way nothing has changed. One
 /// thread at a time may call a manager.
 template <eviction_policy Eviction = lru, block_allocator Allocator = free_list, block_table Table = flat_table>
-class manager : private detail::manager_state<Eviction, Allocator, Table> {
-  using state = detail::manager_state<Eviction, Allocator, Table>;
-  using state::budgets, state::requests, state::retentions, state::sequences, state::tables;
+class manager : private detail::sequence_editor<Eviction, Allocator, Table> {
+  using state = detail::sequence_editor<Eviction, Allocator, Table>;
+  using state::addition, state::attach, state::can_resume, state::grow, state::start, state::trim, state::trim_interval,
+      state::try_to_grow;
+  using state::budgets, state::drafts, state::encoders, state::requests, state::retentions, state::sequences;
   using state::committed_length, state::has_room, state::look_ahead, state::look_up, state::prefixes, state::read_clock;
+  using state::states, state::tables;
 
  public:
   using table_type = detail::group_table_of<Table>;
 
-  explicit manager(const manager_config& config, Eviction eviction = {}) : state(config, std::move(eviction)) {
+  explicit manager(const manager_config& config, Eviction eviction = {})
+      : state(config, std::move(eviction)), mover_(config, groups().size()) {
     plan_.mass_groups = budgets.mass_groups();
+    plan_.state_parts = states.parts();
+    const auto has_index = [](const layer_place& each) { return each.index_keys.width > 0; };
+    plan_.counts_reads =
+        config.slow_blocks > 0 && plan_.mass_groups == 0 && (config.reading.is_on() || state::has_layer(has_index));
   }
 
-  /// How many tokens of the prompt are cached. Never all: the last is needed for its logits.
+  /// How many tokens of the prompt are cached. Never all, but for an encoder: the last is needed for its logits.
   [[nodiscard]] std::size_t probe(std::span<const token_id> prompt, const request_options& options = {}) const {
-    return static_cast<std::size_t>(look_up(prompt, options).tokens);
+    return state::live_encoder(prompt, options) ? prompt.size()
+                                                : static_cast<std::size_t>(look_up(prompt, options).tokens);
   }
 
   /// Why no more of the prompt is cached. Ask before `admit`. It tells only of requests with the same salt and
@@ -51,12 +61,19 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
   /// Starts a sequence on the longest cached prefix of `prompt`, and reserves the rest or a chunk of
-  /// it. Empty if there is no room.
+  /// it, which ends where `next_chunk` would. Empty if there is no room.
   [[nodiscard]] std::optional<admission> admit(std::span<const token_id> prompt, const request_options& options = {}) {
     detail::require(options.chunk > 0, "chunk (0) must be at least 1");
+    for (const media_range& range : options.media) {
+      detail::require(!range.is_bidirectional || range.end <= std::ssize(prompt), "the bidirectional range from ",
+                      range.begin, " up to ", range.end, " must end within the prompt's ", prompt.size(), " tokens");
+    }
+    if (const auto encoder = state::live_encoder(prompt, options)) return admit_beside(*encoder, options);
     const auto chunk_end = [&](detail::prefix_hit hit) {
-      return detail::extended(hit.tokens,
-                              detail::lesser(options.chunk, prompt.size() - static_cast<std::size_t>(hit.tokens)));
+      const std::size_t rest = prompt.size() - static_cast<std::size_t>(hit.tokens);
+      const std::int32_t checkpoint =
+          state::checkpoints_for(prompt.size(), hit, options).next(hit.tokens, options.media);
+      return state::step_end(hit.tokens, detail::lesser(options.chunk, rest), checkpoint, options.media);
     };
 
     // Look up the prompt, and work out the cost. A hit can cost more than a cold start: a partly hit block needs a
@@ -65,7 +82,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     bool fits = has_room(detail::cost_to_admit(tables, hit, chunk_end(hit)));
     while (!fits && hit.tokens > 0) {
       const std::int32_t whole = tables.block_start(hit.tokens);
-      hit = look_up(prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + 1 : 0), options);
+      const std::size_t uncached = options.is_encoder ? 0 : 1;
+      hit = look_up(prompt.first(whole != hit.tokens ? static_cast<std::size_t>(whole) + uncached : 0), options);
       fits = detail::cost_to_admit(tables, hit, chunk_end(hit)).fits(tables);
     }
     if (!fits || sequences.full()) return std::nullopt;
@@ -73,12 +91,55 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     // Apply it.
     const std::int32_t end = options.is_deferred ? hit.tokens : chunk_end(hit);
     const sequence_id id = start(prompt.size(), hit, end, options);
-    if (!options.is_resumed) {
-      ++totals_.requests;
-      totals_.prompt_tokens += prompt.size();
-      totals_.cached_tokens += static_cast<std::size_t>(hit.tokens);
-    }
+    count(requests[id.index]);
     return admission{id, static_cast<std::size_t>(hit.tokens), static_cast<std::size_t>(end - hit.tokens)};
+  }
+
+  /// How many tokens the sequence should reserve next, if its step has room for `most`. They end by the prompt's end
+  /// and by the next checkpoint, and never inside a bidirectional span. So if a longer span comes first, they are all
+  /// of it.
+  [[nodiscard]] std::size_t next_chunk(sequence_id id, std::size_t most) const {
+    const std::int32_t length = sequences.at(id).reserved;
+    const detail::request_record& request = requests[id.index];
+    if (const auto done = static_cast<std::size_t>(length); done < request.prompt_tokens)
+      most = detail::lesser(most, request.prompt_tokens - done);
+    const std::int32_t checkpoint = requests.next_checkpoint(id.index, length);
+    return static_cast<std::size_t>(state::step_end(length, most, checkpoint, request.ranges()) - length);
+  }
+
+  /// Declares that the sequence's prompt goes on up to `length`, for one that arrives in pieces or gets a further turn.
+  /// Those tokens are read in full, and get the checkpoint of a prompt's end.
+  void extend_prompt(sequence_id id, std::size_t length) {
+    const std::int32_t prepared = sequences.at(id).prepared;
+    const std::int32_t end = detail::extended(0, length);
+    detail::request_record& request = requests[id.index];
+    detail::require(length >= request.prompt_tokens, "cannot extend the prompt of sequence ", id.index, " to ", length,
+                    " tokens: it has ", request.prompt_tokens);
+    if (!request.is_fork && !request.is_resumed) totals_.prompt_tokens += length - request.prompt_tokens;
+    request.prompt_tokens = length;
+    std::int32_t& selective_from = tables.retention[id.index].selective_from;
+    if (prepared > selective_from)
+      request.cache_up_to = detail::lesser(request.cache_up_to, static_cast<std::size_t>(selective_from));
+    selective_from = detail::greater(selective_from, end);
+    request.checkpoints = state::checkpoints_for(length, request.checkpoints.branch, request.cache_up_to,
+                                                 tables.retention[id.index], request.ranges());
+  }
+
+  /// Makes the sequence, and its later forks, read an encoder's keys through the plan's `encoder_rows`. Its own keys
+  /// then depend on those, so it caches nothing. The encoder must be prepared, and be released last.
+  void attach_encoder(sequence_id id, sequence_id encoder) {
+    sequences.require_live(id);
+    const std::int32_t length = sequences.at(encoder).prepared;
+    detail::require(id != encoder && !encoders.has_encoder(id.index) && !encoders.has_encoder(encoder.index),
+                    "sequence ", id.index, " cannot read sequence ", encoder.index,
+                    ": they are one, or one of them has an encoder already");
+    detail::require(length > 0 && std::cmp_greater_equal(length, requests[encoder.index].prompt_tokens),
+                    "the encoder has ", length, " of its ", requests[encoder.index].prompt_tokens,
+                    " tokens prepared, and needs all");
+    detail::require(requests[id.index].cached_end == 0, "sequence ", id.index, " has ", requests[id.index].cached_end,
+                    " cached tokens, which were computed without this encoder");
+    requests.cursors.close(prefixes().tree(), id.index);
+    encoders.attach(id.index, encoder.index, length);
   }
 
   /// Moves a sequence that is still reading its `prompt` past the tokens that have been cached since its admission,
@@ -116,33 +177,61 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   /// Adds `tokens` to the sequence's part of the next batch, even while an earlier batch is still to
   /// be committed. False if there is no room.
   [[nodiscard]] bool reserve(sequence_id id, std::size_t tokens) {
-    detail::sequence_progress progress = sequences.at(id);
-    const position_range added{progress.reserved, detail::extended(progress.reserved, tokens)};
-    const detail::block_cost cost = detail::cost_to_grow(tables, id.index, added);
-    if (!has_room(cost)) return false;
-    budgets.make_room(id.index, cost.longest_row);
-    if (cost.blocks > 0) {
-      read_clock();
-      tables.grow(id.index, added);
-      budgets.sync(tables, id.index);
-    }
-    progress.reserved = added.end;
-    sequences.update(id, progress);
-    return true;
+    return try_to_grow(id, addition(id, tokens, false), false);
   }
 
   /// The same for several different sequences, in this order: for all of them, or for none.
   [[nodiscard]] bool reserve(std::span<const reservation> wanted) {
     sequences.check(wanted);
-    const auto added = [&](const reservation& each) {
-      const std::int32_t reserved = sequences.at(each.id).reserved;
-      return position_range{reserved, reserved + static_cast<std::int32_t>(each.tokens)};
-    };
-    if (!has_room(detail::cost_to_grow_all(tables, wanted, added))) return false;
-    for (const reservation& each : wanted)
-      budgets.make_room(each.id.index, detail::cost_to_grow(tables, each.id.index, added(each)).longest_row);
-    return std::all_of(wanted.begin(), wanted.end(),
-                       [&](const reservation& each) { return reserve(each.id, each.tokens); });
+    for (const reservation& each : wanted) {
+      const position_range added = addition(each.id, each.tokens, false);
+      budgets.make_room(each.id.index, detail::cost_to_grow(tables, each.id.index, added).longest_row);
+      states.make_room(each.id.index);
+    }
+    const detail::block_cost cost = detail::cost_to_grow_all(tables, states, sequences, wanted);
+    if (!has_room(cost)) return false;
+    read_clock();
+    std::int64_t spare = tables.pool.available_blocks() - cost.blocks;
+    for (const reservation& each : wanted) grow(each.id, addition(each.id, each.tokens, false), false, spare);
+    return true;
+  }
+
+  /// As `reserve`, for a chain of tokens that may be rejected. They come last in their batch. The state before each is
+  /// kept until a commit passes it, so `truncate` can take back any of them exactly.
+  [[nodiscard]] bool reserve_drafts(sequence_id id, std::size_t tokens) {
+    const position_range added = addition(id, tokens, true);
+    if (!try_to_grow(id, added, true)) return false;
+    if (!added.empty()) drafts.add_chain(id.index, added);
+    return true;
+  }
+
+  /// The same for a tree of up to `max_tree_drafts`. Each draft's parent is an earlier draft, or −1 for the token
+  /// before the tree. A draft sees only its ancestors. After the step, `accept` a path, or `truncate` the whole tree.
+  [[nodiscard]] bool reserve_drafts(sequence_id id, std::span<const std::int32_t> parents) {
+    drafts.allow_tree(parents);
+    detail::require(!state::has_layer([](const layer_place& each) {
+      return each.index_keys.width > 0 && each.index_keys.tokens > 1;
+    }),
+                    "an index entry for several tokens would mix a tree's branches: give the drafts as a chain");
+    const position_range added = addition(id, parents.size(), false);
+    if (!try_to_grow(id, added, true)) return false;
+    drafts.add_tree(id.index, added, parents);
+    return true;
+  }
+
+  /// Keeps one path of the sequence's tree, which may be empty, as tokens to be committed. Pass the result to
+  /// `move_drafts` for every layer, before any other call of the manager. A cache does that itself.
+  [[nodiscard]] draft_path accept(sequence_id id, std::span<const std::int32_t> path) {
+    const detail::sequence_progress progress = sequences.at(id);
+    const draft_path accepted = drafts.path_of(id.index, progress, path);
+    const std::int32_t end = accepted.first + accepted.count;
+    read_clock();
+    states.accept(tables.pool, id.index, accepted);
+    drafts.truncate(id.index, end);
+    tables.truncate(id.index, end);
+    budgets.sync(tables, id.index);
+    sequences.update(id, {progress.committed, end, end});
+    return accepted;
   }
 
   /// Makes a batch of all tokens reserved since the last one, and frees the blocks that have expired. The plan is
@@ -151,11 +240,20 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     state::free_expired();
     detail::list_tokens(plan_, sequences, tables.retention);
     budgets.ask_for_mass(tables, plan_);
+    plan_.copies.clear();
+    if (config().slow_blocks > 0) mover_.move_blocks(tables, states, plan_);
+    if (plan_.counts_reads && mover_.wants_reads()) plan_.masses = static_cast<std::int32_t>(config().blocks);
+    const std::size_t moves = plan_.copies.size();
     detail::list_slots(plan_, tables.store.view(0), groups().size(), tables.block_size);
+    if (state::has_media) detail::list_mask_positions(plan_, [&](int sequence) { return requests[sequence].ranges(); });
+    drafts.list_trees(plan_);
+    encoders.list_encoders(plan_);
+    if (states.is_on()) list_states();
     tables.store.take_edits(plan_.table_edits);
     tables.pool.take_copies(plan_.copies);
     sequences.mark_all_prepared();
-    totals_.copied_blocks += plan_.copies.size();
+    totals_.moved_blocks += moves;
+    totals_.copied_blocks += plan_.copies.size() - moves;
     return plan_;
   }
 
@@ -163,10 +261,12 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   [[nodiscard]] const step_plan& plan() const noexcept { return plan_; }
 
   /// Tells a budget what `attend` left in the `block_mass` of a plan: the latest, or a copy of an earlier one.
-  /// Call it before that plan's commits if you can. A cache does this itself.
+  /// Call it before that plan's commits if you can. For a plan that `counts_reads`, give its `block_reads`. A cache
+  /// does this itself.
   void observe(const step_plan& plan, std::span<const float> block_mass) {
     detail::require(std::ssize(block_mass) >= plan.masses, "block_mass has ", block_mass.size(),
                     " values, but the plan asks for ", plan.masses);
+    if (plan_.counts_reads && plan.masses > 0) return mover_.observe(tables.pool.frames(), block_mass);
     std::span<const std::int32_t> starts = plan.mass_positions;
     for (std::size_t index = 0; index < plan.rows.size() && plan.masses > 0; ++index) {
       const batch_row& row = plan.rows[index];
@@ -177,7 +277,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
 
   /// The most `block_mass` values that a batch of up to `tokens` needs.
   [[nodiscard]] std::int64_t max_masses(std::int64_t tokens = INT32_MAX) const noexcept {
-    return budgets.max_masses(tokens);
+    return plan_.counts_reads ? static_cast<std::int64_t>(config().blocks) : budgets.max_masses(tokens);
   }
   /// The older name of `max_masses`.
   [[nodiscard]] std::int64_t most_masses(std::int64_t tokens = INT32_MAX) const noexcept { return max_masses(tokens); }
@@ -191,9 +291,11 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     detail::require(std::ssize(tokens) <= progress.prepared - before, "cannot commit ", tokens.size(),
                     " tokens: sequence ", id.index, " has ", progress.prepared - before,
                     " prepared and not yet committed");
+    drafts.require_before_tree(id.index, before + std::ssize(tokens), "commit");
     read_clock();
-    requests.commit(tables, id.index, before, tokens);
+    requests.commit(tables, states, id.index, before, tokens);
     progress.committed += static_cast<std::int32_t>(tokens.size());
+    states.release_before(tables.pool, id.index, progress.committed);
     if (const std::int32_t step = trim_interval(progress); step == 0 || before / step != progress.committed / step)
       trim(id.index, progress.committed);
     sequences.update(id, progress);
@@ -206,8 +308,11 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     const detail::block_cost cost = detail::cost_to_fork(tables, parent.index);
     if (sequences.full() || !has_room(cost)) return std::nullopt;
     budgets.make_room(sequences.next_index(), cost.longest_row);
+    states.make_room(sequences.next_index());
     const sequence_id child = sequences.open(length);
     tables.fork(parent.index, child.index);
+    states.fork(tables.pool, parent.index, child.index);
+    encoders.fork(parent.index, child.index);
     budgets.fork(parent.index, child.index);
     (requests[child.index] = requests[parent.index]).is_fork = true;
     requests.cursors.fork(prefixes().tree(), parent.index, child.index);
@@ -215,18 +320,27 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
   /// Keeps the first `length` tokens and drops the rest, whether committed or only reserved. Returns the
-  /// new length: with staged keys, going back further than `limits.rewind` may round down to a block.
+  /// new length: with staged keys, going back further than `limits.rewind` may round down to a block. With states, a
+  /// token that has been in a batch can be dropped only if it was a draft.
   std::size_t truncate(sequence_id id, std::size_t length) {
     const detail::sequence_progress progress = sequences.at(id);
     detail::require(std::cmp_less_equal(length, progress.reserved), "cannot truncate sequence ", id.index, " to ",
                     length, " tokens: it has ", progress.reserved);
+    encoders.require_unread(id.index, "truncate");
     auto end = static_cast<std::int32_t>(length);
+    drafts.require_before_tree(id.index, end, "truncate");
+    detail::require(states.can_resume(id.index, progress, end), "cannot truncate sequence ", id.index, " from ",
+                    progress.prepared, " to ", length,
+                    " tokens: it has no state there, as only reserve_drafts keeps earlier ones");
     if (!tables.has_uncached_blocks(id.index, end)) end = tables.block_start(end);
     detail::require(can_resume(id.index, end, end), "cannot truncate sequence ", id.index, " from ", progress.committed,
                     " to ", length,
                     " tokens: its window or budget has dropped tokens that it would need (limits.rewind is ",
                     tables.rewind, ")");
+    state::require_outside_spans(id.index, end);
     read_clock();
+    states.truncate(tables.pool, id.index, progress, end);
+    drafts.truncate(id.index, end);
     tables.truncate(id.index, end);
     budgets.sync(tables, id.index);
     requests.truncate(prefixes().tree(), id.index, progress.committed, end);
@@ -238,7 +352,11 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   /// Ends the sequence. Its committed tokens stay cached until their blocks are needed.
   prompt_usage release(sequence_id id) {
     const std::int32_t committed = sequences.at(id).committed;
+    encoders.require_unread(id.index, "release");
     read_clock();
+    encoders.detach(id.index);
+    drafts.truncate(id.index, 0);
+    states.clear(tables.pool, id.index);
     const detail::request_record request = requests.finish(tables, id.index, committed);
     const std::size_t prompt_tokens = detail::lesser(request.prompt_tokens, static_cast<std::size_t>(committed));
     tables.clear(id.index, committed - static_cast<std::int32_t>(prompt_tokens));
@@ -270,10 +388,13 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     return static_cast<std::size_t>(sequences.at(id).committed);
   }
 
-  /// How far back `truncate` can go: to this length or any above, it is exact and does not throw.
+  /// How far back `truncate` can go: to this length or any above, it is exact and does not throw, unless it would end
+  /// inside a bidirectional span or a tree of drafts.
   [[nodiscard]] std::size_t min_length(sequence_id id) const {
-    const std::int32_t reserved = sequences.at(id).reserved;
-    std::int32_t low = 0;
+    const detail::sequence_progress& progress = sequences.at(id);
+    const std::int32_t reserved = progress.reserved;
+    std::int32_t low = states.is_on() ? progress.prepared : 0;
+    while (low > 0 && states.can_resume(id.index, progress, low - 1)) --low;
     for (std::int32_t high = reserved; low < high;) {
       const std::int32_t middle = low + (high - low) / 2;
       if (can_resume(id.index, middle, reserved)) {
@@ -293,9 +414,14 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     const detail::prefix_hit hit = look_up(prompt, options);
     const std::int32_t end = detail::greater(detail::extended(0, length), hit.tokens);
     const auto prompt_end = static_cast<std::int32_t>(detail::lesser(prompt.size(), static_cast<std::size_t>(end)));
+    std::size_t longest_step = options.chunk;
+    for (const media_range& range : options.media) {
+      if (range.is_bidirectional)
+        longest_step = detail::greater(longest_step, static_cast<std::size_t>(range.end - range.begin));
+    }
     const auto chunk =
-        static_cast<std::int32_t>(detail::lesser(options.chunk, static_cast<std::size_t>(prompt_end - hit.tokens)));
-    const detail::sequence_retention retention = retentions.for_budget(options.budget);
+        static_cast<std::int32_t>(detail::lesser(longest_step, static_cast<std::size_t>(prompt_end - hit.tokens)));
+    const detail::sequence_retention retention = state::retention_for(prompt.size(), options);
     const std::int64_t to_admit = detail::cost_to_admit(tables, hit, hit.tokens + chunk).blocks;
     const std::int64_t to_read = detail::peak_blocks(tables, hit, retention, prompt_end, detail::greater(chunk, 1));
     const std::int64_t to_decode = detail::peak_blocks(tables, hit, retention, end, 1);
@@ -309,7 +435,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     const position_range added{sequences.at(id).reserved, detail::extended(0, length)};
     if (added.empty()) return 0;
     chunk = detail::lesser(chunk, static_cast<std::size_t>(added.end - added.begin));
-    return static_cast<std::size_t>(detail::peak_blocks(tables, id.index, added, static_cast<std::int64_t>(chunk)));
+    return static_cast<std::size_t>(detail::peak_blocks(tables, id.index, added, static_cast<std::int64_t>(chunk)) +
+                                    states.cost_to_grow(tables.pool, id.index, sequences.at(id), 1, false));
   }
 
   /// The blocks that `release` would make free or idle: those that nothing else uses. Until `prepare` has made the
@@ -319,6 +446,8 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     std::int64_t blocks = 0;
     for (const detail::layer_kind& kind : tables.kinds)
       blocks += detail::unshared_entries(tables, id.index, kind) * kind.groups;
+    for (const detail::held_state& held : states.of(id.index))
+      blocks += tables.pool.has_one_user(held.block) ? states.parts() : 0;
     return static_cast<std::size_t>(blocks);
   }
 
@@ -341,6 +470,7 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
     all.used_blocks = all.blocks - all.free_blocks - all.idle_blocks;
     all.sequences = static_cast<std::size_t>(sequences.live());
     all.written_tokens = requests.written_tokens;
+    all.dropped_blocks = state::dropped_blocks;
     all.reclaimed_blocks = tables.pool.reclaimed_blocks();
     all.expired_blocks = tables.pool.expired_blocks();
     all.lost_events = prefixes().lost_events();
@@ -367,72 +497,33 @@ class manager : private detail::manager_state<Eviction, Allocator, Table> {
   }
 
  private:
-  /// Opens a sequence on a hit for which there is room, and reserves its tokens up to `end`.
-  sequence_id start(std::size_t prompt_tokens, detail::prefix_hit hit, std::int32_t end,
-                    const request_options& options) {
-    // All that can throw comes first.
-    const auto cached_tokens = static_cast<std::size_t>(hit.tokens);
-    const bool is_cached = !options.do_not_cache && prompt_tokens >= config().prompts.min_tokens;
-    detail::request_record request{.prompt_tokens = prompt_tokens,
-                                   .cached_tokens = cached_tokens,
-                                   .cached_end = cached_tokens,
-                                   .cache_up_to = is_cached ? options.cache_up_to : 0,
-                                   .do_not_cache = options.do_not_cache,
-                                   .is_resumed = options.is_resumed,
-                                   .hints = prefixes().inherit({options.time_to_live.count(), options.priority}, hit),
-                                   .media = detail::own(options.media)};
-    budgets.make_room(sequences.next_index(), tables.blocks_for(end));
-    prefixes().queue().allow(request.hints);
-    read_clock();
-    if (request.media) prefixes().tree().allow_media();
-    detail::node_id root = detail::no_node;
-    if (hit.tokens == 0 && !options.do_not_cache) {
-      tables.pool.make_room_for_node();
-      root = prefixes().tree().root({options.salt, options.adapter});
-    }
-
-    const sequence_id id = sequences.open(hit.tokens);
-    requests[id.index] = std::move(request);
-    requests.cursors.move_to(prefixes().tree(), id.index, root);
-    tables.retention[id.index] = retentions.for_budget(options.budget);
-    if (hit.tokens > 0) attach(id.index, hit);
-    tables.grow(id.index, {hit.tokens, end});
-    budgets.sync(tables, id.index);
-    sequences.update(id, {.committed = hit.tokens, .prepared = hit.tokens, .reserved = end});
-    return id;
+  /// Admits an encoder's prompt as a fork of a live sequence that has it.
+  std::optional<admission> admit_beside(sequence_id encoder, const request_options& options) {
+    const std::optional<sequence_id> id = fork(encoder);
+    if (!id) return std::nullopt;
+    detail::request_record& request = requests[id->index];
+    request.cached_tokens = request.cached_end = request.prompt_tokens;
+    request.is_fork = false;
+    request.is_resumed = options.is_resumed;
+    count(request);
+    return admission{*id, request.prompt_tokens, 0};
   }
 
-  void attach(int sequence, detail::prefix_hit hit) noexcept {
-    tables.attach(sequence, hit, requests[sequence].hints, requests[sequence].is_resumed);
-    requests.cursors.move_into(prefixes().tree(), sequence, hit.last, (hit.tokens - 1) % tables.block_size + 1);
+  void count(const detail::request_record& request) noexcept {
+    if (request.is_resumed) return;
+    ++totals_.requests;
+    totals_.prompt_tokens += request.prompt_tokens;
+    totals_.cached_tokens += request.cached_tokens;
   }
 
-  [[nodiscard]] bool can_resume(int sequence, std::int32_t first, std::int32_t last) const noexcept {
-    const auto holds = [&](const detail::layer_kind& kind, position_range range) {
-      return tables.holds(sequence, kind, range);
-    };
-    return tables.retention[sequence].can_resume(tables, first, last, holds);
+  void list_states() {
+    states.list_states(tables.pool, plan_);
+    plan_.checkpoints.clear();
+    for (const batch_row& row : plan_.rows)
+      plan_.checkpoints.push_back(requests.next_checkpoint(row.table_row, row.length));
   }
 
-  /// Frees the blocks that the keep rules no longer need, and those that are over a budget.
-  void trim(int sequence, std::int32_t length) noexcept {
-    tables.release_passed(sequence, length);
-    budgets.sync(tables, sequence);
-    if (const std::int64_t dropped = budgets.trim(tables, sequence, length); dropped > 0) {
-      requests.stop(prefixes(), sequence);
-      totals_.dropped_blocks += static_cast<std::uint64_t>(dropped);
-    }
-  }
-
-  /// The tokens between two trims, or 0 for one at every commit. A trim moves the whole table row, so one for each
-  /// small commit of a huge chunk would take quadratic time.
-  [[nodiscard]] std::int32_t trim_interval(const detail::sequence_progress& progress) const noexcept {
-    const auto uncommitted = static_cast<std::uint32_t>(progress.reserved - progress.committed);
-    return std::cmp_less_equal(uncommitted, 1024 * tables.block_size)
-               ? 0
-               : static_cast<std::int32_t>(std::bit_floor(uncommitted) / 8);
-  }
-
+  detail::block_mover mover_;
   step_plan plan_;
   cache_statistics totals_;
 };

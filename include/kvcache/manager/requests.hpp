@@ -48,6 +48,11 @@ struct request_options {
   /// `admit` checks that there is room for the first chunk, but reserves nothing. The sequence holds its hit while it
   /// waits to be scheduled, and can `catch_up` with what others compute meanwhile.
   bool is_deferred = false;
+
+  /// The prompt stands for an encoder's output, and one range of `media` covers it. Its hit may be all of it.
+  bool is_encoder = false;
+  /// With selective reading: so many of the prompt's first tokens read their context in full.
+  std::size_t full_read_tokens = SIZE_MAX;
 };
 
 /// One sequence's part of a `reserve` for several.
@@ -88,10 +93,12 @@ enum class miss_reason : std::uint8_t {
   evicted,      ///< What followed was reclaimed.
   invalidated,  ///< What followed was dropped by `invalidate`.
   too_short,    ///< The prompt has fewer than `prompts.min_tokens`.
+  no_state,     ///< More keys and values are cached, but no checkpoint of the states to go with them.
 };
 
 [[nodiscard]] constexpr std::string_view name_of(miss_reason reason) noexcept {
-  constexpr std::string_view names[] = {"none", "unseen", "diverged", "expired", "evicted", "invalidated", "too_short"};
+  constexpr std::string_view names[] = {"none",    "unseen",      "diverged",  "expired",
+                                        "evicted", "invalidated", "too_short", "no_state"};
   return names[static_cast<std::size_t>(reason)];
 }
 
@@ -119,6 +126,7 @@ struct cache_statistics {
   std::uint64_t copied_blocks = 0;
   std::uint64_t dropped_blocks = 0;  ///< By budgets.
   std::uint64_t lost_events = 0;
+  std::uint64_t moved_blocks = 0;  ///< Between fast and slow memory.
 
   friend bool operator==(const cache_statistics&, const cache_statistics&) = default;
 };

@@ -20,6 +20,8 @@ struct media_range {
   std::int32_t begin = 0;
   std::int32_t end = 0;
   std::string_view digest{};  ///< Any bytes that are equal only for equal media.
+  /// Its tokens see each other, so no hit or step ends among them.
+  bool is_bidirectional = false;
 
   friend bool operator==(const media_range&, const media_range&) = default;
 };
@@ -29,6 +31,13 @@ namespace detail {
 /// A request's cache salt and adapter name. Only requests with the same scope share cached blocks. The two strings are
 /// compared separately, so ("ab", "c") differs from ("a", "bc").
 using scope_ref = std::tuple<std::string_view, std::string_view>;
+
+/// The bidirectional range that a step or hit of `length` tokens would end inside, or null. `media` is sorted.
+[[nodiscard]] inline const media_range* span_around(std::span<const media_range> media, std::int32_t length) noexcept {
+  const auto found =
+      std::partition_point(media.begin(), media.end(), [&](const media_range& range) { return range.end <= length; });
+  return found != media.end() && found->is_bidirectional && found->begin < length ? &*found : nullptr;
+}
 
 /// A copy of a request's media ranges that outlives the request. All the blocks that the request cached share it.
 struct owned_media {
@@ -91,7 +100,7 @@ struct block_key {
   if (first > token_a - a.tokens.begin() || first >= lesser(a.size(), b.size()))
     return token_b != b.tokens.end() && (token_a == a.tokens.end() || *token_a < *token_b);
   if (in_a != in_b) return in_a > in_b;
-  return x->end != y->end ? x->end < y->end : x->digest < y->digest;
+  return std::tie(x->end, x->digest, x->is_bidirectional) < std::tie(y->end, y->digest, y->is_bidirectional);
 }
 
 /// A prompt's tokens, with the scope and the media that its keys and values also depend on.
@@ -99,6 +108,7 @@ struct prompt_ref {
   scope_ref scope;
   std::span<const token_id> tokens;
   std::span<const media_range> media;
+  bool may_hit_all = false;  ///< For the tiers: it is an encoder's, whose last block counts even if it is not full.
 
   /// The key of the block that starts at `position`. It has fewer than `block_size` tokens, or none, where the prompt
   /// ends.

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "kvcache/storage/storage_format.hpp"
+#include "kvcache/storage/two_centroids.hpp"
 
 namespace kvcache {
 
@@ -32,7 +33,27 @@ struct latent {
   static constexpr bool is_latent = true;
 };
 
+/// `Storage`, with summaries of your own for selective reading.
+template <storage_policy Storage, key_summary Summary>
+struct with_summary : Storage {
+  using summary = Summary;
+};
+
 namespace detail {
+
+template <class Storage>
+struct summary_for {
+  using type = two_centroids;
+};
+template <class Storage>
+  requires key_summary<typename Storage::summary>
+struct summary_for<Storage> {
+  using type = typename Storage::summary;
+};
+
+/// The storage policy's `key_summary`.
+template <class Storage>
+using summary_of = typename summary_for<Storage>::type;
 
 /// The format of the plane that holds only key channels: the keys, or in latent attention the rotary part.
 template <class Storage>

@@ -63,7 +63,10 @@ class digest_of {
 [[nodiscard]] inline block_digest prefix_digest(const block_digest& parent, const block_key& key) {
   digest_of fields;
   fields.add("prefix").add(parent).add(std::as_bytes(key.tokens));
-  for (const media_range& range : key.media) fields.add(range.begin).add(range.end).add(range.digest);
+  for (const media_range& range : key.media) {
+    fields.add(range.begin).add(range.end).add(range.digest);
+    if (range.is_bidirectional) fields.add("bidirectional");
+  }
   return fields.finish();
 }
 
@@ -78,6 +81,11 @@ class digest_of {
   fields.add("block").add(prefix).add(keeps.tokens());
   if (!is_window_or_all(keeps)) fields.add(keeps.name());
   return fields.finish();
+}
+
+/// Names the states after a prefix.
+[[nodiscard]] inline block_digest checkpoint_digest(const block_digest& prefix) {
+  return digest_of().add("checkpoint").add(prefix).finish();
 }
 
 }  // namespace detail

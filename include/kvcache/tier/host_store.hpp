@@ -30,7 +30,8 @@ namespace detail {
 
 /// The blocking implementation of `host_store`. It divides one arena into pages, keeps each value as a list of pages,
 /// and evicts the least recently used value. The page size is that of the first value stored, so a value is usually one
-/// page. Values differ in size only if a model has more layers with one window than with another.
+/// page. Values differ in size only if some are checkpoints, or a model has more layers with one window than with
+/// another.
 class host_medium {
   using clock = std::chrono::steady_clock;
 

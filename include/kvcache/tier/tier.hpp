@@ -16,6 +16,7 @@
 namespace kvcache {
 
 /// Counters for one store. Here one block covers a block's worth of tokens in all the layers that have the same window.
+/// A checkpoint counts as one too.
 struct tier_statistics {
   std::string name;
   std::uint64_t loaded_blocks = 0;

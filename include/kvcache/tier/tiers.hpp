@@ -53,9 +53,9 @@ class prefix_load {
   std::shared_ptr<detail::load> load_;
 };
 
-/// Moves a cache's full, published blocks to and from a chain of stores, in the background. Only the thread that drives
-/// the cache may call it, and no call but `wait` waits for a store. A store that fails costs a miss and a counted
-/// error.
+/// Moves a cache's published blocks and checkpoints to and from a chain of stores, in the background. Only the thread
+/// that drives the cache may call it, and no call but `wait` waits for a store. A store that fails costs a miss and a
+/// counted error.
 class tiers {
  public:
   /// The cache must outlive it, and must not be moved.
@@ -143,8 +143,10 @@ class tiers {
   [[nodiscard]] detail::prompt_ref usable(std::span<const token_id> tokens, const request_options& options) {
     detail::require(is_current(), "the cache was invalidated: make new tiers, with the identity of the new weights");
     has_started_ = true;
-    return detail::prompt_of(tokens.first(static_cast<std::size_t>(manager_->reusable(tokens.size(), options))),
-                             options);
+    detail::prompt_ref prompt =
+        detail::prompt_of(tokens.first(static_cast<std::size_t>(manager_->reusable(tokens.size(), options))), options);
+    prompt.may_hit_all = options.is_encoder && io_->kinds().back().keeps.is_cached();
+    return prompt;
   }
 
   /// The load leaves the list before it finishes, so that an exception cannot make it finish twice.

@@ -10,6 +10,8 @@
 #include "kvcache/core/float16.hpp"
 #include "kvcache/view/attention_mask.hpp"
 #include "kvcache/view/batch_view.hpp"
+#include "kvcache/view/chosen_keys.hpp"
+#include "kvcache/view/detail/causal_rule.hpp"
 #include "kvcache/view/tensor.hpp"
 
 namespace kvcache {
@@ -36,6 +38,8 @@ struct attend_options {
   /// give the image's last. Within a row these must not decrease, or leave the range from a token's own position to the
   /// row's last. Windows and chunks still count back from the token's own. CUDA clamps them, and does not check them.
   std::span<const std::int32_t> mask_positions{};
+  /// If it has lists, each query reads only the keys on its own, and selective reading is not used.
+  chosen_keys chosen{};
 };
 
 namespace detail {
@@ -51,6 +55,7 @@ struct attend_arguments {
   float* log_sum_exp = nullptr;
   logit_bias bias{};
   causal_rule causality{};
+  key_lists chosen{};
 };
 
 inline constexpr float log2_e = std::numbers::log2e_v<float>;
@@ -79,13 +84,14 @@ struct softmax_end {
   return {sum == 0 ? 0 : factor / sum, (maximum + ::log2f(sum)) * ln_2};
 }
 
-[[nodiscard]] inline causal_rule causality_of(const attend_options& options) noexcept {
-  return {options.is_causal, options.mask_positions.empty() ? nullptr : options.mask_positions.data()};
+[[nodiscard]] inline causal_rule causality_of(const batch_view& batch, const attend_options& options) noexcept {
+  return {options.is_causal, options.mask_positions.empty() ? nullptr : options.mask_positions.data(), batch.ancestors};
 }
 
 template <class Layer>
-[[nodiscard]] attend_arguments check_attend(const Layer& layer, std::int64_t tokens, const input_tensor& queries,
-                                            const output_tensor& output, const attend_options& options) {
+[[nodiscard]] attend_arguments check_attend(const Layer& layer, const batch_view& batch, std::int64_t tokens,
+                                            const input_tensor& queries, const output_tensor& output,
+                                            const attend_options& options) {
   const int heads = layer.query_heads;
   require(is_finite(options.scale), "scale must be finite");
   require(is_finite(options.soft_cap) && options.soft_cap >= 0, "soft_cap must be finite and not negative");
@@ -109,7 +115,8 @@ template <class Layer>
           .sink_logits = options.sink_logits.empty() ? nullptr : options.sink_logits.data(),
           .log_sum_exp = options.log_sum_exp.empty() ? nullptr : options.log_sum_exp.data(),
           .bias = check_bias(options.mask, options.alibi_slopes, tokens, heads),
-          .causality = causality_of(options)};
+          .causality = causality_of(batch, options),
+          .chosen = check_chosen(options.chosen, tokens, layer.kv_heads)};
 }
 
 }  // namespace detail

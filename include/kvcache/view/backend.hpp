@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "kvcache/core/config.hpp"
 #include "kvcache/core/layer_groups.hpp"
@@ -26,6 +27,12 @@ struct backend_shape {
   int max_rows = most_rows;               ///< In one batch.
   std::int64_t max_tokens = most_tokens;  ///< In one batch.
   std::int64_t max_masses = most_masses;  ///< In one batch.
+  int state_parts = 0;                    ///< As in the plans.
+  std::size_t summary_bytes = 0;          ///< For each block, and a multiple of 16. It is 0 without selective reading.
+  /// The last so many `blocks` belong in slow memory, at the addresses that follow the others. Unless the pool is
+  /// borrowed, that takes a back end with `static constexpr bool has_slow_memory = true`.
+  std::size_t slow_blocks = 0;
+  std::string_view slow_folder{};
 };
 
 /// Owns the memory that kernels read, and applies each step's plan to it. Its addresses never change,
@@ -44,6 +51,19 @@ concept cache_backend = std::constructible_from<Backend, const backend_shape&> &
                           // Makes the copies and table edits. The plan outlives the batch's use.
                           { backend.apply(plan) } -> std::same_as<batch_view>;
                         };
+
+/// What states, trees of drafts, bidirectional media and encoders need besides. With `static constexpr bool
+/// applies_whole_plans = true`, a back end promises that `apply` clears the plan's `zeroed_blocks`, and gives the batch
+/// its `state_parts`, `state_blocks`, `ancestors`, `mask_positions` and `encoder_rows`.
+template <class Backend>
+concept whole_plan_backend = cache_backend<Backend> && Backend::applies_whole_plans;
+
+/// What selective reading needs besides: an array of the shape's `summary_bytes` for each block, in fast memory and
+/// 16-byte aligned. Each of a plan's copies copies the block's part of it too.
+template <class Backend>
+concept summary_backend = cache_backend<Backend> && requires(Backend backend) {
+  { backend.summaries() } -> std::same_as<std::byte*>;
+};
 
 /// What a `budget` needs besides: `apply` gives the batch a zeroed `block_mass` of
 /// the plan's size, and these two bring it back to the host without waiting.

@@ -25,6 +25,27 @@ struct batch_view {
   /// If not 0, `block_mass` has a last dimension of this size, which keeps the layer groups apart.
   int mass_groups = 0;
 
+  // These are as in `step_plan`.
+  int state_parts = 0;
+  array_ref<const block_id> state_blocks{};
+  array_ref<const std::uint64_t> ancestors{};
+  array_ref<const std::int32_t> mask_positions{};
+  array_ref<const batch_row> encoder_rows{};
+
+  /// A pool's blocks from this one on may be on disk, so the CPU's `attend` asks for their pages before it reads them.
+  std::int32_t paged_from = INT32_MAX;
+
+  /// [block]: with chosen keys or selective reading, `attend` adds the keys that each KV head read there. A pool with
+  /// slower memory sets it up, to learn which blocks to keep fast.
+  array_ref<float> block_reads{};
+  /// No token outside this range of the batch reads selectively. CUDA then launches nothing to select for it.
+  position_range selective_tokens{0, INT32_MAX};
+
+  /// The batch for cross-attention, in which each row reads its encoder's keys.
+  [[nodiscard]] KVCACHE_HOST_DEVICE batch_view cross() const noexcept {
+    return {.rows = encoder_rows, .slots = slots, .groups = groups, .positions = positions, .paged_from = paged_from};
+  }
+
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t tokens() const noexcept { return slots.size() / groups; }
   [[nodiscard]] KVCACHE_HOST_DEVICE std::int64_t slot(std::int64_t token, int group) const noexcept {
     return slots[token * groups + group];
@@ -58,29 +79,15 @@ struct layer_mass {
                               span.first + std::int64_t{span.tokens} * span.entries <= masses);
 }
 
-/// Where each query's view of its row begins and ends.
-struct causal_rule {
-  bool is_causal = true;
-  const std::int32_t* mask_positions = nullptr;  ///< [token of the batch], or null
-
-  /// The position from which windows and chunks count back. Without causality, that of the row's last token.
-  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t origin(const batch_row& row, std::int32_t token) const noexcept {
-    return is_causal ? row.cache_position(token) : row.length - 1;
+[[nodiscard]] inline position_range selective_tokens_of(const step_plan& plan) noexcept {
+  position_range tokens{INT32_MAX, 0};
+  for (const batch_row& row : plan.rows) {
+    if (row.selective_from >= row.length) continue;
+    const std::int32_t end = row.first_token + row.tokens;
+    tokens = {lesser(tokens.begin, end - lesser(row.length - row.selective_from, row.tokens)), end};
   }
-
-  /// The last cache position that the token sees.
-  [[nodiscard]] KVCACHE_HOST_DEVICE std::int32_t mask_position(const batch_row& row,
-                                                               std::int32_t token) const noexcept {
-    if (mask_positions == nullptr) return origin(row, token);
-    return lesser(greater(mask_positions[row.first_token + token], origin(row, token)), row.length - 1);
-  }
-
-  [[nodiscard]] KVCACHE_HOST_DEVICE position_range visible(const batch_row& row, std::int32_t token, key_part part,
-                                                           attention_span span,
-                                                           std::int32_t staged_block) const noexcept {
-    return visible_part(part, origin(row, token), mask_position(row, token), span, row.retention, staged_block);
-  }
-};
+  return tokens;
+}
 
 /// `group` is the last that the layer uses.
 inline void validate(const batch_view& batch, int group) {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kvcache/core/layer_groups.hpp"
+#include "kvcache/view/detail/index_layout.hpp"
 #include "kvcache/view/detail/layer_layout.hpp"
 #include "kvcache/view/layer_view.hpp"
 
@@ -16,9 +17,21 @@ struct pool_memory {
   std::int64_t block_bytes = 0;
   block_layout layout = block_layout::head_major;
 
-  /// Gives the view these heads, and the planes that such a layer has at the start of a block.
+  /// Gives a view without planes the layer's index plane and states, and its keys and values as if they were at the
+  /// start of a block.
   template <class Layer>
-  KVCACHE_HOST_DEVICE void shape(Layer& view, const head_shape& heads) const noexcept {
+  KVCACHE_HOST_DEVICE void shape(Layer& view, const layer_place& place) const noexcept {
+    const auto state = [&](state_shape size, state_place at) {
+      return state_view{size.rows,   size.row_bytes, at.part,     at.row,    at.block_rows,
+                        view.blocks, bytes,          block_bytes, view.space};
+    };
+    view.recurrent = state(place.recurrent, place.recurrent_at);
+    view.convolution = state(place.convolution, place.convolution_at);
+    if (place.index_keys.width > 0)
+      view.index = index_layout(place.index_keys, view.block_size).view(bytes + place.index_offset, block_bytes);
+    if (!place.has_keys()) return;
+
+    const head_shape& heads = place.heads;
     const layer_layout<typename Layer::storage> own(heads, view.block_size, layout);
     view.query_heads = heads.query_heads;
     view.kv_heads = heads.kv_heads;
@@ -40,7 +53,7 @@ class cache_view {
 
   /// `origin` describes a layer at the start of a block in group 0. Each layer is `offset + index × layer_bytes` past
   /// that. `places` and `kernel_places` are one list, in the host's memory and in the back end's. `mixed` is given if
-  /// the layers' heads differ.
+  /// the layers differ in shape, and then gives each its planes.
   cache_view(const layer_type& origin, std::int64_t layer_bytes, std::span<const layer_place> places,
              const layer_place* kernel_places, detail::pool_memory mixed = {}) noexcept
       : origin_(origin),
@@ -60,7 +73,7 @@ class cache_view {
     const layer_place place = host_places_[index];
 #endif
     layer_type view = origin_;
-    if (mixed_.bytes != nullptr) mixed_.shape(view, place.heads);
+    if (mixed_.bytes != nullptr) mixed_.shape(view, place);
     const std::int64_t offset = place.offset + place.index * layer_bytes_;
     advance(view.first, offset);
     advance(view.second, offset);
@@ -69,6 +82,11 @@ class cache_view {
     view.chunk = place.chunk;
     view.group = place.group;
     view.is_shared = place.keys_from >= 0;
+    if (place.summary_bytes == 0) view.summaries = {};
+    if (!view.summaries.empty()) {
+      view.summaries.data += place.summary_offset;
+      view.summaries.bytes = static_cast<int>(place.summary_bytes);
+    }
     if constexpr (detail::staged_storage<Storage>) {
       advance(view.staging.keys, offset);
       view.staging.group += place.group * (view.block_size / view.staging.part_tokens);
@@ -79,7 +97,7 @@ class cache_view {
  private:
   template <class Format>
   KVCACHE_HOST_DEVICE static void advance(plane_view<Format>& plane, std::int64_t bytes) noexcept {
-    plane.codes += bytes / std::int64_t{sizeof(*plane.codes)};
+    if (plane.codes != nullptr) plane.codes += bytes / std::int64_t{sizeof(*plane.codes)};
     if (plane.scales != nullptr) plane.scales += bytes / std::int64_t{sizeof(*plane.scales)};
     if (plane.centres != nullptr) plane.centres += bytes / std::int64_t{sizeof(*plane.centres)};
   }

@@ -8,11 +8,13 @@
 #include "kvcache/storage/storage.hpp"
 #include "kvcache/table/foreign_tables.hpp"
 #include "kvcache/table/table_view.hpp"
+#include "kvcache/view/index_view.hpp"
+#include "kvcache/view/memory_space.hpp"
 #include "kvcache/view/plane_view.hpp"
+#include "kvcache/view/state_view.hpp"
+#include "kvcache/view/summary_view.hpp"
 
 namespace kvcache {
-
-enum class memory_space : std::uint8_t { host, device };
 
 /// Where a token is stored.
 struct token_place {
@@ -59,6 +61,17 @@ struct layer_view {
   int chunk = 0;                  ///< If not 0, a query sees only its own chunk of so many positions.
   bool is_shared = false;         ///< The keys and values are an earlier layer's, so `write` refuses this one.
 
+  // Each of these is empty unless the layer has it.
+  index_view index{};
+  state_view recurrent{};
+  state_view convolution{};
+  summary_view summaries{};
+
+  /// False for a layer with only an index plane or states, which `write`, `attend` and `gather` refuse.
+  [[nodiscard]] KVCACHE_HOST_DEVICE bool has_keys() const noexcept {
+    return kv_heads != 0 || (index.empty() && recurrent.empty() && convolution.empty());
+  }
+
   [[nodiscard]] KVCACHE_HOST_DEVICE attention_span span() const noexcept { return {window, chunk}; }
 
   /// The plane that only keys use.
@@ -90,12 +103,12 @@ struct layer_view {
 
   /// Not held if the sequence has dropped that position, or has no block for it yet.
   [[nodiscard]] KVCACHE_HOST_DEVICE token_place find(std::int32_t table_row, std::int32_t position) const noexcept {
-    const std::int32_t index = find_entry(table, table_row, position, block_size);
-    if (index == table.size(table_row)) return {};
-    const table_entry entry = table.entry(table_row, index);
+    const std::int32_t number = find_entry(table, table_row, position, block_size);
+    if (number == table.size(table_row)) return {};
+    const table_entry entry = table.entry(table_row, number);
     if (position < entry.first_position || !has(entry.block)) return {};
     token_place place{entry.block, position - entry.first_position};
-    if (index + 1 == table.size(table_row)) place.staged = staged_block(table_row, position);
+    if (number + 1 == table.size(table_row)) place.staged = staged_block(table_row, position);
     return place;
   }
 
@@ -104,9 +117,9 @@ struct layer_view {
                                                           [[maybe_unused]] std::int32_t position) const noexcept {
     if constexpr (detail::staged_storage<Storage>) {
       const Table part = table.of_group(staging.group + position % block_size / staging.part_tokens);
-      const std::int32_t index = find_entry(part, table_row, position, block_size);
-      if (index < part.size(table_row) && part.entry(table_row, index).first_position <= position)
-        return part.entry(table_row, index).block;
+      const std::int32_t number = find_entry(part, table_row, position, block_size);
+      if (number < part.size(table_row) && part.entry(table_row, number).first_position <= position)
+        return part.entry(table_row, number).block;
     }
     return detail::no_block;
   }
@@ -174,10 +187,11 @@ void validate(const plane_view<Format>& plane, const char* name, bool is_of_cell
 
 template <class Storage, class Table>
 void validate(const layer_view<Storage, Table>& layer, memory_space space) {
-  require(layer.space == space, space == memory_space::host ? "a CPU kernel was given a view of device memory"
-                                                            : "a CUDA kernel was given a view of host memory");
+  require_space(layer.space, space);
+  require(layer.has_keys(),
+          "this layer has only an index plane or states, and no keys and values for write, attend or gather");
   validate(layer.first, "first", lists_cells<Table>);
-  validate(layer.second, "second", lists_cells<Table>);
+  if (layer.key_plane().width != 0 || !Storage::is_latent) validate(layer.second, "second", lists_cells<Table>);
   validate_heads(layer.query_heads, layer.kv_heads);
   require_between("blocks", layer.blocks, 1, INT32_MAX);
   require_between("block_size", layer.block_size, 1, largest_block);

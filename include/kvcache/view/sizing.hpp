@@ -18,15 +18,20 @@ struct sizing_options {
   // These two matter only to the bookkeeping.
   int sequences = sequence_limits().sequences;
   int tokens = sequence_limits().tokens;
+
+  selective_reading reading{};
 };
 
-/// The memory of one sequence. Scales are included.
+/// The memory of one sequence. Scales are included. The first two fields count keys and values alone.
 struct context_size {
   std::uint64_t bytes_per_token = 0;  ///< In all layers, while no window is full.
   std::uint64_t bytes = 0;            ///< Of the tokens that its next query sees.
-  /// The most that it takes of a pool as it decodes: whole blocks, the rewind margin, and staged keys. While a prompt
-  /// is read, layers with a window hold its chunk too.
+  /// The most that it takes of a pool as it decodes: whole blocks, the rewind margin, staged keys, and all that
+  /// follows. While a prompt is read, layers with a window hold its chunk too.
   std::uint64_t pool_bytes = 0;
+  std::uint64_t index_bytes = 0;    ///< Of the index entries among the tokens that its next query sees.
+  std::uint64_t state_bytes = 0;    ///< Of its states. Each checkpoint and each draft takes as much again.
+  std::uint64_t summary_bytes = 0;  ///< With selective reading, the room for key summaries that its blocks have.
 };
 
 namespace detail {
@@ -82,23 +87,31 @@ template <storage_policy Storage>
   std::uint64_t block_of_tokens = 0;  // the bytes of one in all layers
   std::uint64_t whole_blocks = 0;     // the bytes of those that the next query sees
   std::uint64_t rest = 0;             // the bytes of the tokens left over, times the block size
+  context_size size;
   for (const layer_place& place : layout.places()) {
-    const std::uint64_t bytes = place.keys_from < 0 ? count(layout.layer(place).bytes()) : 0;
+    const std::uint64_t bytes = count(layout.key_bytes(place));
     const std::uint64_t seen =
         detail::lesser(tokens, tokens_kept(kinds_of(groups)[static_cast<std::size_t>(place.kind)]));
     block_of_tokens += bytes;
     whole_blocks = detail::add_product(whole_blocks, seen / block_size, bytes);
     rest += seen % block_size * bytes;
+
+    const detail::index_layout index(place.index_keys, layout.block_size());
+    size.index_bytes += seen / count(place.index_keys.tokens) * count(index.row_bytes() + index.scale_bytes());
+    for (const state_shape state : {place.recurrent, place.convolution})
+      size.state_bytes += count(state.rows) * count(state.row_bytes);
   }
-  std::uint64_t blocks = 0;
+  std::uint64_t blocks = count(layout.state_parts());
   for (const detail::layer_kind& kind : kinds_of(groups)) {
     blocks +=
         count(kind.groups) * detail::lesser(ceil_div(tokens, block_size),
                                             ceil_div(tokens_kept(kind) + count(options.rewind) - 1, block_size) + 1);
   }
-  return {.bytes_per_token = ceil_div(block_of_tokens, block_size),
-          .bytes = detail::add_product(whole_blocks, 1, ceil_div(rest, block_size)),
-          .pool_bytes = detail::add_product(0, blocks, layout.block_bytes())};
+  size.bytes_per_token = ceil_div(block_of_tokens, block_size);
+  size.bytes = detail::add_product(whole_blocks, 1, ceil_div(rest, block_size));
+  size.summary_bytes = detail::add_product(0, blocks, layout.summary_bytes(options.reading));
+  size.pool_bytes = detail::add_product(size.summary_bytes, blocks, layout.block_bytes());
+  return size;
 }
 
 /// What a cache with the default policies allocates besides its pool: the block tables, the prefix tree and a batch's

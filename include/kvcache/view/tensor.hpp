@@ -134,9 +134,11 @@ template <class Layer, class Void>
 [[nodiscard]] plane_tensors<Void> check_planes(const Layer& layer, std::int64_t tokens, const basic_tensor<Void>& first,
                                                const basic_tensor<Void>& second) {
   constexpr bool is_latent = Layer::storage::is_latent;
-  return {
-      shaped(first, is_latent ? "the latent tensor" : "the key tensor", tokens, layer.kv_heads, layer.first.width),
-      shaped(second, is_latent ? "the rotary tensor" : "the value tensor", tokens, layer.kv_heads, layer.second.width)};
+  const auto shaped_first =
+      shaped(first, is_latent ? "the latent tensor" : "the key tensor", tokens, layer.kv_heads, layer.first.width);
+  if (layer.second.width == 0) return {shaped_first, {}};  // there is no rotary part
+  return {shaped_first, shaped(second, is_latent ? "the rotary tensor" : "the value tensor", tokens, layer.kv_heads,
+                               layer.second.width)};
 }
 
 }  // namespace detail

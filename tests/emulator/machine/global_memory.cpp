@@ -57,14 +57,29 @@ auto& allocations() {
   return all;
 }
 
-}  // namespace
-
-const allocation* allocate(std::size_t bytes, memory_kind kind, int device) {
+std::byte* take_bytes(std::size_t bytes, int device) {
   void* data = nullptr;
   if (bytes > bytes_free(device) || ::posix_memalign(&data, alignment, bytes) != 0) return nullptr;
   if (bytes <= largest_filled) std::memset(data, unwritten, bytes);
+  return static_cast<std::byte*>(data);
+}
+
+}  // namespace
+
+const allocation* allocate(std::size_t bytes, memory_kind kind, int device) {
+  std::byte* const data = take_bytes(bytes, device);
+  if (data == nullptr) return nullptr;
   const auto address = kind == memory_kind::device ? take_addresses(bytes) : reinterpret_cast<std::uint64_t>(data);
-  return &(allocations()[address] = {address, bytes, static_cast<std::byte*>(data), kind, device});
+  return &(allocations()[address] = {address, bytes, data, kind, device});
+}
+
+std::uint64_t reserve(std::size_t bytes, std::size_t granule) {
+  return (take_addresses(bytes + granule) + granule - 1) / granule * granule;
+}
+
+const allocation* allocate_at(std::uint64_t address, std::size_t bytes, int device) {
+  std::byte* const data = take_bytes(bytes, device);
+  return data == nullptr ? nullptr : &(allocations()[address] = {address, bytes, data, memory_kind::device, device});
 }
 
 void release(const allocation& made) { std::free(allocations().extract(made.address).mapped().data); }

@@ -34,6 +34,10 @@ inline constexpr int any_device = -1;
 
 /// Null if there is no room.
 [[nodiscard]] const allocation* allocate(std::size_t bytes, memory_kind kind, int device);
+/// Addresses for device memory that start at a multiple of `granule`, and that nothing can reach yet.
+[[nodiscard]] std::uint64_t reserve(std::size_t bytes, std::size_t granule);
+/// Puts memory behind reserved addresses.
+[[nodiscard]] const allocation* allocate_at(std::uint64_t address, std::size_t bytes, int device);
 void release(const allocation& made);
 
 /// Null if no allocation holds the address.

@@ -70,6 +70,7 @@ int attribute_of(const cudaDeviceProp& device, cudaDeviceAttr attribute) {
       {cudaDevAttrReservedSharedMemoryPerBlock, device.reservedSharedMemPerBlock},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, device.sharedMemPerBlockOptin},
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.sharedMemPerMultiprocessor},
+      {cudaDevAttrHostNumaId, SIZE_MAX},  // −1, as without NUMA
       {cudaDevAttrUnifiedAddressing, device.unifiedAddressing},
       {cudaDevAttrPageableMemoryAccess, device.pageableMemoryAccess}};
   for (const auto& [name, value] : known) {

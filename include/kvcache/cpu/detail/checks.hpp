@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kvcache/cpu/detail/kernel/key_tile.hpp"
 #include "kvcache/view/attend_options.hpp"
 #include "kvcache/view/batch_view.hpp"
 #include "kvcache/view/detail/store.hpp"
@@ -57,6 +58,21 @@ void check_seen(const Layer& layer, const batch_row& row, position_range range) 
   }
 }
 
+/// The same for only those positions of `range` that the row's lists name, if they are much fewer.
+template <class Layer>
+void check_seen(const Layer& layer, const batch_row& row, position_range range, const key_lists& chosen) {
+  constexpr std::int64_t entries_for_index = 8;  // in time
+  const std::int64_t indices = std::int64_t{chosen.heads} * chosen.count;
+  const std::int64_t entries = greater(range.end - range.begin, 0) / layer.block_size / entries_for_index;
+  if (chosen.empty() || chosen.run_tokens > segment_tokens || indices >= entries / row.tokens)
+    return check_seen(layer, row, range);
+  check_seen(layer, row, {});
+  for (const std::int32_t index : array_ref(chosen.of(row.first_token, 0), indices * row.tokens)) {
+    if (const position_range named = intersect(range, chosen.positions(index, row.length)); !named.empty())
+      check_seen(layer, row, named);
+  }
+}
+
 inline void check_mask_positions(const batch_row& row, std::span<const std::int32_t> positions) {
   if (positions.empty()) return;
   require(row.first_token + row.tokens <= std::ssize(positions), "mask_positions has ", positions.size(),
@@ -94,12 +110,17 @@ std::int64_t check_rows(const Layer& layer, const batch_view& batch, const atten
             ") must be at most mask.keys (", options.mask.keys, ")");
 
     check_mask_positions(row, options.mask_positions);
-    const std::int32_t first = causality_of(options).origin(row, 0);
+    const causal_rule causality = causality_of(batch, options);
+    require(causality.tree_fits(row), "the tree of table row ", row.table_row, " (", row.tree.count, " drafts, from ",
+            row.tree.first, ") does not fit its ", row.tokens, " tokens, the batch's ", batch.ancestors.size(),
+            " ancestors and the limit of ", max_tree_drafts);
+    const std::int32_t first = causality.origin(row, 0);
     const std::int32_t last = row.length - 1;
     const visible_keys oldest = visible_from(first, layer.span(), row.retention);
     const visible_keys newest = visible_from(last, layer.span(), row.retention);
     check_seen(layer, row, {oldest.sinks.begin, newest.sinks.end});
-    check_seen(layer, row, {oldest.recent.begin, newest.recent.end});
+    check_seen(layer, row, {oldest.recent.begin, newest.recent.end},
+               check_chosen(options.chosen, tokens, layer.kv_heads));
     if constexpr (staged_storage<typename Layer::storage>) {
       require(first >= 0 && layer.staged_block(row.table_row, first) != no_block, "table row ", row.table_row,
               " no longer stages the keys at position ", first);

@@ -26,6 +26,7 @@ class table_export {
         found_(workspace_of(context).found),
         form_(form) {
     require_reachable(batch_.rows.data(), "the cache");
+    refuse_unless(layer.has_keys(), "layer ", layer_index, ", which has only an index plane or states");
     using format = typename storage::first_format;
     refuse_unless(element_format<format> && !scaled_format<format> && !staged_format<format> && !nibble_format<format>,
                   "a format with scales: only f32, f16, bf16 and unscaled fp8");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -24,7 +25,8 @@ inline void list_tokens(step_plan& plan, const sequence_slots& sequences,
                          .tokens = progress.reserved - progress.prepared,
                          .length = progress.reserved,
                          .retention = retention[id.index].mask,
-                         .has_holes = retention[id.index].has_holes});
+                         .has_holes = retention[id.index].has_holes,
+                         .selective_from = retention[id.index].selective_from});
     tokens += plan.rows.back().tokens;
   }
   require(tokens <= INT32_MAX, "a batch of ", tokens, " tokens is over the limit of ", INT32_MAX);
@@ -35,6 +37,20 @@ inline void list_tokens(step_plan& plan, const sequence_slots& sequences,
     for (std::int32_t token = 0; token < row.tokens; ++token) {
       plan.positions.push_back(row.cache_position(token));
       plan.sink_positions.push_back(row.retention.sink_position(row.cache_position(token)));
+    }
+  }
+}
+
+/// If any row has tokens in a bidirectional span, fills the mask positions of all. `media_of(sequence)` gives ranges.
+void list_mask_positions(step_plan& plan, const auto& media_of) {
+  plan.mask_positions.clear();
+  for (const batch_row& row : plan.rows) {
+    for (const media_range& range : media_of(row.table_row)) {
+      const position_range inside = intersect({range.begin, range.end}, {row.cache_position(0), row.length});
+      if (!range.is_bidirectional || inside.empty()) continue;
+      if (plan.mask_positions.empty()) plan.mask_positions = plan.positions;
+      std::fill_n(plan.mask_positions.begin() + (row.first_token + inside.begin - row.cache_position(0)),
+                  inside.end - inside.begin, inside.end - 1);
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "kvcache/manager/detail/block_tables.hpp"
+#include "kvcache/manager/detail/sequence_states.hpp"
 
 namespace kvcache::detail {
 
@@ -30,6 +31,10 @@ struct block_cost {
   }
 };
 
+[[nodiscard]] std::int64_t state_blocks(const auto& tables) noexcept {
+  return tables.pool.prefixes().state_kind().groups;
+}
+
 /// How many of the blocks that a hit needs are idle, and so count as available until it takes them.
 [[nodiscard]] std::int64_t idle_entries(const auto& tables, prefix_hit hit, const layer_kind& kind) noexcept {
   const auto& cached = tables.pool.prefixes();
@@ -48,11 +53,12 @@ struct block_cost {
   return unshared;
 }
 
-/// To start a sequence on a hit, and reserve the tokens up to `end`.
+/// To start a sequence on a hit, and reserve the tokens up to `end`. It takes one state: a new one, an idle checkpoint,
+/// or the copy of one that is in use.
 [[nodiscard]] block_cost cost_to_admit(const auto& tables, prefix_hit hit, std::int32_t end) noexcept {
   const std::int64_t fresh = tables.blocks_for(end) - tables.blocks_for(hit.tokens);
   const int copies = hit.tokens % tables.block_size != 0 ? 1 : 0;
-  block_cost cost;
+  block_cost cost{.blocks = end > 0 ? state_blocks(tables) : 0};
   for (const layer_kind& kind : tables.kinds)
     cost.add(tables, kind, 0, tables.hit_entries(hit, kind) + fresh, idle_entries(tables, hit, kind) + copies + fresh);
   return cost;
@@ -83,10 +89,17 @@ struct block_cost {
   return cost;
 }
 
-/// To grow different sequences, each by `added(reservation)`. If forks all write to the block that they share, the last
+/// To grow different sequences, each by its reservation. If forks all write to the block that they share, the last
 /// needs no copy. So this drops each one's reference as it goes, and then puts them all back.
-[[nodiscard]] block_cost cost_to_grow_all(auto& tables, std::span<const reservation> wanted, const auto& added) {
+[[nodiscard]] block_cost cost_to_grow_all(auto& tables, const sequence_states& states, const sequence_slots& sequences,
+                                          std::span<const reservation> wanted) {
+  const auto added = [&](const reservation& each) {
+    const std::int32_t reserved = sequences.at(each.id).reserved;
+    return position_range{reserved, reserved + static_cast<std::int32_t>(each.tokens)};
+  };
   const auto add_owners = [&](const reservation& each, std::int32_t change) {
+    if (const auto held = states.of(each.id.index); each.tokens > 0 && !held.empty())
+      tables.pool.suppose_owners(held.back().block, change);
     if (!tables.continues_block(added(each))) return;
     for (const layer_kind& kind : tables.kinds)
       tables.pool.suppose_owners(tables.last_block(each.id.index, kind), change);
@@ -94,6 +107,8 @@ struct block_cost {
   block_cost cost;
   for (const reservation& each : wanted) {
     cost = cost_to_grow(tables, each.id.index, added(each), cost);
+    cost.blocks += states.cost_to_grow(tables.pool, each.id.index, sequences.at(each.id),
+                                       static_cast<std::int64_t>(each.tokens), false);
     add_owners(each, -1);
   }
   for (const reservation& each : wanted) add_owners(each, 1);
@@ -105,7 +120,7 @@ struct block_cost {
 /// For a sequence that starts with nothing.
 [[nodiscard]] block_cost peak_cost(const auto& tables, const sequence_retention& retention, std::int64_t length,
                                    std::int64_t chunk) noexcept {
-  block_cost cost;
+  block_cost cost{.blocks = length > 0 ? state_blocks(tables) : 0};
   for (const layer_kind& kind : tables.kinds) {
     const std::int64_t entries = lesser(tables.blocks_for(length), retention.max_entries(tables, kind, chunk));
     cost.add(tables, kind, 0, entries, entries);
@@ -117,7 +132,7 @@ struct block_cost {
 [[nodiscard]] std::int64_t peak_blocks(const auto& tables, prefix_hit hit, const sequence_retention& retention,
                                        std::int32_t length, std::int64_t chunk) noexcept {
   const auto& cached = tables.pool.prefixes();
-  std::int64_t blocks = 0;
+  std::int64_t blocks = length > 0 ? state_blocks(tables) : 0;
   for (const layer_kind& kind : tables.kinds) {
     std::int64_t taken = idle_entries(tables, hit, kind) + tables.blocks_for(length) - tables.blocks_for(hit.tokens);
     // A partly hit block is copied. If it was idle it is counted above, and becomes idle again.

@@ -6,6 +6,7 @@
 
 #include "kvcache/alloc/block_allocator.hpp"
 #include "kvcache/core/step_plan.hpp"
+#include "kvcache/manager/detail/block_frames.hpp"
 #include "kvcache/manager/detail/prefix_cache.hpp"
 
 namespace kvcache::detail {
@@ -19,12 +20,16 @@ class block_pool {
   block_pool(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
       : allocator_(config.blocks),
         prefixes_(config, sizes, std::move(eviction)),
+        frames_(config),
         blocks_(static_cast<std::int64_t>(config.blocks)) {
     copy_targets_.reserve(config.blocks);
   }
 
   [[nodiscard]] prefix_cache<Eviction>& prefixes() noexcept { return prefixes_; }
   [[nodiscard]] const prefix_cache<Eviction>& prefixes() const noexcept { return prefixes_; }
+
+  [[nodiscard]] block_frames& frames() noexcept { return frames_; }
+  [[nodiscard]] const block_frames& frames() const noexcept { return frames_; }
 
   [[nodiscard]] std::int64_t free_blocks() const noexcept { return static_cast<std::int64_t>(allocator_.available()); }
   [[nodiscard]] std::int64_t available_blocks() const noexcept { return free_blocks() + prefixes_.idle_blocks(); }
@@ -44,9 +49,18 @@ class block_pool {
     return blocks_[block].owners == 1 && !prefixes_.is_published(block);
   }
 
+  [[nodiscard]] std::int32_t owners(block_id block) const noexcept { return blocks_[block].owners; }
+
   /// Whether one `release` would make the block free or idle.
   [[nodiscard]] bool has_one_user(block_id block) const noexcept {
     return blocks_[block].owners == 1 && blocks_[block].readers == 0;
+  }
+
+  /// With slow memory: whether neither a transfer nor a pending copy depends on the block's frame. It may be any of
+  /// linked blocks.
+  [[nodiscard]] bool can_move(block_id block) const noexcept {
+    const block_id first = frames_[block].first;
+    return frames_[first].pins == 0 && blocks_[first].readers == 0 && blocks_[first].copy_source == no_block;
   }
 
   /// Changes the reference count and nothing else, for `cost_to_grow_all`, which changes it back.
@@ -59,6 +73,7 @@ class block_pool {
     block_id* link = &first;
     for (int group = 0; group < kind.groups; ++group) {
       *link = allocator_.take().value_or(no_block);
+      if (frames_.is_on()) frames_.assign(*link, first);
       link = &blocks_[*link].next;
     }
     *link = no_block;
@@ -110,29 +125,35 @@ class block_pool {
   bool expire_one() noexcept {
     const block_id block = prefixes_.queue().first_expired();
     if (block == no_block) return false;
-    prefixes_.unpublish(block, miss_reason::expired);
-    expired_ += free(block);
+    expired_ += evict(block, miss_reason::expired);
     return true;
+  }
+
+  /// Unpublishes a block, and frees it if it was idle. Returns how many linked blocks that freed.
+  std::uint64_t discard(block_id block, miss_reason reason = miss_reason::evicted) noexcept {
+    const bool was_idle = prefixes_.is_idle(block);
+    prefixes_.unpublish(block, reason);
+    return was_idle ? free(block) : 0;
   }
 
   /// Idle blocks are freed, and the others stay with the sequences that use them.
   void unpublish_all() noexcept {
     for (std::int32_t index = 0; index < blocks_.size(); ++index) {
-      const block_id block{index};
-      if (!prefixes_.is_published(block)) continue;
-      const bool was_idle = prefixes_.is_idle(block);
-      prefixes_.unpublish(block, miss_reason::invalidated);
-      if (was_idle) free(block);
+      if (const block_id block{index}; prefixes_.is_published(block)) discard(block, miss_reason::invalidated);
     }
   }
 
-  /// Replaces `copies` with those that are due, and releases their sources.
+  /// There must be an idle block.
+  void reclaim_one() noexcept {
+    if (!expire_one()) reclaimed_ += evict(prefixes_.take_victim(), miss_reason::evicted);
+  }
+
+  /// Appends the copies that are due, and releases their sources.
   void take_copies(std::vector<block_copy>& copies) {
-    copies.clear();
     for (const block_id target : copy_targets_) {
       for (block_id from = blocks_[target].copy_source, to = target; from != no_block;
            from = next(from), to = next(to)) {
-        copies.push_back({from, to});
+        copies.push_back({frames_.frame_of(from), frames_.frame_of(to)});
       }
     }
     for (; !copy_targets_.empty(); copy_targets_.pop_back()) {
@@ -168,16 +189,23 @@ class block_pool {
   std::uint64_t free(block_id first) noexcept {
     end_copy(first);
     std::uint64_t count = 0;
-    for (block_id block = first; block != no_block; block = next(block), ++count) allocator_.give_back(block);
+    for (block_id block = first; block != no_block; block = next(block), ++count) {
+      allocator_.give_back(block);
+      if (frames_.is_on()) frames_.give_back(frames_.frame_of(block));
+    }
     return count;
   }
 
-  void reclaim_one() noexcept {
-    if (!expire_one()) reclaimed_ += free(prefixes_.evict());
+  /// Frees an idle block, and any checkpoint that is of no use without it.
+  std::uint64_t evict(block_id block, miss_reason reason) noexcept {
+    const block_id state = prefixes_.state_behind(block);
+    const std::uint64_t freed = discard(block, reason);
+    return freed + (state != no_block ? discard(state, reason) : 0);
   }
 
   Allocator allocator_;
   prefix_cache<Eviction> prefixes_;
+  block_frames frames_;
   fixed_array<block_state> blocks_;
   std::vector<block_id> copy_targets_;
   std::uint64_t reclaimed_ = 0;

@@ -41,7 +41,8 @@ class block_tables {
     return store.size(kind.first_group, sequence);
   }
   [[nodiscard]] table_entry entry(int sequence, const layer_kind& kind, std::int32_t index) const noexcept {
-    return store.entry(kind.first_group, sequence, index);
+    const table_entry stored = store.entry(kind.first_group, sequence, index);
+    return {pool.frames().block_in(stored.block), stored.first_position};
   }
   [[nodiscard]] block_id last_block(int sequence, const layer_kind& kind) const noexcept {
     return entry(sequence, kind, size(sequence, kind) - 1).block;
@@ -78,12 +79,12 @@ class block_tables {
     });
   }
 
-  /// Whether the sequence could publish its partly filled block at `position`: every kind is cached, and no fork shares
-  /// it.
+  /// Whether the sequence could publish its partly filled block at `position`: a hit may end inside it, and no fork
+  /// shares it.
   [[nodiscard]] bool can_publish_partial(int sequence, std::int32_t position) const noexcept {
-    return std::all_of(kinds.begin(), kinds.end(), [&](const layer_kind& kind) {
-      return kind.keeps.is_cached() && pool.is_writable(entry(sequence, kind, find(sequence, kind, position)).block);
-    });
+    return pool.prefixes().hits_inside_blocks() && std::all_of(kinds.begin(), kinds.end(), [&](const layer_kind& kind) {
+             return pool.is_writable(entry(sequence, kind, find(sequence, kind, position)).block);
+           });
   }
 
   /// Gives a sequence the cached blocks that the query after a hit needs, beyond those that it has already.
@@ -241,8 +242,13 @@ class block_tables {
     for (int group = 0; group < kind.groups; ++group) store.resize(kind.first_group + group, sequence, entries);
   }
   void set(int sequence, const layer_kind& kind, std::int32_t index, table_entry value) noexcept {
-    for (int group = 0; group < kind.groups; ++group, value.block = pool.next(value.block))
-      store.set(kind.first_group + group, sequence, index, value);
+    block_frames& frames = pool.frames();
+    for (int group = kind.first_group; value.block != no_block; ++group, value.block = pool.next(value.block)) {
+      store.set(group, sequence, index, {frames.frame_of(value.block), value.first_position});
+      if (!frames.is_on()) continue;
+      frames[value.block].group = group;
+      frames[value.block].position = value.first_position;
+    }
   }
 };
 

@@ -11,6 +11,7 @@
 #include "kvcache/core/detail/fixed_array.hpp"
 #include "kvcache/core/layer_groups.hpp"
 #include "kvcache/core/visibility.hpp"
+#include "kvcache/manager/detail/checkpoint_rule.hpp"
 #include "kvcache/manager/detail/reclaim_queue.hpp"
 #include "kvcache/manager/detail/removal_log.hpp"
 #include "kvcache/manager/detail/resume_points.hpp"
@@ -23,23 +24,28 @@ namespace kvcache::detail {
 struct prefix_hit {
   std::int32_t tokens = 0;
   node_id last = no_node;  ///< The node that holds the last of them.
+  /// With states: a later block's end at which the prompt leaves the cached tokens, but which has no checkpoint.
+  std::int32_t branch = 0;
 };
 
 /// Maps token prefixes to the cached blocks that hold their keys and values: a node of the prefix tree has a block for
-/// each layer kind. A block that no sequence uses is *idle*, and stays here until it is reclaimed or expires.
+/// each layer kind, and may have a checkpoint, which is treated as one more kind's block. A block that no sequence uses
+/// is *idle*, and stays here until it is reclaimed or expires.
 template <eviction_policy Eviction>
 class prefix_cache {
  public:
   prefix_cache(const manager_config& config, const bookkeeping& sizes, Eviction eviction)
       : kinds_(cached_kinds(sizes.kinds).begin(), cached_kinds(sizes.kinds).end()),
-        hits_inside_blocks_(kinds_.size() == sizes.kinds.size()),
+        state_kind_{.index = static_cast<int>(kinds_.size()), .groups = config.state_parts},
+        node_links_(state_kind_.index + (has_states() ? 1 : 0)),
+        hits_inside_blocks_(kinds_.size() == sizes.kinds.size() && !has_states()),
         block_size_(config.block_size),
         tree_(sizes.nodes(), config.block_size),
-        links_(sizes.nodes() * std::ssize(kinds_)),
+        links_(sizes.nodes() * node_links_),
         blocks_(sizes.blocks),
         resume_points_(config, kinds_, sizes.nodes()),
         children_(resume_points_.has_windows() ? links_.size() : 0),
-        queue_(config.blocks, resume_points_.has_windows(), std::move(eviction)),
+        queue_(config.blocks, resume_points_.has_windows() || has_states(), std::move(eviction)),
         removals_(sizes.removals()),
         events_(config.prompts.events) {}
 
@@ -60,6 +66,20 @@ class prefix_cache {
     return block_id{links_[link_index(node, kind.index)].block_plus_one - 1};
   }
 
+  [[nodiscard]] bool hits_inside_blocks() const noexcept { return hits_inside_blocks_; }
+  [[nodiscard]] bool has_states() const noexcept { return state_kind_.groups > 0; }
+  [[nodiscard]] const layer_kind& state_kind() const noexcept { return state_kind_; }
+  /// The node's checkpoint, or `no_block`.
+  [[nodiscard]] block_id state_at(node_id node) const noexcept {
+    return has_states() ? block_at(node, state_kind_) : no_block;
+  }
+  /// The checkpoint that goes when this published block does, or `no_block`. The eviction policy thus ranks a prefix
+  /// and its checkpoint as one, and never sees a checkpoint itself.
+  [[nodiscard]] block_id state_behind(block_id block) const noexcept {
+    const cached_block& cached = blocks_[block];
+    return cached.kind == 0 ? state_at(cached.node) : no_block;
+  }
+
   /// Whether the node has all its blocks, and keeps them at least as long as `hints` would.
   [[nodiscard]] bool outlasts(node_id node, cache_hints hints) const noexcept {
     return std::all_of(kinds_.begin(), kinds_.end(), [&](const layer_kind& kind) {
@@ -69,30 +89,15 @@ class prefix_cache {
     });
   }
 
-  /// The longest prefix for which every kind still has all that the next query needs. A kind with a window may serve a
-  /// long prefix but not a shorter one, so the search goes on past a lost block. It starts at `from`: the prompt's
-  /// root, or a sequence's last full block. Empty if nothing after that is cached.
-  [[nodiscard]] prefix_hit longest_hit(const prompt_ref& prompt, prefix_hit from, std::int64_t now) const noexcept {
-    prefix_hit best;
-    std::int32_t min_length = 0;  // the shortest hit that needs none of the lost blocks so far
-    std::int32_t length = from.tokens;
-    for (node_id node = from.last; node != no_node && length < std::ssize(prompt.tokens);) {
-      const prefix_tree::match child = tree_.closest_child(node, prompt.block_at(length, block_size_));
-      if (child.tokens < (hits_inside_blocks_ ? 1 : block_size_)) break;
-      if (!can_serve(child.node, now)) {
-        if (const prefix_hit part = hit_in_sibling(prompt, {length, node}, now, min_length); part.tokens > 0)
-          best = part;
-        for (const layer_kind& kind : kinds_) {
-          if (loss_at(child.node, kind, now) != miss_reason::none)
-            min_length = greater(min_length, kind.keeps.first_query_past(length + block_size_));
-        }
-        if (min_length > std::ssize(prompt.tokens)) break;
-      }
-      length += child.tokens;
-      if (length >= min_length) best = {length, child.node};
-      node = child.tokens == block_size_ ? child.node : no_node;
+  /// The longest prefix that every layer can serve, and that does not end inside a bidirectional span. The search
+  /// starts at `from`: the prompt's root, or a sequence's last full block. Empty if nothing after that is cached.
+  [[nodiscard]] prefix_hit longest_hit(prompt_ref prompt, prefix_hit from, std::int64_t now) const noexcept {
+    prefix_hit hit = longest_served(prompt, from, now);
+    while (const media_range* span = span_around(prompt.media, hit.tokens)) {
+      prompt.tokens = prompt.tokens.first(static_cast<std::size_t>(span->begin));
+      hit = longest_served(prompt, from, now);
     }
-    return best;
+    return hit;
   }
 
   /// The last node whose tokens a hit covers completely. Hints pass only between such nodes and a request, because
@@ -113,6 +118,7 @@ class prefix_cache {
     const auto at = [](miss_reason reason, std::int32_t position) {
       return cache_miss{reason, static_cast<std::size_t>(position)};
     };
+    if (has_states() && lacks_only_state(prompt, hit, now)) return at(miss_reason::no_state, hit);
     std::uint64_t hash = hash_of(prompt.scope);
     node_id node = tree_.find_root(prompt.scope);
     miss_reason loss = miss_reason::none;
@@ -156,27 +162,48 @@ class prefix_cache {
   /// The node must have no block of this kind yet.
   void publish(block_id block, node_id node, const layer_kind& kind, cache_hints hints) noexcept {
     links_[link_index(node, kind.index)].block_plus_one = index_of(block) + 1;
-    blocks_[block] = {.node = node,
-                      .kind = static_cast<std::int16_t>(kind.index),
-                      .need = resume_points_.need_at(tree_, node, kind),
-                      .offered_as = block_need::expected,
-                      .has_window = kind.keeps.tokens() != 0};
+    blocks_[block] = {
+        .node = node,
+        .kind = static_cast<std::int16_t>(kind.index),
+        .need = kind.index == state_kind_.index ? block_need::precedes_held : resume_points_.need_at(tree_, node, kind),
+        .offered_as = block_need::expected,
+        .has_window = kind.keeps.tokens() != 0};
     tree_.hold(node);
+    queue_.store(block, hints);
+    if (is_state(block)) return;
     if (kind.keeps.tokens() != 0) count_child(blocks_[block], 1);
     if constexpr (learning_policy<Eviction>) {
       queue_.eviction().introduce(block, {.hash = hashed(tree_.hash(node), static_cast<std::uint64_t>(kind.index)),
                                           .parent = block_at(tree_.parent(node), kind),
                                           .tokens = static_cast<std::int32_t>(tree_.tokens(node).size())});
     }
-    queue_.store(block, hints);
+    queue_.eviction().record(block, block_event::stored);
     if (events_.is_on() && has_events(blocks_[block])) events_.push(event_for(cache_event::stored, node));
   }
 
   /// For a block that is not idle.
   void record_hit(block_id block, cache_hints hints, bool is_resumed) noexcept {
     queue_.raise(block, hints);
-    if (!is_resumed) queue_.reuse(block);
     if (const cached_block& cached = blocks_[block]; cached.has_window) update_need(cached.node, cached.kind);
+    if (is_resumed) return;
+    queue_.renew(block);
+    if (!is_state(block)) return queue_.eviction().record(block, block_event::reused);
+    // A checkpoint that is hit again after it was superseded serves more than one conversation.
+    if (std::exchange(blocks_[block].need, block_need::precedes_held) == block_need::possible)
+      blocks_[block].is_shared = true;
+  }
+
+  /// A conversation has gone on from this checkpoint to a later one. Unless others share it, it is now reclaimed first.
+  void supersede(block_id state) noexcept {
+    if (blocks_[state].is_shared) return;
+    blocks_[state].need = block_need::possible;
+    update_offer(state);
+  }
+
+  /// Many requests are expected to go on from this checkpoint.
+  void keep_shared(block_id state) noexcept {
+    blocks_[state].is_shared = true;
+    mark(blocks_[state].node, shared_prefix);
   }
 
   /// A later request is expected to go on from the node. The mark lasts as long as the node's first block.
@@ -206,6 +233,7 @@ class prefix_cache {
 
   /// No sequence holds the block any more.
   void start_idling(block_id block) noexcept {
+    if (!is_state(block)) queue_.eviction().record(block, block_event::released);
     queue_.start_idling(block, blocks_[block].need);
     set_idle(block, true);
   }
@@ -215,18 +243,17 @@ class prefix_cache {
     set_idle(block, false);
   }
 
-  /// Unpublishes and returns an idle block, of which there is at least one.
-  [[nodiscard]] block_id evict() noexcept {
+  /// The idle block to reclaim next, of which there is at least one. The caller must unpublish it.
+  [[nodiscard]] block_id take_victim() noexcept {
     const block_id block = queue_.take();
     blocks_[block].offered = false;
-    unpublish(block, miss_reason::evicted);
     return block;
   }
 
   void unpublish(block_id block, miss_reason reason) noexcept {
     cached_block& cached = blocks_[block];
     if (cached.idle) stop_idling(block);
-    removals_.note(tree_.hash(tree_.root_of(cached.node)), tree_.hash(cached.node), reason);
+    if (!is_state(block)) removals_.note(tree_.hash(tree_.root_of(cached.node)), tree_.hash(cached.node), reason);
     if (events_.is_on() && has_events(cached)) events_.push(event_for(cache_event::removed, cached.node));
     links_[link_index(cached.node, cached.kind)].block_plus_one = 0;
     if (cached.has_window) count_child(cached, -1);
@@ -250,6 +277,7 @@ class prefix_cache {
     bool has_window = false;
     bool idle = false;
     bool offered = false;
+    bool is_shared = false;  // of a checkpoint
   };
 
   struct need_updater {
@@ -257,8 +285,52 @@ class prefix_cache {
     void operator()(node_id node, int kind) const noexcept { cache->update_need(node, kind); }
   };
 
-  [[nodiscard]] std::int64_t link_index(node_id node, int kind) const noexcept {
-    return node * std::ssize(kinds_) + kind;
+  [[nodiscard]] bool is_state(block_id block) const noexcept { return blocks_[block].kind == state_kind_.index; }
+
+  [[nodiscard]] std::int64_t link_index(node_id node, int kind) const noexcept { return node * node_links_ + kind; }
+
+  /// The longest prefix for which every kind still has all that the next query needs, and which has a checkpoint if
+  /// that is needed. A kind with a window may serve a long prefix but not a shorter one, so the search goes on past a
+  /// lost block.
+  [[nodiscard]] prefix_hit longest_served(const prompt_ref& prompt, prefix_hit from, std::int64_t now,
+                                          bool needs_state = true) const noexcept {
+    needs_state = needs_state && has_states();
+    prefix_hit best;
+    std::int32_t min_length = 0;  // the shortest hit that needs none of the lost blocks so far
+    std::int32_t length = from.tokens;
+    for (node_id node = from.last; node != no_node && length < std::ssize(prompt.tokens);) {
+      const prefix_tree::match child = tree_.closest_child(node, prompt.block_at(length, block_size_));
+      if (child.tokens < (hits_inside_blocks_ ? 1 : block_size_)) {
+        if (needs_state && length > best.tokens && tree_.has_children(node)) best.branch = length;
+        break;
+      }
+      if (!can_serve(child.node, now)) {
+        if (const prefix_hit part = hit_in_sibling(prompt, {length, node}, now, min_length); part.tokens > 0)
+          best = part;
+        min_length = greater(min_length, first_length_past(child.node, length + block_size_, now));
+        if (min_length > std::ssize(prompt.tokens)) break;
+      }
+      length += child.tokens;
+      if (length >= min_length && (!needs_state || loss_at(child.node, state_kind_, now) == miss_reason::none))
+        best = {length, child.node};
+      node = child.tokens == block_size_ ? child.node : no_node;
+    }
+    return best;
+  }
+
+  /// The shortest hit that needs none of the blocks that the node, which ends at `end`, has lost.
+  [[nodiscard]] std::int32_t first_length_past(node_id node, std::int32_t end, std::int64_t now) const noexcept {
+    std::int32_t length = 0;
+    for (const layer_kind& kind : kinds_) {
+      if (loss_at(node, kind, now) != miss_reason::none) length = greater(length, kind.keeps.first_query_past(end));
+    }
+    return length;
+  }
+
+  [[nodiscard]] bool lacks_only_state(prompt_ref prompt, std::int32_t hit, std::int64_t now) const noexcept {
+    prompt.tokens = prompt.tokens.first(greater(prompt.tokens.size(), 1) - 1);
+    const std::int32_t served = longest_served(prompt, {.last = tree_.find_root(prompt.scope)}, now, false).tokens;
+    return checkpoint_rule::boundary(served, block_size_, prompt.media) > hit;
   }
 
   /// Why the node has no usable block of the kind, or none if it has one.
@@ -298,7 +370,8 @@ class prefix_cache {
     cached_block& cached = blocks_[block];
     const int change = idle ? 1 : -1;
     cached.idle = idle;
-    idle_blocks_ += std::int64_t{change} * kinds_[static_cast<std::size_t>(cached.kind)].groups;
+    idle_blocks_ +=
+        std::int64_t{change} * (is_state(block) ? state_kind_ : kinds_[static_cast<std::size_t>(cached.kind)]).groups;
     if (idle || cached.offered) update_offer(block);
 
     node_link& above = links_[link_index(tree_.parent(cached.node), cached.kind)];
@@ -339,7 +412,9 @@ class prefix_cache {
   }
 
   std::vector<layer_kind> kinds_;  // those that are cached
-  bool hits_inside_blocks_;        // only if all are, since the others would lack the start of the block
+  layer_kind state_kind_;
+  std::int64_t node_links_;  // one for each of those
+  bool hits_inside_blocks_;  // only if all kinds are cached and there are no states, which would lack the block's start
   std::int32_t block_size_;
   prefix_tree tree_;
   fixed_array<node_link> links_;      // [node][kind]

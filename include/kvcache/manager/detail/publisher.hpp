@@ -10,6 +10,7 @@
 #include "kvcache/manager/detail/prefix_cache.hpp"
 #include "kvcache/manager/detail/prefix_cursors.hpp"
 #include "kvcache/manager/detail/retention.hpp"
+#include "kvcache/manager/detail/sequence_states.hpp"
 
 namespace kvcache::detail {
 
@@ -24,8 +25,23 @@ struct request_record {
   bool is_resumed = false;
   bool rewrites_answers = false;  ///< Its prompt left out the answer of the conversation's last turn.
   bool is_fork = false;
+  bool is_encoder = false;
   cache_hints hints{};
   media_owner media{};
+  checkpoint_rule checkpoints{};
+  /// No one knows where an answer will end, so each of its blocks gets a checkpoint, which replaces this one.
+  node_id answer_checkpoint = no_node;
+  node_id hit_checkpoint = no_node;  ///< The checkpoint at the prompt's end supersedes it.
+
+  [[nodiscard]] std::span<const media_range> ranges() const noexcept {
+    return media ? media->ranges : std::span<const media_range>();
+  }
+
+  /// Whether the state at `length`, which is a block's end, is to be cached.
+  [[nodiscard]] bool wants_checkpoint(std::int32_t length) const noexcept {
+    return length <= checkpoints.limit &&
+           (checkpoints.contains(length) || std::cmp_greater_equal(length, prompt_tokens));
+  }
 
   /// Moves `cached_end` up to `end`, and returns the tokens to add to the totals. A fork or a resumed request adds
   /// none, because its prompt has been counted already.
@@ -60,12 +76,27 @@ class publisher {
   }
 
   /// Records the tokens that follow the sequence's first `committed`, and publishes each block that they fill.
-  void commit(auto& tables, int sequence, std::int32_t committed, std::span<const token_id> tokens) noexcept {
+  void commit(auto& tables, const sequence_states& states, int sequence, std::int32_t committed,
+              std::span<const token_id> tokens) noexcept {
     for (std::int32_t position = tables.block_start(committed); cursors.is_open(sequence); position += block_size_) {
       tokens = cursors.fill_tail(sequence, tokens);
       if (std::ssize(cursors.tail(sequence)) < block_size_) break;
       publish_tail(tables, sequence, position);
+      if (states.is_on())
+        publish_state(tables.pool, sequence, {position + block_size_, states.at(sequence, position + block_size_)});
     }
+  }
+
+  /// The next length after this one at which a step must end for a checkpoint, or 0.
+  [[nodiscard]] std::int32_t next_checkpoint(int sequence, std::int32_t length) const noexcept {
+    const request_record& request = (*this)[sequence];
+    return cursors.is_open(sequence) ? request.checkpoints.next(length, request.ranges()) : 0;
+  }
+
+  /// Whether the sequence's next commits will cache its state at its prepared length.
+  [[nodiscard]] bool awaits_checkpoint(int sequence, const sequence_progress& progress) const noexcept {
+    return progress.committed < progress.prepared && progress.prepared % block_size_ == 0 &&
+           cursors.is_open(sequence) && (*this)[sequence].wants_checkpoint(progress.prepared);
   }
 
   void truncate(prefix_tree& tree, int sequence, std::int32_t committed, std::int32_t length) noexcept {
@@ -74,6 +105,7 @@ class publisher {
     if (request.media && length < request.media->ranges.back().end)
       request.cache_up_to = lesser(request.cache_up_to, static_cast<std::size_t>(length));
     if (length >= committed) return;
+    request.answer_checkpoint = request.hit_checkpoint = no_node;
     request.truncated_from = greater(request.truncated_from, committed);
     cursors.rewind(tree, sequence, committed, length);
   }
@@ -105,8 +137,7 @@ class publisher {
       return stop(cached, sequence);
 
     const node_id parent = cursors.node(sequence);
-    const block_key key =
-        request.media ? block_key::at(position, tail, request.media->ranges) : block_key{tail, {}, position};
+    const block_key key = block_key::at(position, tail, request.ranges());
     // Below `truncated_from`, the tree branches only because this sequence took back its own tokens.
     if (position >= request.truncated_from && cached.note_branch(parent, key, request.is_resumed))
       request.rewrites_answers = true;
@@ -121,6 +152,27 @@ class publisher {
       written_tokens += request.extend_cached(end);
     }
     cursors.move_to(cached.tree(), sequence, node);
+  }
+
+  /// Publishes the state that the sequence may have at the end of the block that it has just published.
+  void publish_state(auto& pool, int sequence, held_state state) noexcept {
+    request_record& request = (*this)[sequence];
+    const node_id node = cursors.node(sequence);
+    if (node == no_node || state.block == no_block || !request.wants_checkpoint(state.length)) return;
+    auto& cached = pool.prefixes();
+    if (cached.state_at(node) != no_block) return;
+    cached.publish(state.block, node, cached.state_kind(), request.hints);
+    if (state.length == request.checkpoints.branch || request.checkpoints.is_spaced(state.length))
+      cached.keep_shared(state.block);
+    if (state.length == request.checkpoints.prompt_end) {
+      cached.mark(node, rewritten_prompt_end);
+      if (const block_id earlier = cached.state_at(request.hit_checkpoint); earlier != no_block)
+        cached.supersede(earlier);
+    }
+
+    const node_id replaced =
+        std::exchange(request.answer_checkpoint, request.checkpoints.contains(state.length) ? no_node : node);
+    if (replaced != no_node && cached.state_at(replaced) != no_block) pool.discard(cached.state_at(replaced));
   }
 
   std::vector<request_record> records_;  // [sequence]

@@ -23,19 +23,20 @@ enum class block_need : std::int8_t {
   none = -2,
   possible = -1,
   expected = 0,
-  precedes_held = 1,  ///< It is expected, and of use only with the next block, which a sequence still holds.
+  /// It is expected, and of use only with another block: the next, which a sequence still holds, or a checkpoint's own.
+  precedes_held = 1,
 };
 
 /// Decides which idle block is reclaimed next: by priority, and within a priority by need. The eviction policy orders
 /// the expected blocks of normal priority, and all others go oldest first. It also knows which blocks have expired. The
-/// arrays for windows, priorities and times to live are allocated only once they are needed.
+/// arrays for needs, priorities and times to live are allocated only once they are needed.
 template <eviction_policy Eviction>
 class reclaim_queue {
  public:
-  reclaim_queue(std::size_t blocks, bool has_windows, Eviction eviction)
+  reclaim_queue(std::size_t blocks, bool has_needs, Eviction eviction)
       : eviction_(std::move(eviction)), blocks_(static_cast<std::int64_t>(blocks)) {
     eviction_.resize(blocks);
-    if (has_windows) allow_ranks();
+    if (has_needs) allow_ranks();
   }
 
   [[nodiscard]] Eviction& eviction() noexcept { return eviction_; }
@@ -64,13 +65,11 @@ class reclaim_queue {
   void store(block_id block, cache_hints hints) noexcept {
     if (has_hints_) lifetimes_[block].hints = hints;
     renew(block);
-    eviction_.record(block, block_event::stored);
   }
 
-  /// For a block that is not idle.
-  void reuse(block_id block) noexcept {
-    renew(block);
-    eviction_.record(block, block_event::reused);
+  /// For a block that is not on offer.
+  void renew(block_id block) noexcept {
+    if (used_at_.size() != 0) used_at_[block] = ++uses_;
   }
 
   /// Gives a block that is in use the longer time to live and the higher priority.
@@ -83,7 +82,6 @@ class reclaim_queue {
 
   /// A block that is not expected keeps its age, so pinning it for a transfer does not delay its reclaim.
   void start_idling(block_id block, block_need need) noexcept {
-    eviction_.record(block, block_event::released);
     if (need == block_need::expected) renew(block);
     if (hints_of(block).time_to_live == 0) return;
     lifetime& idle = lifetimes_[block];
@@ -147,10 +145,6 @@ class reclaim_queue {
     if (used_at_.size() != 0) return;
     by_rank_ = block_heap<std::int64_t>(blocks_);
     used_at_ = fixed_array<std::int64_t>(blocks_);
-  }
-
-  void renew(block_id block) noexcept {
-    if (used_at_.size() != 0) used_at_[block] = ++uses_;
   }
 
   Eviction eviction_;

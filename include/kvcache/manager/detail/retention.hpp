@@ -12,14 +12,16 @@ namespace kvcache::detail {
 
 /// What an eviction policy lets one sequence keep, on top of its layers' keep rules. `tables` are the `block_tables`.
 struct sequence_retention {
-  token_retention mask{};   ///< Limits what its queries see.
-  std::int32_t blocks = 0;  ///< Its budget, or 0.
-  std::int32_t recent = 0;  ///< The latest tokens, which the budget never drops.
-  bool has_holes = false;   ///< The budget has dropped a block.
+  token_retention mask{};                   ///< Limits what its queries see.
+  std::int32_t blocks = 0;                  ///< Its budget, or 0.
+  std::int32_t recent = 0;                  ///< The latest tokens, which the budget never drops.
+  bool has_holes = false;                   ///< The budget has dropped a block.
+  std::int32_t selective_from = INT32_MAX;  ///< As in `batch_row`.
 
-  /// Keys and values from here on are lossy: they are computed without the tokens that the mask hides.
+  /// Keys and values from here on are lossy: they are computed without the tokens that the mask hides, or from a
+  /// selective read.
   [[nodiscard]] std::int32_t exact_length() const noexcept {
-    return mask.window != 0 ? mask.sinks + mask.window : longest_sequence;
+    return lesser(mask.window != 0 ? mask.sinks + mask.window : longest_sequence, selective_from);
   }
 
   /// A longer hit would give the sequence tokens that it would have dropped, and so change its answer.

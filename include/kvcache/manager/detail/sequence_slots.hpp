@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -42,6 +43,14 @@ class sequence_slots {
            slots_[id.index].generation == id.generation;
   }
 
+  /// The first live sequence for which `matches(id)` holds.
+  [[nodiscard]] std::optional<sequence_id> find(const auto& matches) const {
+    for (std::int32_t index = 0; index < slots_.size(); ++index) {
+      if (const sequence_id id{index, slots_[index].generation}; slots_[index].live && matches(id)) return id;
+    }
+    return std::nullopt;
+  }
+
   void require_live(sequence_id id) const {
     require(is_live(id), "sequence ", id.index, " (generation ", id.generation,
             ") is not live: it was released, or never admitted");
@@ -81,6 +90,11 @@ class sequence_slots {
       waiting_[own.next].previous = own.previous;
     }
     progress = now;
+  }
+
+  void reserve_up_to(sequence_id id, std::int32_t length) noexcept {
+    const sequence_progress& progress = slots_[id.index].progress;
+    update(id, {progress.committed, progress.prepared, length});
   }
 
   void mark_all_prepared() noexcept {

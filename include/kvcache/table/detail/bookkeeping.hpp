@@ -8,6 +8,7 @@
 #include "kvcache/core/config.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/layer_groups.hpp"
+#include "kvcache/core/step_plan.hpp"
 #include "kvcache/table/flat_table.hpp"
 
 namespace kvcache::detail {
@@ -90,8 +91,9 @@ struct bookkeeping {
     const auto cached = static_cast<std::int64_t>(cached_kinds(kinds).size());
     const std::int64_t per_block = windows > 0 ? 128 : 100;
     const std::int64_t per_node = 48 + 4 * block_size + 8 * cached + (windows > 0 ? 1 + 4 * cached + 8 * windows : 0);
-    const std::int64_t per_sequence = 224 + 4 * block_size + 4 * windows;
-    const std::int64_t cuda_batch = blocks / groups() * block_size * 8 * (groups() + 1);
+    const std::int64_t per_sequence = 272 + 4 * block_size + 4 * windows;
+    constexpr std::int64_t cuda_row = 8 * max_tree_drafts + 2 * sizeof(batch_row);
+    const std::int64_t cuda_batch = blocks / groups() * block_size * (8 * groups() + 12) + limits.sequences * cuda_row;
     constexpr std::int64_t cuda_uploads = 4'850'000;
     return blocks * per_block + nodes() * per_node + removals() * 16 + limits.sequences * per_sequence + cuda_batch +
            cuda_uploads;

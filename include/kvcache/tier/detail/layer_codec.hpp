@@ -14,14 +14,35 @@
 
 namespace kvcache::detail {
 
-/// Converts one layer of one block between a cache's layout and the stored one, which is `head_major`.
+/// Converts one layer of one block between a cache's layout and the stored one, which is `head_major`, with any
+/// index plane after the keys and values.
 class layer_codec {
  public:
   explicit layer_codec(const layer_description& layer) noexcept
-      : heads_(layer.place.heads.kv_heads), block_size_(layer.block_size), arrays_(layer.arrays) {}
+      : layer_(layer),
+        heads_(layer.arrays.empty() ? 0 : layer.place.heads.kv_heads),
+        block_size_(layer.block_size),
+        arrays_(layer.arrays) {}
 
-  /// Copies only what the first `tokens` have written: the rest may be left from another request.
-  void pack(const std::byte* own, std::byte* stored, int tokens) const noexcept {
+  [[nodiscard]] std::size_t stored_bytes() const noexcept {
+    std::size_t bytes = layer_.stored_bytes;
+    for (const index_array& each : layer_.index_arrays) bytes += static_cast<std::size_t>(padded_bytes(each));
+    return bytes;
+  }
+
+  [[nodiscard]] bool has_index_as_stored() const noexcept {
+    bool is_alike = true;
+    for_each_index_array([&](const index_array& each, std::int64_t offset) { is_alike &= each.offset == offset; });
+    return is_alike;
+  }
+
+  /// Copies only what the first `tokens` have written: the rest may be left from another request. Which index entries
+  /// those are depends on the block's first `position`.
+  void pack(const std::byte* own, std::byte* stored, int tokens, std::int32_t position = 0) const noexcept {
+    for_each_index_array([&](const index_array& each, std::int64_t offset) {
+      std::memcpy(stored + offset, own + each.offset,
+                  static_cast<std::size_t>(each.entry_bytes * layer_.index_entries(position, tokens)));
+    });
     for (std::int64_t head = 0; head < heads_; ++head) {
       for (const layer_array& each : arrays_) {
         if (!each.is_staged || tokens == block_size_)
@@ -31,6 +52,9 @@ class layer_codec {
   }
 
   void unpack(const std::byte* stored, std::byte* own) const noexcept {
+    for_each_index_array([&](const index_array& each, std::int64_t offset) {
+      std::memcpy(own + each.offset, stored + offset, static_cast<std::size_t>(each.entry_bytes * index_places()));
+    });
     for (std::int64_t head = 0; head < heads_; ++head) {
       // The hardware's prefetcher cannot follow a transposition, so the next head is prefetched here.
       const auto next = reinterpret_cast<std::uintptr_t>(stored + (head + 1) * arrays_[0].stored.head);
@@ -40,6 +64,21 @@ class layer_codec {
   }
 
  private:
+  [[nodiscard]] int index_places() const noexcept { return ceil_div(block_size_, layer_.place.index_keys.tokens); }
+
+  [[nodiscard]] std::int64_t padded_bytes(const index_array& array) const noexcept {
+    return round_up(array.entry_bytes * index_places(), 16);
+  }
+
+  /// Calls `visit(array, its stored offset)`.
+  void for_each_index_array(const auto& visit) const noexcept {
+    auto offset = static_cast<std::int64_t>(layer_.stored_bytes);
+    for (const index_array& each : layer_.index_arrays) {
+      visit(each, offset);
+      offset += padded_bytes(each);
+    }
+  }
+
   /// Both sides have their rows, or groups of rows, one after another.
   template <int Depth>
   static void copy_interleaved(int packs, bool is_to_rows, const std::byte* from, std::byte* to, int tokens) noexcept {
@@ -100,6 +139,7 @@ class layer_codec {
     }
   }
 
+  const layer_description& layer_;
   int heads_;
   int block_size_;
   std::span<const layer_array> arrays_;

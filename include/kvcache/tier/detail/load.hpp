@@ -16,8 +16,9 @@
 namespace kvcache::detail {
 
 /// Brings a prefix into the pool. It asks every tier what it has, takes blocks for the longest prefix that they can
-/// complete, and reads each from the first tier that has it, or else from the next. The thread that drives the cache
-/// moves it along; the stores' threads fill the blocks.
+/// complete, and reads each from the first tier that has it, or else from the next. With states, that prefix ends at a
+/// checkpoint, which is the only one that is read. The thread that drives the cache moves it along; the stores' threads
+/// fill the blocks.
 class load : public transfer {
   using clock = std::chrono::steady_clock;
   using pause = tier_health::pause;
@@ -42,15 +43,16 @@ class load : public transfer {
   [[nodiscard]] bool start(block_transfers& manager, std::span<const tier> tiers) {
     const std::vector<block_digest> prefixes = prefix_digests();
     items_ = std::vector<item>(prefixes.size() * types_.size());
+    list_ends();
     blocks_before_ = pin(manager);
 
     std::vector<item*> missing;
-    for (std::size_t index = 0; index < items_.size() && blocks_before_ < prefixes.size(); ++index) {
+    for (std::size_t index = 0; index < last_end() * types_.size() && blocks_before_ < last_end(); ++index) {
       item& each = items_[index];
       if (each.is_pinned) continue;
       each.target = {.position = static_cast<std::int32_t>(index / types_.size()) * io->block_size(),
                      .kind = types_[index % types_.size()].kind};
-      each.digest = record_digest(prefixes[index / types_.size()], types_[index % types_.size()].keeps);
+      each.digest = types_[index % types_.size()].digest_after(prefixes[index / types_.size()]);
       missing.push_back(&each);
     }
     std::reverse(missing.begin(), missing.end());  // so that a store drops a prefix's tail before its head
@@ -86,7 +88,7 @@ class load : public transfer {
       // A slower tier's answer is not needed if the faster ones have everything.
       const unsigned faster = (1U << index) - 1;
       if (is_reading_ ||
-          longest([&](const item& each) { return each.is_pinned || (each.holders & faster) != 0; }) < blocks())
+          longest([&](const item& each) { return each.is_pinned || (each.holders & faster) != 0; }) < last_end())
         return false;
       for (; index < calls_.size(); ++index) calls_[index].is_given_up = true;
     }
@@ -123,7 +125,19 @@ class load : public transfer {
     clock::time_point asked{};
   };
 
-  [[nodiscard]] std::size_t blocks() const noexcept { return items_.size() / types_.size(); }
+  /// Finds the blocks after which a hit could end. No hit has a prompt's last token, but for an encoder's: without
+  /// states it can stop just short of that token, and with them it cannot.
+  void list_ends() {
+    const prompt_ref asked = prompt();
+    for (std::size_t end = 1; end <= blocks(); ++end) {
+      const bool has_last_token = !asked.may_hit_all && tokens_in(end) == asked.tokens.size();
+      const auto hit = static_cast<std::int32_t>(tokens_in(end) - (has_last_token ? 1 : 0));
+      may_end_.push_back(span_around(asked.media, hit) == nullptr &&
+                         !(has_last_token && types_.back().is_checkpoint()));
+    }
+    while (!may_end_.empty() && !may_end_.back()) may_end_.pop_back();
+  }
+  [[nodiscard]] std::size_t last_end() const noexcept { return may_end_.size(); }
 
   /// The first block that a query after `end` blocks sees.
   [[nodiscard]] std::size_t first_needed(std::size_t end, std::size_t type) const noexcept {
@@ -136,8 +150,8 @@ class load : public transfer {
                                     std::size_t limit = SIZE_MAX) const {
     std::vector<std::size_t> run_starts(types_.size());
     std::size_t best = 0;
-    for (std::size_t end = 1; end <= lesser(limit, blocks()); ++end) {
-      bool is_whole = true;
+    for (std::size_t end = 1; end <= lesser(limit, last_end()); ++end) {
+      bool is_whole = may_end_[end - 1];
       for (std::size_t type = 0; type < types_.size(); ++type) {
         if (!is_there(items_[(end - 1) * types_.size() + type])) run_starts[type] = end;
         is_whole = is_whole && run_starts[type] <= lesser(end - 1, first_needed(end, type));
@@ -225,8 +239,7 @@ class load : public transfer {
     for (std::size_t end = longest(is_offered); end > held;) {
       const std::vector<item*> items = to_read(end);
       std::int64_t wanted = 0;
-      for (const item* each : items)
-        wanted += types_[static_cast<std::size_t>(each - items_.data()) % types_.size()].groups;
+      for (const item* each : items) wanted += manager.blocks_in(each->target);
       if (wanted <= manager.available_blocks()) {
         after = io->mark();
         for (item* each : items) manager.allocate(each->target);
@@ -244,7 +257,7 @@ class load : public transfer {
       if (each.has_arrived) loaded.push_back(&each.target);
     }
     if (!loaded.empty()) manager.publish(prompt(), media, hints_, loaded);
-    loaded_tokens = (end - blocks_before_) * static_cast<std::size_t>(io->block_size());
+    loaded_tokens = tokens_in(end) - tokens_in(blocks_before_);
   }
 
   void release(block_transfers& manager) {
@@ -312,16 +325,21 @@ class load : public transfer {
 
   /// False if the record is damaged.
   bool receive(item& each, std::span<const std::byte> bytes, bool is_trusted, tier_health& health) {
+    const record_type& type = io->record_type_of(each.target.kind);
     const auto report = [&](const std::exception& error) {
-      health.report("block " + hex_of(each.digest).substr(0, 16) + ": " + error.what(), pause::none);
+      health.report(noun_for(type.stored_kind()) + (" " + hex_of(each.digest).substr(0, 16)) + ": " + error.what(),
+                    pause::none);
     };
     try {
-      const record_view record = read_record(bytes, record_kind::block, each.digest, is_trusted);
-      require<store_error>(record.payload.size() == io->record_type_of(each.target.kind).bytes,
-                           "the record has the wrong size");
+      const record_view record = read_record(bytes, type.stored_kind(), each.digest, is_trusted);
+      require<store_error>(record.payload.size() == type.bytes, "the record has the wrong size");
+      require<store_error>(record.version == version_of(each.target), "the record has format version ", record.version,
+                           ", but its key is of version ", version_of(each.target));
       const std::scoped_lock lock(mutex);
       if (is_cancelled || each.has_arrived) return true;
-      io->unpack(after, io->record_type_of(each.target.kind).first_group, record.payload, each.target.blocks);
+      const auto [begin, end] = tokens_of(each.target);
+      type.is_checkpoint() ? io->unpack_state(after, record.payload, each.target.blocks)
+                           : io->unpack(after, type.first_group, record.payload, each.target.blocks, end - begin);
       each.target.time_to_live = record.time_to_live_ms * 1'000'000;
       each.has_arrived = true;
       health.count(&tier_statistics::loaded_blocks, 1);
@@ -340,6 +358,7 @@ class load : public transfer {
   cache_hints hints_;
   std::span<const record_type> types_;
   std::vector<item> items_;        // [block][type]
+  std::vector<bool> may_end_;      // [block], up to the last after which a hit could end
   std::vector<call> calls_;        // [tier]
   std::size_t blocks_before_ = 0;  // the blocks that the pool could serve before
   bool is_reading_ = false;

@@ -31,6 +31,8 @@ class offload : public transfer {
     shortages_ = manager.shortages();
     pin(manager);
     for (const lease& held : pinned) {
+      // A checkpoint is of no use without its block, and so a store's first value is never one.
+      if (held.kind == lease::checkpoint && (blocks_.empty() || blocks_.back().position != held.position)) continue;
       blocks_.push_back({.position = held.position, .kind = held.kind, .time_to_live = held.time_to_live});
       bytes_ += io->record_type_of(held.kind).bytes;
     }
@@ -77,16 +79,15 @@ class offload : public transfer {
   [[nodiscard]] std::size_t size() const noexcept { return blocks_.size(); }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
 
-  /// One for each block that was cached at the start, head first.
+  /// One for each block or checkpoint that was cached at the start, head first.
   [[nodiscard]] std::vector<store_key> keys() const {
     const std::vector<block_digest> prefixes = prefix_digests();
     std::vector<store_key> all;
     all.reserve(blocks_.size());
     for (const lease& block : blocks_) {
       const std::chrono::milliseconds time(lesser(ceil_div(block.time_to_live, 1'000'000), longest_stored_ms));
-      all.push_back({record_digest(prefixes[static_cast<std::size_t>(block.position / io->block_size())],
-                                   io->record_type_of(block.kind).keeps),
-                     time});
+      const block_digest& prefix = prefixes[static_cast<std::size_t>(block.position / io->block_size())];
+      all.push_back({io->record_type_of(block.kind).digest_after(prefix), time});
     }
     return all;
   }
@@ -98,12 +99,15 @@ class offload : public transfer {
     changed_.wait(lock, [this] { return is_pinned_ || is_cancelled; });
     const lease* const held = is_cancelled ? nullptr : find(blocks_[index]);
     if (held == nullptr) return nullptr;
-    const record_header header{.kind = record_kind::block,
-                               .payload_bytes = io->record_type_of(held->kind).bytes,
+    const record_type& type = io->record_type_of(held->kind);
+    const record_header header{.version = version_of(*held),
+                               .kind = type.stored_kind(),
+                               .payload_bytes = type.bytes,
                                .time_to_live_ms = key.time_to_live.count(),
                                .digest = key.digest};
     return std::make_shared<const std::vector<std::byte>>(make_record(header, [&](std::span<std::byte> payload) {
-      io->pack(after, io->record_type_of(held->kind).first_group, held->blocks, io->block_size(), payload);
+      type.is_checkpoint() ? io->pack_state(after, held->blocks, payload)
+                           : io->pack(after, type.first_group, held->blocks, tokens_of(*held), payload);
       lock.unlock();  // before the checksum
     }));
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <functional>
 #include <span>
@@ -9,18 +10,27 @@
 #include <vector>
 
 #include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/manager/detail/block_transfers.hpp"
+#include "kvcache/tier/detail/cache_digest.hpp"
 #include "kvcache/tier/detail/layer_codec.hpp"
-#include "kvcache/tier/digest.hpp"
+#include "kvcache/tier/detail/record.hpp"
 
 namespace kvcache::detail {
 
-/// The layers that have one keep rule. A record in a store is one position's block of all of them.
+/// What one record in a store holds: one position's block of all the layers that have one keep rule, or a checkpoint.
 struct record_type {
   keep_rule keeps;
   int kind;  ///< The first that has the rule, as in a `lease`.
   int first_group;
-  int groups;
   std::size_t bytes;
+
+  [[nodiscard]] bool is_checkpoint() const noexcept { return kind == lease::checkpoint; }
+  [[nodiscard]] record_kind stored_kind() const noexcept {
+    return is_checkpoint() ? record_kind::checkpoint : record_kind::block;
+  }
+  [[nodiscard]] block_digest digest_after(const block_digest& prefix) const {
+    return is_checkpoint() ? checkpoint_digest(prefix) : record_digest(prefix, keeps);
+  }
 };
 
 /// Copies a cache's blocks to and from the stored layout. A call takes the blocks of adjacent groups, from
@@ -31,23 +41,28 @@ class pool_io {
       : pool_(std::move(pool)),
         kinds_(kinds_of(groups).begin(), kinds_of(groups).end()),
         group_layers_(static_cast<std::size_t>(groups.size())),
-        digest_(digest_for(identity)) {
+        digest_(cache_digest(pool_, kinds_, identity)),
+        version_(format_version_for(pool_)) {
     require(pool_.space == memory_space::host || static_cast<bool>(pool_.link.copy),
             "tiers cannot reach the memory of this cache's back end");
     for (const layer_description& layer : pool_.layers) {
-      if (layer.place.keys_from < 0) group_layers_[static_cast<std::size_t>(layer.place.group)].push_back(&layer);
+      if (layer.place.stores_tokens()) group_layers_[static_cast<std::size_t>(layer.place.group)].push_back(&layer);
     }
     for (const layer_kind& kind : cached_kinds(kinds_)) {
       if (!record_types_.empty() && record_types_.back().keeps == kind.keeps) continue;
       const int count = groups_with_rule(kinds_, kind.keeps);
-      record_types_.push_back({kind.keeps, kind.index, kind.first_group, count, stored_bytes(kind.first_group, count)});
+      record_types_.push_back({kind.keeps, kind.index, kind.first_group, stored_bytes(kind.first_group, count)});
     }
+    for (const state_run& run : pool_.state_runs) state_bytes_ += static_cast<std::size_t>(run.bytes);
+    // A hit needs only the checkpoint of its last block.
+    if (state_bytes_ != 0) record_types_.push_back({keep_newest_block(), lease::checkpoint, 0, state_bytes_});
   }
   pool_io(const pool_io&) = delete;
   pool_io& operator=(const pool_io&) = delete;
 
-  /// Of the identity, and of all else that decides what a block's bytes mean.
   [[nodiscard]] const block_digest& digest() const noexcept { return digest_; }
+  /// The oldest version of the stored format that can hold this cache's records.
+  [[nodiscard]] std::uint32_t version() const noexcept { return version_; }
   [[nodiscard]] int block_size() const noexcept { return pool_.layers.front().block_size; }
   [[nodiscard]] std::span<const layer_kind> kinds() const noexcept { return kinds_; }
   [[nodiscard]] std::span<const record_type> record_types() const noexcept { return record_types_; }
@@ -59,7 +74,7 @@ class pool_io {
   [[nodiscard]] std::size_t stored_bytes(int first_group, int groups) const noexcept {
     std::size_t bytes = 0;
     for (int group = first_group; group < first_group + groups; ++group) {
-      for (const layer_description* layer : layers_in(group)) bytes += layer->stored_bytes;
+      for (const layer_description* layer : layers_in(group)) bytes += layer_codec(*layer).stored_bytes();
     }
     return bytes;
   }
@@ -69,38 +84,51 @@ class pool_io {
     return bytes;
   }
 
+  [[nodiscard]] std::size_t state_bytes() const noexcept { return state_bytes_; }
+
   /// Call it on the thread that drives the cache. A copy that is given the result waits for the engine's work so far.
   [[nodiscard]] fence mark() const { return pool_.link.mark ? pool_.link.mark() : fence(); }
 
-  /// Stores the blocks' first `tokens`. `stored` must start as zeros.
-  void pack(const fence& after, int first_group, std::span<const block_id> blocks, int tokens,
+  /// Stores the `tokens` that the blocks begin with. `stored` must start as zeros.
+  void pack(const fence& after, int first_group, std::span<const block_id> blocks, position_range tokens,
             std::span<std::byte> stored) const {
     std::vector<std::byte> copy;
     for (const block_id block : blocks) {
       const std::byte* own = read(after, block, copy);
       for (const layer_description* layer : layers_in(first_group++)) {
-        layer_codec(*layer).pack(own + layer->place.offset, stored.data(), tokens);
-        stored = stored.subspan(layer->stored_bytes);
+        layer_codec(*layer).pack(own + layer->place.offset, stored.data(), tokens.end - tokens.begin, tokens.begin);
+        stored = stored.subspan(layer_codec(*layer).stored_bytes());
       }
     }
   }
 
-  void unpack(const fence& after, int first_group, std::span<const std::byte> stored,
-              std::span<const block_id> blocks) const {
+  /// Summaries of keys are not stored, but made again from the blocks' first `tokens`.
+  void unpack(const fence& after, int first_group, std::span<const std::byte> stored, std::span<const block_id> blocks,
+              int tokens) const {
     std::vector<std::byte> copy;
     for (const block_id block : blocks) {
       const int group = first_group++;
-      const std::span<const std::byte> layers = stored.first(stored_bytes(group, 1));
-      stored = stored.subspan(layers.size());
-      if (pool_.layout == block_layout::head_major) {
-        write(after, block, layers);
-        continue;
-      }
-      if (pool_.link.copy) copy.resize(pool_.block_bytes);
-      std::byte* const own = pool_.link.copy ? copy.data() : bytes_of(block);
-      for (const std::byte* next = layers.data(); const layer_description* layer : layers_in(group))
-        layer_codec(*layer).unpack(std::exchange(next, next + layer->stored_bytes), own + layer->place.offset);
-      if (pool_.link.copy) write(after, block, copy);
+      const std::size_t bytes = stored_bytes(group, 1);
+      unpack_block(after, group, stored.first(bytes), block, copy);
+      if (pool_.summarize) pool_.summarize(after, group, block, tokens);
+      stored = stored.subspan(bytes);
+    }
+  }
+
+  /// The states of all layers are stored row after row, with no gaps, however the pool spreads them over `parts`.
+  void pack_state(const fence& after, std::span<const block_id> parts, std::span<std::byte> stored) const {
+    for (std::byte* next = stored.data(); const state_run& run : pool_.state_runs) {
+      const auto bytes = static_cast<std::size_t>(run.bytes);
+      copy_bytes(after, next, bytes_of(parts[static_cast<std::size_t>(run.part)]) + run.offset, bytes);
+      next += bytes;
+    }
+  }
+
+  void unpack_state(const fence& after, std::span<const std::byte> stored, std::span<const block_id> parts) const {
+    for (const std::byte* next = stored.data(); const state_run& run : pool_.state_runs) {
+      const auto bytes = static_cast<std::size_t>(run.bytes);
+      copy_bytes(after, bytes_of(parts[static_cast<std::size_t>(run.part)]) + run.offset, next, bytes);
+      next += bytes;
     }
   }
 
@@ -127,38 +155,6 @@ class pool_io {
   }
 
  private:
-  /// A model whose layers differ in no more than their windows has one digest, whether or not it is described layer by
-  /// layer. Any other model's has a different first field, so the two never meet.
-  [[nodiscard]] block_digest digest_for(const model_identity& identity) const {
-    require(!identity.model.empty(), "stored blocks need a model identity, which tells one model's from another's");
-    require_between("shards", identity.shards, 1, max_heads);
-    require_between("shard", identity.shard, 0, identity.shards - 1);
-    require(!pool_.first_format.empty() && !pool_.second_format.empty(),
-            "to be stored, a format needs `static constexpr std::string_view name`");
-    const auto keeps = [&](const layer_place& place) { return kinds_[static_cast<std::size_t>(place.kind)].keeps; };
-    const head_shape first = pool_.layers.front().place.heads;
-    const bool is_uniform = std::all_of(pool_.layers.begin(), pool_.layers.end(), [&](const layer_description& layer) {
-      return layer.place.heads == first && layer.place.keys_from < 0 && is_window_or_all(keeps(layer.place));
-    });
-    digest_of fields;
-    fields.add(is_uniform ? "cache" : "cache of mixed layers")
-        .add(identity.model)
-        .add(identity.shard)
-        .add(identity.shards);
-    fields.add(pool_.first_format).add(pool_.second_format).add(pool_.is_latent ? 1 : 0).add(block_size());
-    const auto add_heads = [&](const head_shape& heads) {
-      fields.add(heads.kv_heads).add(heads.head_size).add(heads.value_size);
-    };
-    add_heads(first);
-    for (const layer_description& layer : pool_.layers) {
-      fields.add(keeps(layer.place).tokens());
-      if (is_uniform) continue;
-      fields.add(keeps(layer.place).name()).add(layer.place.keys_from);
-      add_heads(layer.place.heads);
-    }
-    return fields.finish();
-  }
-
   [[nodiscard]] std::span<const layer_description* const> layers_in(int group) const noexcept {
     return group_layers_[static_cast<std::size_t>(group)];
   }
@@ -178,8 +174,34 @@ class pool_io {
   }
 
   void write(const fence& after, block_id block, std::span<const std::byte> bytes) const {
-    if (pool_.link.copy) return pool_.link.copy(after, bytes_of(block), bytes.data(), bytes.size());
-    std::memcpy(bytes_of(block), bytes.data(), bytes.size());
+    copy_bytes(after, bytes_of(block), bytes.data(), bytes.size());
+  }
+
+  void copy_bytes(const fence& after, std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (pool_.link.copy) return pool_.link.copy(after, to, from, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+  /// Whether the group's layers and index planes are where the stored layout has them.
+  [[nodiscard]] bool is_as_stored(int group) const noexcept {
+    std::size_t offset = 0;
+    return std::all_of(layers_in(group).begin(), layers_in(group).end(), [&](const layer_description* layer) {
+      const layer_codec codec(*layer);
+      return std::cmp_equal(layer->place.offset, std::exchange(offset, offset + codec.stored_bytes())) &&
+             codec.has_index_as_stored();
+    });
+  }
+
+  void unpack_block(const fence& after, int group, std::span<const std::byte> layers, block_id block,
+                    std::vector<std::byte>& copy) const {
+    if (pool_.layout == block_layout::head_major && is_as_stored(group)) return write(after, block, layers);
+    if (pool_.link.copy) copy.resize(pool_.block_bytes);
+    std::byte* const own = pool_.link.copy ? copy.data() : bytes_of(block);
+    for (const std::byte* next = layers.data(); const layer_description* layer : layers_in(group)) {
+      const layer_codec codec(*layer);
+      codec.unpack(std::exchange(next, next + codec.stored_bytes()), own + layer->place.offset);
+    }
+    if (pool_.link.copy) write(after, block, copy);
   }
 
   /// Calls `visit(offset in the block, offset in the stored keys, bytes)` for each head of the block of staged keys
@@ -204,9 +226,11 @@ class pool_io {
 
   pool_description pool_;
   std::vector<layer_kind> kinds_;
-  std::vector<std::vector<const layer_description*>> group_layers_;  // [group]: those that own keys and values
+  std::vector<std::vector<const layer_description*>> group_layers_;  // [group]: those that store tokens
   std::vector<record_type> record_types_;
   block_digest digest_;
+  std::uint32_t version_;
+  std::size_t state_bytes_ = 0;
 };
 
 }  // namespace kvcache::detail

@@ -1,7 +1,7 @@
 #pragma once
 
-// Every stored block or sequence is a *record*: a header, a payload, and the XXH3 checksum of both. docs/tiers.md
-// describes the format.
+// Every stored block, checkpoint or sequence is a *record*: a header, a payload, and the XXH3 checksum of both.
+// docs/tiers.md describes the format.
 
 #include <xxhash.h>
 
@@ -18,15 +18,22 @@
 
 namespace kvcache::detail {
 
-inline constexpr std::uint32_t format_version = 1;
+/// The newest. A record has the oldest version that can hold it, so that older releases can share a store.
+inline constexpr std::uint32_t format_version = 2;
 /// A time to live is capped at 100 years, so that adding it to a clock cannot overflow.
 inline constexpr std::int64_t longest_stored_ms = std::int64_t{100} * 365 * 24 * 3600 * 1000;
 
-enum class record_kind : std::uint32_t { block = 1, sequence = 2 };  // NOLINT(performance-enum-size): it is stored
+// NOLINTNEXTLINE(performance-enum-size): it is stored
+enum class record_kind : std::uint32_t { block = 1, sequence = 2, checkpoint = 3 };
+
+[[nodiscard]] constexpr const char* noun_for(record_kind kind) noexcept {
+  if (kind == record_kind::sequence) return "saved sequence";
+  return kind == record_kind::block ? "block" : "checkpoint";
+}
 
 struct record_header {
   std::array<char, 8> magic{'k', 'v', 'c', 'a', 'c', 'h', 'e', '\n'};
-  std::uint32_t version = format_version;
+  std::uint32_t version = 1;
   record_kind kind = record_kind::block;
   std::uint64_t payload_bytes = 0;
   std::int64_t time_to_live_ms = 0;
@@ -63,8 +70,7 @@ class newer_format : public store_error {
   require<store_error>(header.magic == record_header().magic && header.version != 0, "this is not a kvcache record");
   require<newer_format>(header.version <= format_version, "the record has format version ", header.version,
                         ", but this kvcache reads versions up to ", format_version);
-  require<store_error>(header.kind == kind, "the record is not a ",
-                       kind == record_kind::block ? "block" : "saved sequence");
+  require<store_error>(header.kind == kind, "the record is not a ", noun_for(kind));
   require<store_error>(header.payload_bytes == size - envelope_bytes, "the record has ", size - envelope_bytes,
                        " bytes of data, but its header says ", header.payload_bytes);
   return header;
@@ -80,6 +86,7 @@ class newer_format : public store_error {
 struct record_view {
   std::span<const std::byte> payload;
   std::int64_t time_to_live_ms;
+  std::uint32_t version;
 };
 
 [[nodiscard]] inline record_view read_record(std::span<const std::byte> bytes, record_kind kind,
@@ -88,11 +95,11 @@ struct record_view {
   require<store_error>(is_trusted || has_its_checksum(bytes), "the record is damaged: its checksum is wrong");
   require<store_error>(
       header.digest == digest,
-      kind == record_kind::block
+      kind != record_kind::sequence
           ? "the record is that of another block"
           : "the sequence was saved under another model identity, shape, storage format, block size, salt or adapter");
   return {bytes.subspan(sizeof header, header.payload_bytes),
-          std::clamp<std::int64_t>(header.time_to_live_ms, 0, longest_stored_ms)};
+          std::clamp<std::int64_t>(header.time_to_live_ms, 0, longest_stored_ms), header.version};
 }
 
 }  // namespace kvcache::detail

@@ -24,9 +24,9 @@ class layer_layout {
     constexpr std::size_t first_size = sizeof(typename packing<first_format>::stored);
     constexpr std::size_t second_size = sizeof(typename packing<second_format>::stored);
     detail::validate(heads);
-    require(!Storage::is_latent || heads.value_size < heads.head_size, "with latent storage, value_size (",
+    require(!Storage::is_latent || heads.value_size <= heads.head_size, "with latent storage, value_size (",
             heads.value_size, ") is the latent width and must be less than head_size (", heads.head_size,
-            "), which adds the rotary width");
+            "), which adds the rotary width, or equal to it if there is no rotary part");
     require(layout != block_layout::joined_rows || first_size == second_size,
             "joined_rows needs codes of one size, but the planes' have ", first_size, " and ", second_size, " bytes");
   }

@@ -12,6 +12,12 @@
 
 namespace kvcache::detail {
 
+/// The items that one of several workers takes: every `step`th from `first`. The default is all of them.
+struct work_share {
+  int first = 0;
+  int step = 1;
+};
+
 /// Encodes and stores one pack of a head. `values` points to all the channels of that token and head, and `scale` is
 /// their scale if the format has one.
 template <class Format, class T>
@@ -65,6 +71,7 @@ void for_each_plane(const Layer& layer, const batch_view& batch, const plane_ten
   constexpr bool is_latent = Layer::storage::is_latent;
   const token_place place = place_of_slot(layer, batch.slot(token, layer.group));
   write(layer.value_plane(), place, is_latent ? planes.first : planes.second);
+  if (is_latent && layer.second.width == 0) return;
   write(written_key_plane(layer),
         staged_storage<typename Layer::storage> ? staged_place(layer, batch, token, place.offset) : place,
         is_latent ? planes.second : planes.first);
@@ -86,12 +93,6 @@ template <class Layer>
   return all;
 }
 
-template <class Layer>
-[[nodiscard]] KVCACHE_HOST_DEVICE bool fills_block(const Layer& layer, const batch_view& batch,
-                                                   std::int64_t token) noexcept {
-  return batch.slot(token, layer.group) % layer.block_size == layer.block_size - 1 && has_slots(layer, batch, token);
-}
-
 /// The running minimum and maximum of one key channel over a block's tokens.
 struct key_bounds {
   float min_key = 1e5F;
@@ -105,19 +106,18 @@ struct key_bounds {
   }
 };
 
-/// Quantizes one pack of the staged keys of the block whose last token is the batch's `token`. If a truncation later
-/// reopens the block, it is quantized again from the f16 keys when it refills.
-template <class Layer>
-KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
+/// Quantizes one pack of a block's staged keys, of which `part_at(offset)` holds the one at that offset. If a
+/// truncation later reopens the block, it is quantized again from the f16 keys when it refills.
+template <class Layer, class PartAt>
+KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, block_id block, const PartAt& part_at, int head,
                                    int pack) noexcept {
   using format = key_format_of<typename Layer::storage>;
   const plane_view<format>& plane = layer.key_plane();
   const auto& staged = layer.staging.keys;
-  const auto block = static_cast<block_id>(batch.slot(token, layer.group) / layer.block_size);
   for (int channel = pack; channel < plane.width; channel += plane.packs()) {
     const auto for_each_key = [&](const auto& visit) {
       for (int first = 0; first < layer.block_size; first += layer.staging.part_tokens) {
-        const half* key = staged.row(staged_place(layer, batch, token, first).block, head, 0) + channel;
+        const half* key = staged.row(part_at(first), head, 0) + channel;
         for (int i = 0; i < layer.staging.part_tokens; ++i)
           visit(first + i, static_cast<float>(key[i * staged.strides.token]));
       }
@@ -134,6 +134,14 @@ KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, const batch_view& batch, 
       code = channel == pack ? range.quantize(key) : join_nibbles(code, range.quantize(key));
     });
   }
+}
+
+/// The same, for the block whose last token is the batch's `token`.
+template <class Layer>
+KVCACHE_HOST_DEVICE void seal_pack(const Layer& layer, const batch_view& batch, std::int64_t token, int head,
+                                   int pack) noexcept {
+  const auto part_at = [&](int offset) { return staged_place(layer, batch, token, offset).block; };
+  seal_pack(layer, place_of_slot(layer, batch.slot(token, layer.group)).block, part_at, head, pack);
 }
 
 }  // namespace kvcache::detail

@@ -1,17 +1,18 @@
-// Masks and ALiBi. Part of kernel.inl.
+// Masks, ALiBi and trees of drafts. Part of kernel.inl.
 
-/// Applies a call's `logit_bias` to the tiles of one work item.
+/// Applies a call's `logit_bias`, and a row's tree, to the tiles of one work item.
 class tile_bias {
  public:
   tile_bias(const logit_bias& bias, const attention_shape& shape) noexcept : bias_(bias), shape_(shape) {}
 
   /// Notes each query's token, head and position. Call it before the item reads each part of its keys.
   void start(const work_item& item, key_part part) noexcept {
+    row_ = &item.row;
     queries_ = item.queries;
     heads_ = item.heads;
     for (int query = 0; query < queries_; ++query) {
       const auto [token, head] = item.place_of(0, query, shape_.group_size);
-      const std::int32_t position = item.row.cache_position(static_cast<std::int32_t>(token - item.row.first_token));
+      const std::int32_t position = path_of(token).position;
       places_[query] = {token, head, is_sinks(part) ? item.row.retention.sink_position(position) : position};
     }
   }
@@ -47,6 +48,25 @@ class tile_bias {
     }
   }
 
+  /// Hides from each draft the keys that its path through the tree does not see.
+  [[KVCACHE_NOINLINE]] void hide_other_branches(float* logits, const key_tile& tile) const noexcept {
+    const tile_piece& last = tile.pieces()[tile.piece_count - 1];
+    if (last.position + last.tokens <= row_->length - row_->tree.count &&
+        tile.pieces()[0].position >= visible_from(row_->length - 1, shape_.span, row_->retention).recent.begin)
+      return;
+    std::uint64_t seen = 0;
+    for (int query = 0; query < queries_; ++query, logits += tile_tokens) {
+      if (query == 0 || places_[query].token != places_[query - 1].token) {
+        const tree_path path = path_of(places_[query].token);
+        seen = 0;
+        for (const tile_piece& piece : tile.pieces())
+          seen |= (path.sees(piece.position, shape_.span, row_->retention) & low_bits(piece.tokens)) << piece.column;
+      }
+      for (int column = 0; column < tile_tokens; column += lanes)
+        store(logits + column, select(seen >> column, load(logits + column), splat(masked_logit)));
+    }
+  }
+
  private:
   struct place {
     std::int64_t token;
@@ -60,6 +80,16 @@ class tile_bias {
     std::uint64_t open = 0;  // a bit for each column that the mask leaves visible
     float values[tile_tokens];
   };
+
+  [[nodiscard]] tree_path path_of(std::int64_t token) const noexcept {
+    return shape_.causality.path(*row_, static_cast<std::int32_t>(token - row_->first_token));
+  }
+
+  /// A key's position, which for a draft in a tree is by its depth.
+  [[nodiscard]] std::int32_t depth_position(std::int32_t key) const noexcept {
+    if (key <= row_->length - shape_.causality.drafts(*row_)) return key;
+    return shape_.causality.path(*row_, key - row_->cache_position(0)).position;
+  }
 
   [[nodiscard]] int head_of(int index, int query) const noexcept {
     return places_[query].head + index * shape_.group_size;
@@ -99,13 +129,14 @@ class tile_bias {
 
   /// Adds ALiBi's term. Positions count from the tile's first, so that they are exact as floats.
   void add_distances(float* logits, const key_tile& tile, int index) const noexcept {
+    const std::int32_t origin = tile.pieces()[0].position;
     float positions[tile_tokens]{};
     for (const tile_piece& piece : tile.pieces()) {
       for (int token = 0; token < piece.tokens; ++token)
-        positions[piece.column + token] = static_cast<float>(piece.position + token - tile.first_position);
+        positions[piece.column + token] = static_cast<float>(depth_position(piece.position + token) - origin);
     }
     for (int query = 0; query < queries_; ++query, logits += tile_tokens) {
-      const vec own = splat(static_cast<float>(places_[query].position - tile.first_position));
+      const vec own = splat(static_cast<float>(places_[query].position - origin));
       const vec factor = splat(-bias_.distance_factor(head_of(index, query)) * log2_e);
       for (int column = 0; column < tile_tokens; column += lanes) {
         const vec key = load(positions + column);
@@ -117,6 +148,7 @@ class tile_bias {
 
   const logit_bias& bias_;
   const attention_shape& shape_;
+  const batch_row* row_ = nullptr;
   int queries_ = 0;
   int heads_ = 0;
   place places_[max_item_queries];

@@ -92,7 +92,7 @@ template <class Format>
 [[nodiscard]] auto subtiles_of(const plane_view<Format>& plane, int head, int block_size, const key_tile& tile,
                                void* buffer, prefetch_list ahead = {}) noexcept {
   using code = typename Format::code;
-  if (has_key_subtiles(plane, block_size)) return own_subtiles(plane, head, tile);
+  if (has_key_subtiles(plane, block_size, tile)) return own_subtiles(plane, head, tile);
   code* const subtiles = static_cast<code*>(buffer);
   const std::int64_t subtile_codes = std::int64_t{subtile_tokens} * plane.packs();
   const key_subtiles<code> keys{

@@ -24,7 +24,7 @@ template <class Format>
   const std::int64_t stride = plane.strides.channel;
   for (const tile_piece& piece : tile.pieces()) {
     const code* const first = plane.row(piece.block, head, piece.offset);
-    if (has_key_subtiles(plane, block_size)) {
+    if (has_key_subtiles(plane, block_size, tile)) {
       const int place = piece.column % subtile_tokens;
       for (std::int64_t pack = 0; pack < plane.packs(); pack += depth) {
         copy_interleaved<depth>(first - place + pack * stride, stride, subtile_tokens,
@@ -48,7 +48,27 @@ template <class Format>
   }
 }
 
-/// logits (+)= queries · keys. The queries have been multiplied by `scale`.
+/// Makes each subtile a panel of its own, since each may have another block's steps. One with no token is left out.
+template <staged_format Format>
+[[KVCACHE_NOINLINE]] void describe_subtiles(const plane_view<Format>& plane, const tile_step& step,
+                                            const scratch& memory, dot_product& task) noexcept {
+  const auto* const copy = static_cast<const typename Format::code*>(memory.codes);
+  task.has_narrow_panels = true;
+  std::fill_n(task.starts, tile_subtiles, nullptr);
+  float* ranges = nullptr;
+  block_id converted = no_block;
+  for (const tile_piece& piece : step.tile.pieces()) {
+    const std::int64_t panel = piece.column / subtile_tokens;
+    task.starts[panel] = plane.is_interleaved
+                             ? plane.row(piece.block, step.head, piece.offset - piece.column % subtile_tokens)
+                             : copy + panel * subtile_tokens * dot_depth<dot_code<Format>>;
+    if (std::exchange(converted, piece.block) != piece.block)
+      read_ranges(plane, piece.block, step.head, 1, ranges = memory.ranges + panel * 2 * plane.width);
+    task.scales[panel] = ranges;
+  }
+}
+
+/// logits (+)= queries · keys. The queries have been multiplied by `scale`. Staged keys must not be scattered.
 template <element_format Format>
 void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const tile_step& step, const float* queries,
                    float scale, bool adds, const prefetch_list& ahead, const attention_shape& shape,
@@ -66,6 +86,13 @@ void score_by_dots(dot_kernel kernel, const plane_view<Format>& plane, const til
   task.adds = adds;
   task.memory = memory.converted;
 
+  if constexpr (staged_format<Format>) {
+    if (step.tile.order == tile_order::subtiles) {
+      describe_subtiles(plane, step, memory, task);
+      kernel(task, ahead);
+      return;
+    }
+  }
   // A panel with no token reads the other panel's keys, and its logits are masked later.
   const tile_piece* const pieces[tile_panels] = {step.tile.pieces().begin(), step.tile.pieces().end() - 1};
   float* ranges = memory.ranges;
@@ -127,7 +154,7 @@ void accumulate_by_dots(dot_kernel kernel, const plane_view<Format>& plane, cons
   auto* const copy = static_cast<typename Format::code*>(memory.codes);
   for (std::int64_t subtile = 0; subtile < tile_subtiles; ++subtile)
     task.starts[subtile] = copy + subtile * subtile_tokens * task.packs;
-  if (plane.is_interleaved) {
+  if (plane.is_interleaved && !step.tile.is_scattered()) {
     // Any integer will do for a column with no token, whose weight is 0.
     for (const tile_piece& piece : step.tile.pieces()) {
       task.starts[piece.column / subtile_tokens] =

@@ -44,7 +44,7 @@ struct dot_product {
   int packs;                          ///< In a head. For a `scaled_group_format`: the bytes of codes in one group.
 
   /// For integer codes: each panel's steps and then its centres, or the values' scales.
-  const float* scales[tile_panels];
+  const float* scales[tile_subtiles];
   const float* column_scales;  ///< For a group of keys' channels, which has no steps or centres: each token's scale.
   float factor_scale;          ///< For bf16 codes: the factors are bf16 numbers times this.
 
@@ -54,6 +54,8 @@ struct dot_product {
   float* sums;                ///< [query][column]
   const float* corrections;   ///< For values: [query][widest_vector]
   bool adds;                  ///< For keys: whether to add to `sums`, and not overwrite them.
+  /// For staged keys: each panel is only one subtile, and is left out if its start is null.
+  bool has_narrow_panels = false;
 
   void* memory;  ///< Scratch, aligned to a cache line, with room for a tile of floats.
 };

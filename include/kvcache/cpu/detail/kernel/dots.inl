@@ -19,6 +19,7 @@ class dot_tile {
   static constexpr int group_bytes = scaled_group_channels / halves;
   static constexpr int panel_vectors = (IsGroup && !IsOfKeys ? group_bytes : panel_columns) / lanes;
   static constexpr bool has_centres = IsOfKeys && !IsGroup;
+  static constexpr bool may_be_narrow = has_centres && integer_code<Code>;
   static constexpr int subtile_steps = subtile_tokens / ops::step_rows;
   static constexpr int step_operands = halves * panel_vectors;
   /// With few queries, codes are unpacked in registers on each pass. With many, they are unpacked once into memory, and
@@ -32,7 +33,7 @@ class dot_tile {
   void run() noexcept {
     prefetch_ = ahead_.issue_pairs<4>(prefetch_);  // so that memory is not idle while the factors are rounded
     int query = 0;
-    if (task_.queries >= 2 * shared_rows) {
+    if (task_.queries >= 2 * shared_rows && !is_narrow()) {
       unpack();
       for (; task_.queries - query >= shared_rows; query += shared_rows) multiply_group<shared_rows>(query);
     }
@@ -49,11 +50,16 @@ class dot_tile {
     if constexpr (IsGroup) return IsOfKeys ? tile_tokens : group_bytes;
     return task_.row_stride;
   }
-  [[nodiscard]] int panels() const noexcept { return IsOfKeys ? tile_panels : ceil_div(packs(), panel_columns); }
+  [[nodiscard]] bool is_narrow() const noexcept { return may_be_narrow && task_.has_narrow_panels; }
+  [[nodiscard]] int panels() const noexcept {
+    if (is_narrow()) return tile_subtiles;
+    return IsOfKeys ? tile_panels : ceil_div(packs(), panel_columns);
+  }
   [[nodiscard]] std::int64_t subtiles() const noexcept { return IsOfKeys ? packs() / subtile_tokens : tile_subtiles; }
 
   /// If only 16 columns of values remain for the last panel, it starts early and overlaps the panel before.
   [[nodiscard]] int first_column(int panel) const noexcept {
+    if (is_narrow()) return panel * subtile_tokens;
     return IsOfKeys || IsGroup ? panel * panel_columns : lesser(panel * panel_columns, packs() - panel_columns);
   }
 
@@ -98,8 +104,10 @@ class dot_tile {
     const std::int64_t stride = IsOfKeys ? task_.query_stride : tile_tokens;
     const int count = IsOfKeys ? packs() * halves : tile_tokens;
     rounded_factors<Code, Rows> factors;
-    for (int panel = 0, end = panels(); panel < end; ++panel) {
-      if (panel == 0 || (has_centres && task_.scales[panel] != task_.scales[0])) {
+    for (int panel = 0, folded = -1, end = panels(); panel < end; ++panel) {
+      if (is_narrow() && task_.starts[panel] == nullptr) continue;
+      if (folded < 0 || (has_centres && task_.scales[panel] != task_.scales[folded])) {
+        folded = panel;
         if constexpr (integer_code<Code>) {
           factors.template fold<has_centres>(task_.factors + query * stride, stride, count, task_.scales[panel]);
         } else {
@@ -135,6 +143,15 @@ class dot_tile {
                                       bool adds) noexcept {
     constexpr int max_vectors = greater(ops::max_sums(Rows == shared_rows) / (Rows * column_halves), 1);
     constexpr int vectors = lesser(panel_vectors, static_cast<int>(std::bit_floor(unsigned{max_vectors})));
+    if constexpr (may_be_narrow && Rows != shared_rows) {
+      if (is_narrow()) {
+        constexpr int narrow_vectors = lesser(vectors, subtile_vectors);
+#pragma GCC unroll 1
+        for (int first = 0; first < subtile_vectors; first += narrow_vectors)
+          sum_columns<narrow_vectors>(factors, query, panel, first, false, adds);
+        return;
+      }
+    }
     const int repeated = (panel * panel_columns - first_column(panel)) / lanes;
 #pragma GCC unroll 1
     for (int first = repeated / vectors * vectors; first < panel_vectors; first += vectors)

@@ -16,5 +16,6 @@
 #include "kvcache/cpu/detail/kernel/tile.inl"
 #include "kvcache/cpu/detail/kernel/dot_operands.inl"
 #include "kvcache/cpu/detail/kernel/group_operands.inl"
+#include "kvcache/cpu/detail/kernel/summaries.inl"
 #include "kvcache/cpu/detail/kernel/worker.inl"
 // clang-format on

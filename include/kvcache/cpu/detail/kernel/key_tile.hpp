@@ -34,17 +34,27 @@ struct tile_piece {
   std::int32_t position;
 };
 
+/// How much of their order in the table a tile's keys have kept.
+enum class tile_order : std::uint8_t {
+  whole,
+  subtiles,   ///< Each subtile is 16 adjacent keys from anywhere, and the first's position is a multiple of 16.
+  scattered,  ///< Any key may be in any column.
+};
+
 /// Where the keys of one tile are stored.
 struct key_tile {
   std::int32_t first_position = 0;
   std::uint64_t present = 0;  ///< A bit for each column that a piece covers.
   bool is_in_fours = true;    ///< Every piece has a multiple of 4 tokens.
   bool is_masked = false;     ///< The call's mask is nonzero somewhere in the tile.
+  tile_order order = tile_order::whole;
   int piece_count = 0;
   std::array<tile_piece, tile_tokens> piece_list;
 
   [[nodiscard]] bool empty() const noexcept { return piece_count == 0; }
   [[nodiscard]] array_ref<const tile_piece> pieces() const noexcept { return {piece_list.data(), piece_count}; }
+
+  [[nodiscard]] bool is_scattered() const noexcept { return order == tile_order::scattered; }
 
   void clear() noexcept {
     piece_count = 0;

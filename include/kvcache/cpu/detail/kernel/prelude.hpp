@@ -20,6 +20,7 @@
 #include "kvcache/cpu/detail/kernel/prefetcher.hpp"
 #include "kvcache/cpu/detail/kernel/scalar_write.hpp"
 #include "kvcache/cpu/detail/kernel/schedule.hpp"
+#include "kvcache/cpu/detail/kernel/summary_tasks.hpp"
 #include "kvcache/cpu/detail/kernel/tensor_heads.hpp"
 #include "kvcache/cpu/detail/kernel/tile_operands.hpp"
 #include "kvcache/view/attend_options.hpp"

@@ -201,7 +201,7 @@ struct value_product {
     const prefetch_step* prefetch =
         IsInPlace ? ahead.next + pack * fields<Format> + FirstField * subtile_tokens : nullptr;
     if constexpr (IsInPlace && !fetches)
-      prefetch_list{ahead.starts, prefetch, ahead.end, ahead.lines}.fetch_some(subtile_tokens);
+      prefetch_list{ahead.starts, prefetch, ahead.end, ahead.lines, ahead.gap}.fetch_some(subtile_tokens);
     subtile_sums<Rows, Subtiles> tile;
     tile.clear();
 

@@ -9,6 +9,7 @@
 
 #include "kvcache/core/array_ref.hpp"
 #include "kvcache/core/detail/arithmetic.hpp"
+#include "kvcache/cpu/detail/kernel/batch_lists.hpp"
 #include "kvcache/cpu/detail/kernel/prefetcher.hpp"
 #include "kvcache/cpu/detail/kernel/shared_prefixes.hpp"
 #include "kvcache/cpu/detail/kernel/work_item.hpp"
@@ -62,24 +63,32 @@ class schedule {
   void plan_rows(const Table& table, array_ref<const batch_row> rows, int threads) {
     std::int64_t segments = 0;
     for (const batch_row& row : rows) {
-      if (row.tokens > 0) segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
+      if (row.tokens > 0 && !shape_.has_chosen_keys)
+        segments += segments_in(shape_.visible(table, row, 0, key_part::recent));
     }
     items_.clear();
     // The heads in an item change as rows grow, and a steady decode step must not allocate.
     items_.reserve(static_cast<std::size_t>(rows.size() * shape_.kv_heads));
+    const int heads = heads_together(segments, threads);
+    const listed_token* listed = lists_.tokens().begin();
     for (std::int64_t index = 0; index < rows.size(); ++index) {
       const batch_row& row = rows[index];
       const shared_prefixes::share share = prefixes_.share_of(index);
-      const std::size_t first = items_.size();
-      add_items({.row = row, .carried = share.carried}, std::int64_t{row.tokens} * shape_.group_size,
-                heads_together(segments, threads));
-      for (std::size_t added = first; added < items_.size(); ++added) find_keys(table, items_[added], share.tokens);
+      std::int32_t done = 0;
+      for (; listed != lists_.tokens().end() && listed->row == &row; done = listed++->token + 1) {
+        add_tokens(table, row, {done, listed->token}, share, heads);
+        add_listed(*listed, threads);
+      }
+      add_tokens(table, row, {done, row.tokens}, share, heads);
     }
     make_tasks(threads);
   }
 
   /// The scratch memory, which `write` borrows between calls of `attend`.
   [[nodiscard]] growing_buffer& memory() noexcept { return memory_; }
+
+  /// Fill these before planning.
+  [[nodiscard]] batch_lists& lists() noexcept { return lists_; }
 
   [[nodiscard]] const attention_shape& shape() const noexcept { return shape_; }
   [[nodiscard]] int workers() const noexcept { return workers_; }
@@ -154,9 +163,35 @@ class schedule {
         work_item& item = items_.emplace_back(whole);
         item.first_head = head;
         item.heads = lesser(heads, shape_.kv_heads - head);
-        item.first_query = first;
+        item.first_query += first;
         item.queries = static_cast<int>(lesser(step, queries - first));
         item.carried = whole.carried.of_head(head);
+      }
+    }
+  }
+
+  /// Adds the work items of some tokens of a row, which have no lists.
+  template <class Table>
+  void add_tokens(const Table& table, const batch_row& row, position_range tokens, const shared_prefixes::share& share,
+                  int max_heads) {
+    const std::size_t first = items_.size();
+    add_items({.row = row, .first_query = std::int64_t{tokens.begin} * shape_.group_size, .carried = share.carried},
+              std::int64_t{tokens.end - tokens.begin} * shape_.group_size, max_heads);
+    for (std::size_t added = first; added < items_.size(); ++added) find_keys(table, items_[added], share.tokens);
+  }
+
+  void add_listed(const listed_token& token, int threads) {
+    const std::size_t first = items_.size();
+    const key_list any = lists_.of(token, 0);
+    const std::int64_t segments = lists_.tokens().size() * (any.runs.size() * any.run_tokens / segment_tokens);
+    add_items({.row = *token.row, .first_query = std::int64_t{token.token} * shape_.group_size}, shape_.group_size,
+              lists_.heads() == 1 ? heads_together(segments, threads) : 1);
+    for (std::size_t added = first; added < items_.size(); ++added) {
+      work_item& item = items_[added];
+      item.list = lists_.of(token, item.first_head);
+      for (std::size_t part = 0; part < item.keys.size(); ++part) {
+        item.keys[part] = item.list.numbers(shape_.causality.visible(item.row, token.token, static_cast<key_part>(part),
+                                                                     shape_.span, shape_.staged_block));
       }
     }
   }
@@ -232,7 +267,7 @@ class schedule {
   std::int64_t place_bins(std::int64_t floats) noexcept {
     if (!shape_.reports_mass) return floats;
     for (work_item& item : items_) {
-      if (item.sharers != nullptr) continue;
+      if (item.sees_all_keys()) continue;
       const std::int64_t unobserved = std::int64_t{item.row.tokens - item.row.mass.tokens} * shape_.group_size;
       item.observed =
           static_cast<int>(std::clamp<std::int64_t>(item.first_query + item.queries - unobserved, 0, item.queries));
@@ -249,6 +284,7 @@ class schedule {
   std::vector<work_task> tasks_;
   std::vector<std::atomic<int>> counters_;  // finished tasks of each item, and then the tasks claimed so far
   shared_prefixes prefixes_;
+  batch_lists lists_;
   growing_buffer memory_;
   float* floats_ = nullptr;
   std::int64_t max_queries_ = 0;

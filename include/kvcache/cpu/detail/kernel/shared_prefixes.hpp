@@ -9,6 +9,7 @@
 #include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/cpu/detail/kernel/work_item.hpp"
 #include "kvcache/cpu/detail/page_buffer.hpp"
+#include "kvcache/view/detail/selection.hpp"
 
 namespace kvcache::detail::cpu {
 
@@ -90,13 +91,15 @@ class shared_prefixes {
     candidates_.clear();
     candidates_.reserve(static_cast<std::size_t>(rows.size()));
     if (shape.has_bias) return;  // a key that one row hides may be NaN, and another row may read it
+    if (shape.has_chosen_keys) return;
     for (std::int64_t index = 0; rows.size() > 1 && index < rows.size(); ++index) {
       const batch_row& row = rows[index];
       const std::int64_t queries = std::int64_t{row.tokens} * shape.group_size;
       if (queries == 0 || queries > max_row_queries || row.has_holes || (shape.reports_mass && row.mass.tokens > 0))
         continue;
+      if (shape.has_summaries && is_selective(row, shape.causality)) continue;
       const std::int32_t seen = shape.visible(table, row, 0, key_part::recent).end;
-      if (seen > min_tokens && shape.visible(table, row, queries - 1, key_part::recent).begin == 0)
+      if (seen > min_tokens && visible_from(row.length - 1, shape.span, row.retention).recent.begin == 0)
         candidates_.push_back({index, row.table_row, (seen - 1) / tile_tokens * tile_tokens});
     }
   }

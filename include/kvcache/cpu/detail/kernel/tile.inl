@@ -33,7 +33,7 @@ void score(const plane_view<Format>& plane, const tile_step& step, const float* 
   if constexpr (MayReadInPlace && reads_in_place && element_format<Format>) {
     constexpr bool has_ranges = staged_format<Format>;
     if (step.queries <= max_direct_queries && plane.width % (iteration_subtiles * fields<Format>) == 0 &&
-        (!has_ranges || shape.block_size % subtile_tokens == 0)) {
+        (!has_ranges || (shape.block_size % subtile_tokens == 0 && !step.tile.is_scattered()))) {
       using code = field_code<Format, 0>;
       const auto keys = subtiles_of(plane, step.head, shape.block_size, step.tile, memory.codes, ahead);
       const float* scales = scales_of(plane, step.head, step.tile, has_ranges ? 1 : code_scale<code>, memory.scales);

@@ -60,10 +60,11 @@ struct key_subtiles {
   }
 };
 
-/// Whether the plane already stores its keys in the layout of `key_subtiles`.
+/// Whether the plane already stores the tile's keys in the layout of `key_subtiles`.
 template <class Format>
-[[nodiscard]] bool has_key_subtiles(const plane_view<Format>& plane, int block_size) noexcept {
-  return plane.strides.token == 1 && plane.strides.channel >= subtile_tokens && block_size % subtile_tokens == 0;
+[[nodiscard]] bool has_key_subtiles(const plane_view<Format>& plane, int block_size, const key_tile& tile) noexcept {
+  return plane.strides.token == 1 && plane.strides.channel >= subtile_tokens && block_size % subtile_tokens == 0 &&
+         !tile.is_scattered();
 }
 
 template <class Format>

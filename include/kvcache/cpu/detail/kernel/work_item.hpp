@@ -6,8 +6,9 @@
 
 #include "kvcache/core/detail/arithmetic.hpp"
 #include "kvcache/core/step_plan.hpp"
-#include "kvcache/cpu/detail/kernel/key_tile.hpp"
+#include "kvcache/cpu/detail/kernel/key_list.hpp"
 #include "kvcache/view/batch_view.hpp"
+#include "kvcache/view/detail/causal_rule.hpp"
 
 namespace kvcache::detail::cpu {
 
@@ -34,6 +35,8 @@ struct attention_shape {
   bool is_token_major = false;
   causal_rule causality{};
   bool has_bias = false;
+  bool has_chosen_keys = false;
+  bool has_summaries = false;
 
   /// The keys of one part that a query sees. They are positions, or key numbers if the row has holes, which keeps its
   /// tiles full.
@@ -108,6 +111,8 @@ struct work_item {
   const sharing_query* sharers = nullptr;  ///< If the keys are a shared prefix: the queries, which are of several rows.
   carried_states carried{};                ///< If the keys follow a shared prefix: the softmaxes over it.
 
+  key_list list{};  ///< If it is given, the queries are of one token, and `keys` are its key numbers.
+
   // If several tasks share the item, their softmaxes wait at `first_partial` to be merged: [segment][head][query].
   int tasks = 1;
   std::int64_t first_partial = 0;
@@ -118,6 +123,8 @@ struct work_item {
   int bins = 0;
   std::int64_t first_bin = 0;
 
+  /// If not, the queries are of one row and see parts of `keys`.
+  [[nodiscard]] bool sees_all_keys() const noexcept { return sharers != nullptr || list.is_given(); }
   [[nodiscard]] int states() const noexcept { return heads * queries; }
   /// The segments of all parts of the keys. They are numbered part after part.
   [[nodiscard]] int segments() const noexcept {

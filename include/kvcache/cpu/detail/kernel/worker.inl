@@ -26,8 +26,8 @@ class worker {
   void run() noexcept {
     while (const work_task* task = work_.claim()) {
       item_ = work_.item_of(*task);
-      first_ahead_.join_heads(joins_heads() ? item_.heads : 1);
-      second_ahead_.join_heads(joins_heads() ? item_.heads : 1);
+      first_ahead_.start(joins_heads() ? item_.heads : 1, spread());
+      second_ahead_.start(joins_heads() ? item_.heads : 1, spread());
       start_states(scratch_.total, item_.carried.totals);
       int first_segment = 0;
       for (std::size_t part = 0; part < item_.keys.size(); first_segment += segments_in(item_.keys[part++]))
@@ -41,6 +41,16 @@ class worker {
 
  private:
   [[nodiscard]] bool joins_heads() const noexcept { return shape_.is_token_major && item_.heads > 1; }
+
+  [[nodiscard]] key_spread spread() const noexcept {
+    if (!item_.list.is_given()) return key_spread::whole_blocks;
+    const bool is_integer = staged_storage<typename Layer::storage> && dots_.keys != nullptr && dots_.values != nullptr;
+    return is_integer ? key_spread::short_runs : key_spread::listed;
+  }
+
+  [[nodiscard]] bool has_tree() const noexcept {
+    return item_.sharers == nullptr && shape_.causality.drafts(item_.row) != 0;
+  }
 
   [[nodiscard]] float* states_of(int segment) const noexcept {
     return item_.tasks > 1 ? work_.partial(item_, segment) : scratch_.segment;
@@ -62,17 +72,18 @@ class worker {
     const int end = lesser(task.end_segment, first_segment + segments_in(keys));
     if (first >= end) return;
     read_queries(part);
-    if (shape_.has_bias) bias_.start(item_, part);
+    if (shape_.has_bias || has_tree()) bias_.start(item_, part);
     bin_shift_ = shape_.bin_shift(item_.keys, part);
 
     const int shift = keys.begin / segment_tokens - first_segment;
-    tile_walker walker(layer_.table, item_.row, layer_.block_size,
-                       intersect(keys, {(first + shift) * segment_tokens, (end + shift) * segment_tokens}));
+    key_walker walker(layer_.table, item_.row, layer_.block_size, item_.list,
+                      intersect(keys, {(first + shift) * segment_tokens, (end + shift) * segment_tokens}));
     key_tile tiles[2];
     key_tile* tile = &tiles[0];
     key_tile* next = &tiles[1];
     find_tile(walker, *tile);
     for (int segment = first; segment < end; ++segment) {
+      if (item_.list.is_given()) touch_runs(keys, (segment + shift) * segment_tokens + tile_tokens);
       float* states = states_of(segment);
       start_states(states, segment == 0 ? item_.carried.open : nullptr);
       for (; !tile->empty() && tile->first_position / segment_tokens == segment + shift; std::swap(tile, next)) {
@@ -82,6 +93,22 @@ class worker {
       if (item_.tasks == 1 && segment < item_.closed_segments())
         merge_states(scratch_.total, states, item_.states(), shape_);
     }
+  }
+
+  /// Prefetches one line of each subtile in a segment's worth of the list's `keys`, from number `first`. A prefetch
+  /// that misses the TLB holds up the thread, so it is better that they all miss together.
+  [[KVCACHE_NOINLINE]] void touch_runs(position_range keys, std::int32_t first) const noexcept {
+    if (item_.list.run_tokens < subtile_tokens) return;
+    const void* rows[segment_tokens / subtile_tokens];
+    int count = 0;
+    keys = intersect(keys, {first, first + segment_tokens});
+    for (std::int32_t number = keys.begin; number < keys.end; number += subtile_tokens) {
+      const std::int32_t position = item_.list.position_of(number);
+      const block_id block = block_at(layer_.table, item_.row.table_row, position, layer_.block_size);
+      if (index_of(block) >= 0)
+        rows[count++] = layer_.value_plane().row(block, item_.first_head, position % layer_.block_size);
+    }
+    for (int index = 0; index < count; ++index) fetch(reinterpret_cast<std::uintptr_t>(rows[index]));
   }
 
   /// Advances to the next tile in which the mask leaves some key visible.
@@ -132,7 +159,7 @@ class worker {
       score<true>(layer_.first, step, queries, false, ahead, shape_, scratch_);
       queries += layer_.first.width;
     }
-    if (!is_staged) {
+    if (!is_staged || (is_latent && layer_.second.width == 0)) {
       score_keys(step, queries, ahead);
     } else if constexpr (staged_storage<typename Layer::storage>) {
       key_tile staged;
@@ -144,6 +171,7 @@ class worker {
     }
     if (arguments_.soft_cap != 0) cap_logits(scratch_.logits, item_.queries, arguments_.soft_cap);
     if (shape_.has_bias) bias_.add_to(scratch_.logits, tile, index);
+    if (has_tree()) bias_.hide_other_branches(scratch_.logits, tile);
     update_softmax(tile, visible_, item_.queries, states, shape_, scratch_);
     if (item_.observed != 0) {
       float* bins = work_.bins(item_, index, 0) + (bin_shift_ + tile.first_position / shape_.bin_size());
@@ -153,8 +181,9 @@ class worker {
 
   void score_keys(const tile_step& step, const float* queries, const prefetch_list& ahead) const noexcept {
     constexpr bool adds = Layer::storage::is_latent;
+    if (adds && layer_.second.width == 0) return;
     if constexpr (reads_in_place && dot_format<key_format_of<typename Layer::storage>>) {
-      if (dots_.keys != nullptr) {
+      if (dots_.keys != nullptr && !(staged_storage<typename Layer::storage> && step.tile.is_scattered())) {
         return score_by_dots(dots_.keys, layer_.key_plane(), step, queries, arguments_.scale, adds, ahead, shape_,
                              scratch_);
       }
@@ -177,7 +206,7 @@ class worker {
   void read_queries(key_part part) noexcept {
     const shaped_tensor<const void>& queries = is_sinks(part) ? arguments_.sink_queries : arguments_.queries;
     for (int query = 0; query < item_.queries; ++query) {
-      visible_[query] = item_.sharers != nullptr
+      visible_[query] = item_.sees_all_keys()
                             ? item_.keys[static_cast<std::size_t>(part)]
                             : shape_.visible(layer_.table, item_.row, item_.first_query + query, part);
       for (int index = 0; index < item_.heads; ++index) {

@@ -147,6 +147,36 @@ struct codec<nibble_pair> {
   static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
+/// As `float_centroid_product`, with each query rounded to integers. They have 13 bits, so that no sum overflows.
+struct short_centroid_product {
+  static constexpr int runs = 1;
+
+  static void prepare(scoring_query& query, float* channels, int width) noexcept {
+    query.scale = largest_magnitude(channels, width) / 4095;
+    for (std::int64_t i = 0; i < width; i += subtile_tokens) {
+      const vec factor = splat(1 / query.scale);
+      const words shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(avx2::multiply(load(channels + i), factor)),
+                                              _mm256_cvtps_epi32(avx2::multiply(load(channels + i + lanes), factor)));
+      _mm256_storeu_si256(reinterpret_cast<words*>(channels + i / 2), _mm256_permute4x64_epi64(shorts, 0xD8));
+    }
+  }
+
+  [[KVCACHE_ALWAYS_INLINE]] static void multiply(const std::int8_t* const* codes, std::int64_t width,
+                                                 const float* const* queries, vec* parts) noexcept {
+    using ops = codec<std::int8_t>;
+    int_sums sums[2 * scoring_rows]{};
+    for (std::int64_t channel = 0; channel < width; channel += subtile_tokens) {
+      const words centroids[2]{ops::load_codes(codes[0] + channel, 0, 0),
+                               ops::load_codes(codes[0] + width + channel, 0, 0)};
+#pragma GCC unroll 8
+      for (int i = 0; i < 2 * scoring_rows; ++i)
+        sums[i] = ops::dot(sums[i], centroids[i % 2], load_32(moved(queries[i / 2], 2 * channel)));
+    }
+#pragma GCC unroll 8
+    for (std::int64_t i = 0; i < std::int64_t{2} * scoring_rows; ++i) parts[i * lanes] = ops::value_of(sums[i]);
+  }
+};
+
 #include "kvcache/cpu/detail/kernel/dots.inl"
 
 }  // namespace kvcache::detail::cpu::avx2

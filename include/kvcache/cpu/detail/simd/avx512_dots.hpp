@@ -105,6 +105,49 @@ struct codec<nibble_pair> : wide_sums {
   static vec value_of(sum total) noexcept { return to_floats(__builtin_bit_cast(words, total)); }
 };
 
+/// As `float_centroid_product`, with each query rounded to 8 bits, as the centroids are. A vector has 16 channels of
+/// each of four runs, which leaves few lanes to add.
+struct byte_centroid_product {
+  static constexpr int runs = 4;
+
+  static void prepare(scoring_query& query, float* channels, int width) noexcept {
+    query.scale = largest_magnitude(channels, width) / 127;
+    words total{};
+    for (int i = 0; i < width; i += lanes) {
+      const subtile scaled{{avx512::multiply(load(channels + i), splat(1 / query.scale))}};
+      codec<nibble_pair>::store_factors(reinterpret_cast<std::byte*>(channels) + i, scaled, total);
+    }
+    query.bias = -128 * query.scale * first_lane(sum_of_lanes(to_floats(total)));
+  }
+
+  [[KVCACHE_ALWAYS_INLINE]] static void multiply(const std::int8_t* const* codes, std::int64_t width,
+                                                 const float* const* queries, vec* parts) noexcept {
+    int_sums sums[2 * scoring_rows]{};
+    for (std::int64_t channel = 0; channel < width; channel += subtile_tokens) {
+      const words centroids[2]{load_unsigned(codes, channel), load_unsigned(codes, width + channel)};
+#pragma GCC unroll 8
+      for (int i = 0; i < 2 * scoring_rows; ++i) {
+        const words query = _mm512_maskz_broadcast_i32x4(all, avx2::load_16(moved(queries[i / 2], channel)));
+        sums[i] = codec<nibble_pair>::dot(sums[i], centroids[i % 2], query);
+      }
+    }
+#pragma GCC unroll 8
+    for (std::int64_t i = 0; i < std::int64_t{2} * scoring_rows; ++i)
+      parts[i * (lanes / runs)] = codec<nibble_pair>::value_of(sums[i]);
+  }
+
+ private:
+  /// The instruction takes unsigned codes, so this adds 128 to each.
+  [[KVCACHE_ALWAYS_INLINE]] static words load_unsigned(const std::int8_t* const* codes, std::int64_t first) noexcept {
+    words joined = _mm512_maskz_broadcast_i32x4(all, avx2::load_16(codes[0] + first));
+    joined = _mm512_mask_broadcast_i32x4(joined, 0x00F0, avx2::load_16(codes[1] + first));
+    joined = _mm512_mask_broadcast_i32x4(joined, 0x0F00, avx2::load_16(codes[2] + first));
+    joined = _mm512_mask_broadcast_i32x4(joined, 0xF000, avx2::load_16(codes[3] + first));
+    return _mm512_xor_si512(joined, _mm512_set1_epi32(-0x7F7F'7F80));
+  }
+};
+
+#include "kvcache/cpu/detail/kernel/centroid_scorer.inl"
 #include "kvcache/cpu/detail/kernel/dots.inl"
 
 }  // namespace vnni

@@ -19,15 +19,16 @@ __global__ void apply_edits(array_ref<const Edit> edits, std::int32_t* words) {
   words[edit.first_word + index % Edit::line_words] = edit.words[index % Edit::line_words];
 }
 
-/// A row of the grid for each copy.
+/// A row of the grid for each copy. A copy from no block fills its target with zeros.
 template <class Chunk>
 __global__ void copy_blocks(const block_copy* copies, Chunk* pool, std::int64_t block_chunks) {
   const block_copy copy = copies[blockIdx.y];
-  const Chunk* __restrict__ from = pool + index_of(copy.from) * block_chunks;
+  const bool clears = index_of(copy.from) < 0;
+  const Chunk* __restrict__ from = pool + (clears ? 0 : index_of(copy.from) * block_chunks);
   Chunk* __restrict__ to = pool + index_of(copy.to) * block_chunks;
   const std::int64_t stride = std::int64_t{gridDim.x} * block_threads;
   for (std::int64_t i = std::int64_t{blockIdx.x} * block_threads + thread_index(); i < block_chunks; i += stride)
-    to[i] = from[i];
+    to[i] = clears ? Chunk{} : from[i];
 }
 
 }  // namespace kvcache::detail::cuda

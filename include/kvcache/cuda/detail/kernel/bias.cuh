@@ -70,6 +70,11 @@ class query_bias {
     if (is_sinks(part)) position_ = tile.row.retention.sink_position(position_);
   }
 
+  /// Makes the distance to one key that between the depth positions of a path through a tree of drafts.
+  __device__ void follow(const tree_path& path, std::int32_t key, key_part part, token_retention retention) noexcept {
+    position_ = (is_sinks(part) ? retention.sink_position(path.position) : path.position) + key - path.position_of(key);
+  }
+
   /// Calls `add(i, bias)` for the key at each position `first + offset(i)`, and returns a bit for each key that the
   /// mask hides. The bias is meaningless for a hidden key, and for a key with no bit in `wanted`.
   template <int Keys, class Offset, class Add>

@@ -33,7 +33,7 @@ class decode_attention {
   static constexpr int slices = width / 16;  // a slice is the 16 channels of one tensor-core product
   static constexpr int query_floats = partial_softmaxes::floats_for(width);
 
-  using list_type = subtile_list<Tuning.step_keys, 1>;
+  using list_type = subtile_list<Tuning.step_keys, 1, features::lists>;
   using logits_type = key_major<Tuning.step_keys>;
   using values_type = key_major<width>;
   static_assert(stages <= list_type::batch);
@@ -53,6 +53,7 @@ class decode_attention {
 
  public:
   static constexpr int architecture = 80;
+  static constexpr features takes = features::lists;
   static constexpr int threads = Tuning.warps * warp_threads;
   static constexpr int resident_blocks = Tuning.resident_blocks;
   static constexpr int step_keys = Tuning.step_keys;
@@ -61,6 +62,9 @@ class decode_attention {
   static constexpr std::size_t shared_bytes = Tuning.warps * sizeof(warp_state);
 
   [[nodiscard]] static int tile_queries(const Layer& /*layer*/) noexcept { return queries; }
+  [[nodiscard]] static bool can_scatter(const attention_job& job) noexcept {
+    return scatters_keys<Layer> && job.arguments.bias.empty();
+  }
 
   __device__ decode_attention(const Layer& layer, const attention_job& job, const piece& part) noexcept
       : layer_(layer), job_(job), piece_(part), own_(state_of(warp_index())), softmax_(job, part, 0) {}
@@ -136,29 +140,42 @@ class decode_attention {
 
   /// Whether a step's subtile `index` needs new steps and centres. Staged keys have one set for each cache block.
   [[nodiscard]] __device__ bool starts_block(int index) const noexcept {
-    return index == 0 || (index * subtile_keys & (layer_.block_size - 1)) == 0;
+    return index == 0 || job_.has_lists() || (index * subtile_keys & (layer_.block_size - 1)) == 0;
   }
 
   __device__ void fetch(stage& target, const subtile* step, int head) const noexcept {
     if (step->seen == coverage::none) return;
+    if constexpr (scatters_keys<Layer>) {
+      if (piece_.is_scattered) return fetch_scattered(target, step, head);
+    }
     if constexpr (subtiles > 1 && !lists_cells<decltype(Layer::table)>) {
-      if (is_one_run(step, target)) return fetch_subtiles<subtiles>(target, 0, step[0], head);
+      if (is_one_run(step, target))
+        return fetch_subtiles<subtiles>(target, 0, step[0], place_of(layer_, piece_.tile, step[0]), head);
     }
     // Staged keys have large blocks and seldom reach this loop, so it is not unrolled for them.
     [[maybe_unused]] constexpr int unrolled = staged_format<key_format> ? 1 : subtiles;
 #pragma unroll unrolled
-    for (int index = 0; index < subtiles; ++index) fetch_subtiles<1>(target, index, step[index], head);
+    for (int index = 0; index < subtiles; ++index)
+      fetch_subtiles<1>(target, index, step[index], place_of(layer_, piece_.tile, step[index]), head);
+  }
+
+  __device__ void fetch_scattered(stage& target, const subtile* step, int head) const noexcept {
+#pragma unroll 1
+    for (int index = 0; index < subtiles; ++index) {
+      subtile keys = step[index];
+      const scattered_keys place = scattered_place_of(layer_, job_, piece_, keys);
+      fetch_subtiles<1>(target, index, keys, place, head);
+    }
   }
 
   /// Whether a step lies in one block and lacks no key, as it usually does where blocks are large.
   [[nodiscard]] __device__ bool is_one_run(const subtile* step, const stage& target) const noexcept {
-    return layer_.block_size >= step_keys && step->seen >= coverage::all &&
+    return layer_.block_size >= step_keys && !job_.has_lists() && step->seen >= coverage::all &&
            target.keys.has_whole_chunks(layer_.first) && target.values.has_whole_chunks(layer_.second);
   }
 
-  template <int Subtiles>
-  __device__ void fetch_subtiles(stage& target, int index, subtile first, int head) const noexcept {
-    const auto place = place_of(layer_, piece_.tile, first);
+  template <int Subtiles, class Place>
+  __device__ void fetch_subtiles(stage& target, int index, subtile first, Place place, int head) const noexcept {
     target.keys.template fill_codes<warp_threads, Subtiles>(index, layer_.first, place, head, first.present);
     target.keys.template fill_scales<warp_threads, Subtiles>(index, layer_.first, place, head);
     target.values.template fill_codes<warp_threads, Subtiles>(index, layer_.second, place, head, first.present);
@@ -299,7 +316,7 @@ class decode_attention {
   const piece& piece_;
   warp_state& own_;
   uint2 queries_[slices]{};
-  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>> softmax_;
+  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>, takes> softmax_;
 };
 
 }  // namespace kvcache::detail::cuda

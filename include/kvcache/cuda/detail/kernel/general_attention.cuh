@@ -4,6 +4,7 @@
 
 #include "kvcache/cuda/detail/hardware.cuh"
 #include "kvcache/cuda/detail/kernel/bias.cuh"
+#include "kvcache/cuda/detail/kernel/listed_keys.cuh"
 #include "kvcache/cuda/detail/kernel/merge.cuh"
 
 namespace kvcache::detail::cuda {
@@ -24,6 +25,7 @@ class general_attention {
 
  public:
   static constexpr int architecture = 0;
+  static constexpr features takes = features::lists;
   static constexpr int threads = block_threads;
   static constexpr int resident_blocks = 4;
   static constexpr int step_keys = warp_threads;
@@ -34,6 +36,8 @@ class general_attention {
   [[nodiscard]] static int tile_queries(const Layer& layer) noexcept {
     return lesser(max_floats / (layer.key_size() + partial_softmaxes::floats_for(layer.value_size())), max_queries);
   }
+
+  [[nodiscard]] static bool can_scatter(const attention_job& /*job*/) noexcept { return true; }
 
   __device__ general_attention(const Layer& layer, const attention_job& job, const piece& part) noexcept
       : layer_(layer),
@@ -75,6 +79,11 @@ class general_attention {
   /// Locates a key. The place that it returns is not held if no query sees the key.
   [[nodiscard]] __device__ key_run find(const key_step& step, int key) const noexcept {
     if (!step.keys.contains(key)) return {};
+    if (job_.has_lists()) {
+      const std::int32_t position = listed_position(job_, piece_, step, key);
+      key = position < 0 ? -1 : key_in_table(layer_, piece_.tile.row.table_row, position);
+      if (key < 0) return {};
+    }
     const key_run run = locate(layer_, job_, piece_.tile.row.table_row, key, is_staged(step.part));
     const bool is_hidden = job_.arguments.bias.has_mask() && run.place.is_held() &&
                            summarize_mask<1>(job_, piece_.tile, step.part, run.position, 1).seen == 0;
@@ -120,7 +129,7 @@ class general_attention {
     for (int query = warp_index(); query < queries_; query += block_warps) {
       float& weight = shared_.weights[query][lane_index()];
       float logit = masked_logit;
-      if (key.place.is_held() && shared_.visible[query].contains(key.position)) {
+      if (key.place.is_held() && sees(query, key.position)) {
         logit = cap != 0 ? cap * ::tanhf(weight / cap) : weight;
         if (!job_.arguments.bias.empty()) logit = biased(logit, query, part, key.position);
       }
@@ -137,10 +146,19 @@ class general_attention {
     }
   }
 
+  [[nodiscard]] __device__ bool sees(int query, std::int32_t position) const noexcept {
+    const query_tile& tile = piece_.tile;
+    return shared_.visible[query].contains(position) &&
+           (!job_.has_tree(tile.row) ||
+            (job_.path_of(tile, query).sees(position, job_.span, tile.row.retention) & 1U) != 0);
+  }
+
   [[nodiscard]] __device__ float biased(float logit, int query, key_part part, std::int32_t position) const noexcept {
+    const query_tile& tile = piece_.tile;
+    query_bias bias(job_, tile, query, part);
+    if (job_.has_tree(tile.row)) bias.follow(job_.path_of(tile, query), position, part, tile.row.retention);
     const unsigned hidden =
-        query_bias(job_, piece_.tile, query, part)
-            .apply<1>(position, 1, [](int /*key*/) { return 0; }, [&](int /*key*/, float bias) { logit += bias; });
+        bias.apply<1>(position, 1, [](int /*key*/) { return 0; }, [&](int /*key*/, float added) { logit += added; });
     return hidden != 0 ? masked_logit : logit;
   }
 

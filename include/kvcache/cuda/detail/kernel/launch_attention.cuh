@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <numeric>
 #include <type_traits>
 
 #include "kvcache/core/detail/arithmetic.hpp"
@@ -87,11 +88,22 @@ template <class Attention, class Layer>
   return fit.architecture >= Attention::architecture ? fit.resident_blocks : 0;
 }
 
+/// The most subtiles that a run touches, if it starts at a multiple of its length.
+[[nodiscard]] constexpr int subtiles_of_run(int tokens) noexcept {
+  return ceil_div(tokens + subtile_keys - std::gcd(tokens, subtile_keys), subtile_keys);
+}
+
 template <class Attention, class Layer>
 void launch_kernel(cuda_context& context, const Layer& layer, attention_job job) {
   job.tile_queries = Attention::tile_queries(layer);
   const int heads = layer.queries_per_kv_head();
-  const int groups = ceil_div(heads, job.tile_queries);
+  int groups = ceil_div(heads, job.tile_queries);
+  if (job.has_lists()) {  // a tile must not hold two tokens
+    while (heads % groups != 0) ++groups;
+    job.tile_queries = heads / groups;
+    job.scatters = job.arguments.chosen.run_tokens % subtile_keys != 0 && Attention::can_scatter(job);
+    job.run_subtiles = subtiles_of_run(job.arguments.chosen.run_tokens);
+  }
   job.group_size = heads % groups == 0 ? heads / groups : heads;
   job.groups = layer.query_heads / job.group_size;
 
@@ -113,9 +125,10 @@ void launch_kernel(cuda_context& context, const Layer& layer, attention_job job)
 template <class Few, class Many, class Layer>
 [[nodiscard]] bool launch_pair(cuda_context& context, const Layer& layer, attention_job job, int few_tokens) {
   if (resident_blocks<Few, Layer>(context) == 0) return false;
-  // With one token per row this is a decode step, and one kernel will do.
-  const bool is_decode = job.tokens <= job.rows.size();
-  if ((!is_decode || few_tokens == 0) && resident_blocks<Many, Layer>(context) > 0) {
+  // With one token per row this is a decode step, and one kernel will do. With lists, each token is like one.
+  const bool is_decode = job.tokens <= job.rows.size() || job.has_lists();
+  const bool suits_many = !job.has_lists() || Many::takes == features::lists;
+  if (suits_many && (!is_decode || few_tokens == 0) && resident_blocks<Many, Layer>(context) > 0) {
     attention_job longer = job;
     longer.min_tokens = few_tokens + 1;
     launch_kernel<Many>(context, layer, longer);
@@ -158,6 +171,10 @@ template <class Format>
           (strides.block | strides.head) * std::int64_t{sizeof(*plane.scales)} % chunk_bytes == 0);
 }
 
+/// A benchmark or a test whose heads have one width may specialize this, and so compile about a quarter of the kernels.
+template <class Layer>
+inline constexpr int only_width = 0;
+
 template <class Layer>
 [[nodiscard]] bool launch_on_tensor_cores(cuda_context& context, const Layer& layer, const attention_job& job) {
   constexpr bool is_of_cells = lists_cells<decltype(Layer::table)>;
@@ -174,6 +191,8 @@ template <class Layer>
            layer.second.width <= for_16_latent_heads.second_width &&
            launch_pair<prefill_attention<Layer, for_16_latent_heads>, prefill_attention<Layer, for_64_latent_heads>>(
                context, layer, job, 16 / layer.queries_per_kv_head());
+  } else if constexpr (only_width<Layer> != 0) {
+    return launch_for_widths<only_width<Layer>, only_width<Layer>>(context, layer, job);
   } else {
     return launch_for_widths<64, 64>(context, layer, job) || launch_for_widths<128, 128>(context, layer, job) ||
            launch_for_widths<192, 128>(context, layer, job) || launch_for_widths<256, 256>(context, layer, job);
@@ -181,11 +200,17 @@ template <class Layer>
 }
 
 template <class Layer>
-void launch_attention(cuda_context& context, const Layer& layer, const attention_job& job) {
+void launch_attention(cuda_context& context, const Layer& layer, attention_job job) {
   using storage = typename Layer::storage;
   if constexpr (tensor_core_format<typename storage::first_format> &&
                 tensor_core_format<typename storage::second_format>) {
-    if (launch_on_tensor_cores(context, layer, job)) return;
+    // Only the general kernel counts ALiBi's distances along a path through a tree.
+    const logit_bias& bias = job.arguments.bias;
+    const bool leaves_trees = job.may_have_trees() && bias.slopes != nullptr && !bias.mask_holds_distances;
+    if (leaves_trees) job.filter = row_filter::without_tree;
+    const bool is_launched = launch_on_tensor_cores(context, layer, job);
+    if (is_launched && !leaves_trees) return;
+    job.filter = is_launched ? row_filter::with_tree : row_filter::all;
   }
   launch_kernel<general_attention<Layer>>(context, layer, job);
 }

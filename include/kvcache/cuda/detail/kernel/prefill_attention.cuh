@@ -38,7 +38,11 @@ class prefill_attention {
   static constexpr int own_values = (is_latent ? Tuning.first_width : Tuning.second_width) / Tuning.channel_warps;
   static constexpr int query_floats = partial_softmaxes::floats_for(own_values * Tuning.channel_warps);
 
-  using list_type = subtile_list<Tuning.step_keys, warps, Tuning.takes_bias>;
+  // A list is for one token, and only latent attention has heads enough to fill a tile with one.
+  static constexpr features bias_level = Tuning.takes_bias ? features::bias : features::plain;
+  static constexpr features level = is_latent ? features::lists : bias_level;
+
+  using list_type = subtile_list<Tuning.step_keys, warps, level>;
   using logits_type = query_major<tiles, Tuning.step_keys>;
   using values_type = query_major<tiles, own_values>;
   using buffers_type = step_buffers<Layer, Tuning.first_width, Tuning.second_width, Tuning.step_keys, Tuning.stages,
@@ -55,6 +59,7 @@ class prefill_attention {
 
  public:
   static constexpr int architecture = 80;
+  static constexpr features takes = level;
   static constexpr int threads = warps * warp_threads;
   static constexpr int resident_blocks = Tuning.resident_blocks;
   static constexpr int step_keys = Tuning.step_keys;
@@ -63,6 +68,9 @@ class prefill_attention {
   static constexpr std::size_t shared_bytes = greater(sizeof(shared_state), sizeof(float) * queries * query_floats);
 
   [[nodiscard]] static int tile_queries(const Layer& /*layer*/) noexcept { return queries; }
+  [[nodiscard]] static bool can_scatter(const attention_job& job) noexcept {
+    return scatters_keys<Layer> && job.arguments.bias.empty();
+  }
 
   __device__ prefill_attention(const Layer& layer, const attention_job& job, const piece& part) noexcept
       : layer_(layer), job_(job), piece_(part), softmax_(job, part, first_query()) {}
@@ -84,7 +92,7 @@ class prefill_attention {
       }
       if (iteration >= 0) buffers.await(layer_, step, piece_.tile.kv_head, iteration);
       if (steps.begin + iteration + lead < steps.end)
-        buffers.fetch(layer_, list.of(iteration + lead), piece_.tile, iteration + lead);
+        buffers.template fetch<takes>(layer_, job_, piece_, list.of(iteration + lead), iteration + lead);
       commit_copies();
       if (iteration >= 0 && step->seen != coverage::none &&
           (Tuning.channel_warps > 1 || first_query() < piece_.tile.queries))
@@ -243,7 +251,7 @@ class prefill_attention {
   const Layer& layer_;
   const attention_job& job_;
   const piece& piece_;
-  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>, Tuning.takes_bias,
+  warp_softmax<logits_type, values_type, Tuning.step_keys, scaled_format<value_format>, takes,
                (operands<value_format>::packing > 1)>
       softmax_;
 };

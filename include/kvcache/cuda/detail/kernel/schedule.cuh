@@ -20,21 +20,29 @@ class row_costs {
   static constexpr int key_cost = 16;
 
   /// Starting and finishing a tile costs as much as `overhead` keys. A row that is bad, or is for another kernel, has
-  /// no tiles.
+  /// no tiles. With lists, each token is a tile, and all cost the same.
   template <class Layer>
-  __device__ row_costs(const Layer& layer, const attention_job& job, const batch_row& row, int overhead) noexcept {
+  __device__ row_costs(const Layer& layer, const attention_job& job, const batch_row& row, int overhead,
+                       bool has_lists) noexcept {
     if (row.tokens == 0) return;
     if (const fault found = job.fault_in(row); found != fault::none) {
       *job.work.found = found;
       return;
     }
-    if (row.tokens < job.min_tokens || row.tokens > job.max_tokens) return;
+    const position_range tokens = job.tokens_of(row, has_lists);
+    if (tokens.empty()) return;
+    if (has_lists) {
+      tiles_ = tokens.end - tokens.begin;
+      const std::int64_t entries = job.list_size(row.first_token + tokens.end - 1);
+      max_cost_ = (entries * job.run_keys(row) + overhead) * key_cost;
+      return;
+    }
     const visible_keys last = visible_from(row.length - 1, greater(job.span.window, job.span.chunk), row.retention);
     int max_keys = greater(last.sinks.end - last.sinks.begin, 0) + greater(last.recent.end - last.recent.begin, 0);
     if (row.has_holes) max_keys = lesser(max_keys, layer.table.size(row.table_row) * layer.block_size);
     max_cost_ = (std::int64_t{max_keys} + overhead) * key_cost;
 
-    const std::int64_t queries = std::int64_t{row.tokens} * job.group_size;
+    const std::int64_t queries = std::int64_t{tokens.end} * job.group_size;
     tiles_ = 1;
     if (queries <= job.tile_queries) return;
     tiles_ = ceil_div(queries, job.tile_queries);
@@ -87,6 +95,12 @@ struct piece {
   int count;
   bool reports_mass;
 
+  // With lists, `keys` are the piece's own share of the list for each part, and `steps` are all of their steps.
+  bool is_scattered;
+  int run_keys;
+  const std::int32_t* list;
+  position_range visible[4];  ///< [key_part]: positions
+
   template <int StepKeys>
   [[nodiscard]] __device__ static int steps_in(position_range range) noexcept {
     return range.empty() ? 0 : (range.end - 1) / StepKeys - range.begin / StepKeys + 1;
@@ -115,7 +129,7 @@ class schedule {
     std::int64_t cost = 0;
 #pragma unroll 1
     for (int row = first_row(job, thread_index()); row < first_row(job, thread_index() + 1); ++row)
-      cost += row_costs(layer, job, job.rows[row], Attention::overhead_keys).total();
+      cost += costs_of(layer, job, job.rows[row]).total();
     std::int64_t group_cost = 0;
     scan(scan_storage_).InclusiveSum(cost, cost, group_cost);
     if (thread_index() < spans) span_ends_[thread_index()] = cost;
@@ -139,6 +153,7 @@ class schedule {
       if (lane_index() == 0) find_tile(layer, job);
       __syncwarp();
       find_keys(layer, job);
+      if (has_lists(job)) share_list(job);
     }
     __syncthreads();
     return true;
@@ -147,6 +162,14 @@ class schedule {
   [[nodiscard]] __device__ const piece& current() const noexcept { return current_; }
 
  private:
+  [[nodiscard]] __device__ static bool has_lists(const attention_job& job) noexcept {
+    return Attention::takes == features::lists && job.has_lists();
+  }
+  [[nodiscard]] __device__ static row_costs costs_of(const Layer& layer, const attention_job& job,
+                                                     const batch_row& row) noexcept {
+    return {layer, job, row, Attention::overhead_keys, has_lists(job)};
+  }
+
   [[nodiscard]] __device__ static int first_row(const attention_job& job, int span) noexcept {
     return static_cast<int>(job.rows.size()) * lesser(span, spans) / spans;
   }
@@ -162,7 +185,7 @@ class schedule {
     }
     for (;; ++row_) {
       const batch_row row = job.rows[row_];
-      const row_costs costs(layer, job, row, Attention::overhead_keys);
+      const row_costs costs = costs_of(layer, job, row);
       if (wanted >= row_start_ + costs.total()) {
         row_start_ += costs.total();
         continue;
@@ -175,15 +198,18 @@ class schedule {
 
   __device__ void describe(const attention_job& job, const batch_row& row, int group_index,
                            std::int64_t first) noexcept {
+    const position_range tokens = job.tokens_of(row, has_lists(job));
+    first += std::int64_t{tokens.begin} * job.group_size;
     query_tile& tile = current_.tile;
     tile.row = row;
     tile.kv_head = group_index % job.kv_heads;
     tile.group = tile.kv_head * (job.groups / job.kv_heads) + group_index / job.kv_heads;
     tile.first_token = static_cast<int>(first / job.group_size);
     tile.first_query = static_cast<int>(first - std::int64_t{tile.first_token} * job.group_size);
-    tile.queries = static_cast<int>(lesser(std::int64_t{row.tokens} * job.group_size - first, job.tile_queries));
+    tile.queries = static_cast<int>(lesser(std::int64_t{tokens.end} * job.group_size - first, job.tile_queries));
     current_.reports_mass =
         !job.bins.mass.empty() && job.token_of(tile, tile.queries - 1) >= row.tokens - row.mass.tokens;
+    current_.is_scattered = job.is_scattered(row);
   }
 
   /// Makes the current piece the part of the share that lies in the tile whose costs run from `begin` to `end`.
@@ -212,15 +238,40 @@ class schedule {
     const position_range keys{key, __shfl_xor_sync(all_lanes, key, 1)};
     int steps = is_end || lane_index() >= 8 ? 0 : piece::steps_in<Attention::step_keys>(keys);
     for (int bit = 2; bit < 8; bit *= 2) steps += __shfl_xor_sync(all_lanes, steps, bit);
+    __syncwarp();
+    if (lane_index() == 0) current_.steps = own_part_of(steps);
+    if (is_end || lane_index() >= 8) return;
+    current_.keys[number] = keys;
+    if (has_lists(job)) current_.visible[number] = positions;
+    if (!is_empty && !tile.row.has_holes && keys.end - keys.begin != positions.end - positions.begin)
+      *job.work.found = fault::missing_key;
+  }
+
+  [[nodiscard]] __device__ position_range own_part_of(int steps) const noexcept {
     const auto step_at = [&](float fraction) {
       return fraction == 1 ? steps : lesser(__float2int_rn(fraction * static_cast<float>(steps)), steps);
     };
+    return {step_at(from_), step_at(to_)};
+  }
+
+  /// A list is in any order, so it is walked once for each part that has keys. The piece takes its fraction of every
+  /// walk, since one of them usually finds nearly all the keys.
+  __device__ void share_list(const attention_job& job) noexcept {
     __syncwarp();
-    if (lane_index() == 0) current_.steps = {step_at(from_), step_at(to_)};
-    if (is_end || lane_index() >= 8) return;
-    current_.keys[number] = keys;
-    if (!is_empty && !tile.row.has_holes && keys.end - keys.begin != positions.end - positions.begin)
-      *job.work.found = fault::missing_key;
+    if (lane_index() != 0) return;
+    const query_tile& tile = current_.tile;
+    const std::int64_t token = tile.row.first_token + tile.first_token;
+    current_.list = job.list_of(token, tile.kv_head);
+    current_.run_keys = job.run_keys(tile.row);
+    const int keys = job.list_size(token) * current_.run_keys;
+    const position_range own = own_part_of(ceil_div(keys, Attention::step_keys));
+    current_.steps = {};
+#pragma unroll 1
+    for (position_range& range : current_.keys) {
+      if (range.empty()) continue;
+      range = {own.begin * Attention::step_keys, lesser(own.end * Attention::step_keys, keys)};
+      current_.steps.end += own.end - own.begin;
+    }
   }
 
   piece current_;

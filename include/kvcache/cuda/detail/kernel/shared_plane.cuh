@@ -106,10 +106,11 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
       return &codes.at(first_row + row % 8, first_chunk + chunk) + (index * subtile_keys + row / 8 * 8) * chunks;
     };
 
-    if (Subtiles > 1 || (present == UINT16_MAX && has_whole_chunks(plane))) {
+    constexpr bool is_scattered = std::is_same_v<Place, scattered_keys>;
+    if (!is_scattered && (Subtiles > 1 || (present == UINT16_MAX && has_whole_chunks(plane)))) {
 #pragma unroll
       for (int row = 0; row < Subtiles * subtile_keys; row += down, from += down * stride) {
-        const std::byte* const source = from + displacement(place, first_row + row) * stride;
+        const std::byte* const source = from + displacement(place, plane.strides, first_row + row);
 #pragma unroll
         for (int chunk = 0; chunk < chunks; chunk += across)
           copy_async(target(row, chunk), source + chunk * chunk_bytes, chunk * chunk_bytes < row_bytes);
@@ -118,7 +119,7 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
       constexpr int piece_bytes = nibble_format<Format> ? chunk_bytes / 2 : chunk_bytes;
 #pragma unroll 1
       for (int row = 0; row < subtile_keys; row += down, from += down * stride) {
-        const std::byte* const source = from + displacement(place, first_row + row) * stride;
+        const std::byte* const source = from + displacement(place, plane.strides, first_row + row);
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk += across) {
 #pragma unroll
@@ -154,13 +155,18 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
     }
   }
 
-  /// With a table of cells, scales are loaded one by one, since each is too small for an asynchronous copy.
+  /// The scales of cells and of scattered keys are loaded one by one, since each is too small for an asynchronous copy.
+  template <int Threads, int Subtiles = 1>
+  __device__ void fill_scales(int index, const plane_view<Format>& plane, subtile_cells cells, int head) noexcept {
+    fill_scales<Threads>(index, plane, scattered_keys{{cells.own, 0}}, head);
+  }
   template <int Threads, int Subtiles = 1>
   __device__ void fill_scales([[maybe_unused]] int index, [[maybe_unused]] const plane_view<Format>& plane,
-                              [[maybe_unused]] subtile_cells cells, [[maybe_unused]] int head) noexcept {
+                              [[maybe_unused]] scattered_keys keys, [[maybe_unused]] int head) noexcept {
     if constexpr (scaled_format<Format>) {
       if (const unsigned key = threadIdx.x % Threads; key < subtile_keys)
-        this->scales[index * subtile_keys + key] = plane.scales[plane.scale_strides.at(cells.own, head, 0)];
+        this->scales[index * subtile_keys + key] =
+            plane.scales[plane.scale_strides.at(keys.own.block, head, keys.own.offset)];
     }
   }
 
@@ -174,12 +180,24 @@ struct shared_plane : plane_scales<Format, Width, Keys / subtile_keys> {
   }
 
  private:
-  // A subtile's key i is in the row that is i + displacement(i) after its start.
+  // A subtile's key i lies displacement(i) bytes after the row that is i rows after its start.
   [[nodiscard]] __device__ static token_place start_of(token_place place) noexcept { return place; }
   [[nodiscard]] __device__ static token_place start_of(subtile_cells /*cells*/) noexcept { return {block_id{0}, 0}; }
-  [[nodiscard]] __device__ static int displacement(token_place /*place*/, unsigned /*key*/) noexcept { return 0; }
-  [[nodiscard]] __device__ static int displacement(subtile_cells cells, unsigned key) noexcept {
-    return __shfl_sync(all_lanes, index_of(cells.own), static_cast<int>(key)) - static_cast<int>(key);
+  [[nodiscard]] __device__ static token_place start_of(scattered_keys /*keys*/) noexcept { return {block_id{0}, 0}; }
+  [[nodiscard]] __device__ static int displacement(token_place /*place*/, const plane_strides& /*strides*/,
+                                                   unsigned /*key*/) noexcept {
+    return 0;
+  }
+  [[nodiscard]] __device__ static std::int64_t displacement(subtile_cells cells, const plane_strides& strides,
+                                                            unsigned key) noexcept {
+    const int rows = __shfl_sync(all_lanes, index_of(cells.own), static_cast<int>(key)) - static_cast<int>(key);
+    return rows * (strides.token * std::int64_t{sizeof(code)});
+  }
+  [[nodiscard]] __device__ static std::int64_t displacement(scattered_keys keys, const plane_strides& strides,
+                                                            unsigned key) noexcept {
+    const block_id block{__shfl_sync(all_lanes, index_of(keys.own.block), static_cast<int>(key))};
+    const int rows = __shfl_sync(all_lanes, keys.own.offset, static_cast<int>(key)) - static_cast<int>(key);
+    return strides.at(block, 0, rows) * std::int64_t{sizeof(code)};
   }
 
   template <int Threads>

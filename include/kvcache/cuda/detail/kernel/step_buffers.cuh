@@ -37,22 +37,18 @@ class step_buffers {
   };
 
   /// Starts the copies of a step. The caller commits them.
-  __device__ void fetch(const Layer& layer, const subtile* step, const query_tile& tile, int iteration) noexcept {
-    const subtile keys = step[own_subtile()];
+  template <features Features>
+  __device__ void fetch(const Layer& layer, [[maybe_unused]] const attention_job& job, const piece& part,
+                        const subtile* step, int iteration) noexcept {
+    subtile keys = step[own_subtile()];
     if (keys.seen == coverage::none) return;
-    const auto place = place_of(layer, tile, keys);
-    const int head = tile.kv_head;
-    const auto fill = [&](auto& target, const auto& plane) {
-      target.template fill_codes<subtile_threads>(own_subtile(), plane, place, head, keys.present);
-      target.template fill_scales<subtile_threads>(own_subtile(), plane, place, head);
-    };
-    if constexpr (converts) {
-      fill(codes_[static_cast<unsigned>(iteration) % lead].first, layer.first);
-      fill(codes_[static_cast<unsigned>(iteration) % lead].second, layer.second);
-    } else {
-      fill_as_operands(ready(iteration).first, layer.first, keys, place, head);
-      fill_as_operands(ready(iteration).second, layer.second, keys, place, head);
+    if constexpr (Features == features::lists && scatters_keys<Layer>) {
+      if (part.is_scattered) {
+        const scattered_keys place = scattered_place_of(layer, job, part, keys);
+        return fetch_from(layer, keys, place, part.tile.kv_head, iteration);
+      }
     }
+    fetch_from(layer, keys, place_of(layer, part.tile, keys), part.tile.kv_head, iteration);
   }
 
   /// The whole thread block waits for a step. After that, the step of `iteration + lead` may be fetched.
@@ -85,6 +81,21 @@ class step_buffers {
 
   [[nodiscard]] __device__ static int own_subtile() noexcept {
     return subtile_threads == Threads ? 0 : static_cast<int>(threadIdx.x / subtile_threads);
+  }
+
+  template <class Place>
+  __device__ void fetch_from(const Layer& layer, const subtile& keys, Place place, int head, int iteration) noexcept {
+    const auto fill = [&](auto& target, const auto& plane) {
+      target.template fill_codes<subtile_threads>(own_subtile(), plane, place, head, keys.present);
+      target.template fill_scales<subtile_threads>(own_subtile(), plane, place, head);
+    };
+    if constexpr (converts) {
+      fill(codes_[static_cast<unsigned>(iteration) % lead].first, layer.first);
+      fill(codes_[static_cast<unsigned>(iteration) % lead].second, layer.second);
+    } else {
+      fill_as_operands(ready(iteration).first, layer.first, keys, place, head);
+      fill_as_operands(ready(iteration).second, layer.second, keys, place, head);
+    }
   }
 
   template <class Plane, class Format, class Place>

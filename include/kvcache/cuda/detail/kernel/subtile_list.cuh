@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "kvcache/cuda/detail/kernel/bias.cuh"
-#include "kvcache/cuda/detail/kernel/schedule.cuh"
+#include "kvcache/cuda/detail/kernel/listed_keys.cuh"
 
 namespace kvcache::detail::cuda {
 
@@ -19,7 +19,7 @@ enum class coverage : std::uint8_t {
 struct alignas(16) subtile {
   block_id block;         ///< Unused with a table of cells.
   block_id staged;        ///< Holds its keys, if the part is staged.
-  std::int32_t position;  ///< Of its first key.
+  std::int32_t position;  ///< Of its first key. If its keys are scattered, the first one's number in the list.
   std::uint16_t present;  ///< A bit for each key that some query of the tile sees. The others may be stale.
   key_part part;
   coverage seen;  ///< Of its whole step.
@@ -44,9 +44,30 @@ template <class Layer>
   }
 }
 
+/// Where the keys of a scattered subtile are. Lanes i and i + 16 have the place of key i, or block 0 if it is absent.
+struct scattered_keys {
+  token_place own;
+};
+
+/// Whether the tensor-core kernels can take a storage's keys one by one. Staged keys have ranges for each block.
+template <class Layer>
+inline constexpr bool scatters_keys = !staged_storage<typename Layer::storage>;
+
+/// The whole warp must call this. A key with a bad table entry is taken out of `keys`.
+template <class Layer>
+[[nodiscard]] __device__ scattered_keys scattered_place_of(const Layer& layer, const attention_job& job,
+                                                           const piece& part, subtile& keys) noexcept {
+  const std::int32_t table_row = part.tile.row.table_row;
+  const int own = lane_index() % subtile_keys;
+  const int key = keys.has(own) ? key_in_table(layer, table_row, listed(job, part, keys.position + own).position) : -1;
+  const token_place place = key < 0 ? token_place{} : locate(layer, job, table_row, key, false).place;
+  keys.present = static_cast<std::uint16_t>(__ballot_sync(all_lanes, place.is_held() ? 1 : 0));
+  return {place.is_held() ? place : token_place{block_id{0}, 0}};
+}
+
 /// The subtiles of the steps to come. They are looked up 32 at a time, so that a step neither waits for the block table
 /// nor spends instructions on it. `Warps` warps use the list.
-template <int StepKeys, int Warps, bool TakesBias = true>
+template <int StepKeys, int Warps, features Features>
 class subtile_list {
  public:
   static constexpr int subtiles = StepKeys / subtile_keys;
@@ -61,7 +82,7 @@ class subtile_list {
     // Without a mask, one lane looks up each subtile. With a mask there is much more to read, so `Warps` lanes share
     // it.
     const logit_bias& bias = job.arguments.bias;
-    const bool has_mask = TakesBias && bias.has_mask();
+    const bool has_mask = Features >= features::bias && bias.has_mask();
     const int sharers = has_mask ? Warps : 1;
     const int thread = Warps == 1 ? lane_index() : thread_index();
     const int index = has_mask ? thread / Warps : thread;
@@ -70,10 +91,11 @@ class subtile_list {
     const query_tile& tile = part.tile;
     const int number = steps.begin + (first_iteration + index / subtiles) * stride;
     subtile keys{};
-    if (number < steps.end) keys = find(layer, job, tile, part.template step<StepKeys>(number), index % subtiles);
-    bool is_plain = (bias.slopes == nullptr || bias.mask_holds_distances) &&
-                    job.visible_to(tile, tile.queries - 1, keys.part).begin <= keys.position &&
-                    keys.position + subtile_keys <= job.visible_to(tile, 0, keys.part).end;
+    if (number < steps.end) keys = find(layer, job, part, part.template step<StepKeys>(number), index % subtiles);
+    const position_range shared = job.visible_to_all<Features>(tile, keys.part);
+    bool is_plain = (bias.slopes == nullptr || bias.mask_holds_distances) && shared.begin <= keys.position &&
+                    keys.position + subtile_keys <= shared.end;
+    if constexpr (Features == features::lists) is_plain |= part.is_scattered;
     if (has_mask) {
       auto [seen, is_zero] =
           summarize_mask<subtile_keys>(job, tile, keys.part, keys.position, keys.present, thread % Warps, Warps);
@@ -92,11 +114,27 @@ class subtile_list {
 
  private:
   template <class Layer>
-  [[nodiscard]] __device__ static subtile find(const Layer& layer, const attention_job& job, const query_tile& tile,
-                                               const key_step& step, int index) noexcept {
-    const int first = step.first + index * subtile_keys;
-    const unsigned wanted = bits_within<subtile_keys>(step.keys, first);
+  [[nodiscard]] __device__ static subtile find(const Layer& layer, const attention_job& job, const piece& part,
+                                               key_step step, int index) noexcept {
+    const query_tile& tile = part.tile;
+    int first = step.first + index * subtile_keys;
     subtile keys{.block = {}, .staged = {}, .position = first, .present = 0, .part = step.part, .seen = {}};
+    if (Features == features::lists && job.has_lists()) {
+      if (scatters_keys<Layer> && part.is_scattered) {
+        keys.present = scattered_present(layer, job, part, step, first);
+        return keys;
+      }
+      if (!step.keys.contains(first)) return keys;
+      const auto [position, run] = listed(job, part, first);
+      const position_range seen = intersect(run, part.visible[static_cast<int>(step.part)]);
+      if (bits_within<subtile_keys>(seen, position) == 0) return keys;
+      keys.position = position;
+      first = key_in_table(layer, tile.row.table_row, position);
+      if (first < 0) return keys;
+      step.keys = {seen.begin - position + first, seen.end - position + first};
+      if constexpr (lists_cells<decltype(Layer::table)>) step.keys.end = lesser(step.keys.end, layer.table.row_size);
+    }
+    const unsigned wanted = bits_within<subtile_keys>(step.keys, first);
     if constexpr (lists_cells<decltype(Layer::table)>) {
       const std::int32_t* const cells = layer.table.cells_of(tile.row.table_row) + first;
       bool is_outside = false;
@@ -119,6 +157,28 @@ class subtile_list {
       keys.present = static_cast<std::uint16_t>(wanted);
     }
     return keys;
+  }
+
+  /// The table is read here only if it may lack a key without that being an error.
+  template <class Layer>
+  [[nodiscard]] __device__ static std::uint16_t scattered_present(const Layer& layer, const attention_job& job,
+                                                                  const piece& part, const key_step& step,
+                                                                  int first) noexcept {
+    const batch_row& row = part.tile.row;
+    unsigned present = 0;
+#pragma unroll 1
+    for (int key = 0; key < subtile_keys; ++key) {
+      const std::int32_t position = listed_position(job, part, step, first + key);
+      if (position < 0) continue;
+      if constexpr (lists_cells<decltype(Layer::table)>) {
+        if (position >= layer.table.row_size || !locate(layer, job, row.table_row, position, false).place.is_held())
+          continue;
+      } else if (row.has_holes && key_in_table(layer, row.table_row, position) < 0) {
+        continue;
+      }
+      present |= 1U << key;
+    }
+    return static_cast<std::uint16_t>(present);
   }
 
   /// The coverage of the calling lane's step, by a vote of the `lanes` adjacent lanes that looked it up.

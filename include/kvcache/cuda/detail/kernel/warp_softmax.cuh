@@ -9,9 +9,10 @@ namespace kvcache::detail::cuda {
 
 /// The running softmax of a warp's queries, and their weighted values. `RereadsSubtiles` changes only how registers are
 /// allocated. To avoid spills, prefill needs it on for codes narrower than 16 bits, and off for the others.
-template <class Logits, class Values, int StepKeys, bool HasValueScales, bool TakesBias = true,
+template <class Logits, class Values, int StepKeys, bool HasValueScales, features Features,
           bool RereadsSubtiles = false>
 class warp_softmax {
+  static constexpr bool takes_bias = Features >= features::bias;
   static constexpr int queries = Logits::lane_queries;
   static constexpr int subtiles = StepKeys / subtile_keys;
   static constexpr int subtile_columns = Logits::lane_columns / subtiles;
@@ -96,8 +97,9 @@ class warp_softmax {
     for (int query = queries - 1; query >= 0; --query) {
       const int in_tile = lesser(first_query_ + Logits::query_of(query), piece_.tile.queries - 1);
       if constexpr (RereadsSubtiles) reread_memory();
-      const position_range visible = TakesBias ? job_.visible_to(piece_.tile, in_tile, step->part)
-                                               : job_.plainly_visible_to(piece_.tile, in_tile, step->part);
+      position_range visible = takes_bias ? job_.visible_to(piece_.tile, in_tile, step->part)
+                                          : job_.plainly_visible_to(piece_.tile, in_tile, step->part);
+      if (Features == features::lists && piece_.is_scattered) visible = {0, INT32_MAX};
       std::uint32_t bits = 0;
 #pragma unroll
       for (int column = 0; column < Logits::lane_columns; ++column) {
@@ -105,13 +107,28 @@ class warp_softmax {
         const int key = Logits::column_of(column % subtile_columns);
         bits |= (keys.has(key) && visible.contains(keys.position + key) ? 1U : 0U) << column;
       }
-      if (TakesBias && !job_.arguments.bias.empty())
+      if (takes_bias && job_.has_tree(piece_.tile.row)) bits &= on_path(job_.path_of(piece_.tile, in_tile), step);
+      if (takes_bias && !job_.arguments.bias.empty())
         bits &= ~add_bias(logits, query, {job_, piece_.tile, in_tile, step->part}, step, bits);
       seen = seen << Logits::lane_columns | bits;
     }
     for_each(logits, [&](float& logit, int query, int key) {
       logit = (seen >> (query * Logits::lane_columns + key) & 1U) != 0 ? logit : -INFINITY;
     });
+  }
+
+  /// A bit for each of the lane's columns that a path through a tree of drafts sees.
+  [[nodiscard]] __device__ std::uint32_t on_path(const tree_path& path, const subtile* step) const noexcept {
+    std::uint32_t bits = 0;
+#pragma unroll 1
+    for (int index = subtiles - 1; index >= 0; --index) {
+      const auto seen = static_cast<std::uint32_t>(
+          path.sees(step[index].position + Logits::column_of(0), job_.span, piece_.tile.row.retention));
+#pragma unroll
+      for (int column = subtile_columns - 1; column >= 0; --column)
+        bits = bits << 1U | (seen >> offset_of(column) & 1U);
+    }
+    return bits;
   }
 
   /// Adds the bias to one of the lane's queries, in the columns that have a bit in `wanted`. Returns a bit for each
