@@ -3,7 +3,8 @@ target_include_directories(files PUBLIC .)
 
 # These read flags and settings, and print. Unoptimised, they build in a third of the time.
 set_source_files_properties(decode/options.cpp decode/report.cpp llm/chat_template.cpp llm/tokenizer_config.cpp
-  policies/flags.cpp quality/main.cpp replay/main.cpp replay/output.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  policies/flags.cpp quality/main.cpp replay/hosted_model.cpp replay/main.cpp replay/output.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)
 
 # The language model: everything that an engine has besides its cache.
 add_library(llm STATIC
@@ -25,21 +26,26 @@ add_executable(kvcache-quality quality/divergence.cpp quality/main.cpp quality/p
   quality/retrieval.cpp quality/score.cpp quality/streaming.cpp quality/study.cpp)
 target_link_libraries(kvcache-quality PRIVATE files policies Eigen3::Eigen)
 
-add_executable(kvcache-replay replay/in_turn.cpp replay/main.cpp replay/output.cpp replay/timed.cpp replay/trace.cpp
-  replay/workloads.cpp)
-target_link_libraries(kvcache-replay PRIVATE files kvcache::kvcache CLI11::CLI11 nlohmann_json::nlohmann_json)
+# Reads what a model's layers keep from its config.json.
+add_library(model_config STATIC size/config_fields.cpp size/families.cpp size/layer_heads.cpp size/layer_indexes.cpp
+  size/layer_kinds.cpp size/layer_states.cpp size/model_layers.cpp)
+target_link_libraries(model_config PUBLIC files kvcache::kvcache nlohmann_json::nlohmann_json)
+target_compile_options(model_config PRIVATE -O0) # it runs for a millisecond, and builds in half the time
 
-add_executable(kvcache-size size/attention_layers.cpp size/config_fields.cpp size/families.cpp size/layer_heads.cpp
-  size/layer_kinds.cpp size/main.cpp size/quantities.cpp)
-target_link_libraries(kvcache-size PRIVATE files kvcache::kvcache CLI11::CLI11 nlohmann_json::nlohmann_json)
-target_compile_options(kvcache-size PRIVATE -O0) # it runs for a millisecond, and builds in half the time
+add_executable(kvcache-replay replay/hosted_model.cpp replay/in_turn.cpp replay/main.cpp replay/output.cpp
+  replay/timed.cpp replay/trace.cpp replay/workloads.cpp)
+target_link_libraries(kvcache-replay PRIVATE model_config CLI11::CLI11)
+
+add_executable(kvcache-size size/main.cpp size/quantities.cpp)
+target_link_libraries(kvcache-size PRIVATE model_config CLI11::CLI11)
+target_compile_options(kvcache-size PRIVATE -O0)
 
 # Their files are small beside the headers that they share.
-set_target_properties(kvcache-quality kvcache-replay kvcache-size PROPERTIES UNITY_BUILD ON)
+set_target_properties(model_config kvcache-quality kvcache-replay kvcache-size PROPERTIES UNITY_BUILD ON)
 
 # All of kvcache-decode but its CUDA back end.
-add_library(decode OBJECT decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp decode/request.cpp
-  decode/stores.cpp)
+add_library(decode OBJECT decode/draft_tree.cpp decode/main.cpp decode/on_cpu.cpp decode/options.cpp decode/report.cpp
+  decode/request.cpp decode/stores.cpp)
 target_link_libraries(decode PUBLIC files policies kvcache::remote)
 
 add_executable(kvcache-decode decode/$<IF:$<BOOL:${KVCACHE_BUILD_CUDA}>,on_cuda.cu,without_cuda.cpp>)

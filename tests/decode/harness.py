@@ -26,7 +26,7 @@ def run(*arguments, stdin="", cwd=None, **environment):
 def decode(prompts, *arguments, **environment):
     result = run("--json", *arguments, *(word for prompt in prompts for word in ("--prompt", prompt)), **environment)
     assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.split("\n")[:-1]]  # splitlines() also cuts at U+0085
 
 
 def column(rows, name):

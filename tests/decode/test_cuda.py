@@ -18,13 +18,20 @@ class Cuda(unittest.TestCase):
         self.addCleanup(scratch.cleanup)
         self.scratch = Path(scratch.name)
         folder = tiny_models.write_model(self.scratch / "windowed", "mistral")
-        self.flags = ["--raw", "--model", str(folder), "--max-tokens", "12", "--ignore-eos", "--chunk", "16"]
-        self.flags += ["--pool-mib", "1"]
+        self.model = ["--raw", "--model", str(folder), "--ignore-eos", "--chunk", "16", "--pool-mib", "1"]
+        self.flags = [*self.model, "--max-tokens", "12"]
         self.prompts = column(EXPECTED["mistral"], "prompt")[:2]
 
     def test_equals_transformers(self):
         results = decode(self.prompts, *self.flags, "--backend", "cuda", "--storage", "f32")
         self.assertEqual(column(results, "output_ids"), [case["output_ids"][:12] for case in EXPECTED["mistral"][:2]])
+
+    def test_drafts_change_no_answer(self):
+        flags = [*self.model, "--max-tokens", "64", "--storage", "f32"]
+        (result,) = decode(self.prompts[:1], *flags, "--backend", "cuda", "--draft", "4")
+        (plain,) = decode(self.prompts[:1], *flags)
+        self.assertEqual(result["output_ids"], plain["output_ids"])
+        self.assertGreater(result["accepted_tokens"], 0)
 
     def test_equals_the_cpu_with_lossy_policies(self):
         flags = [*self.flags, "--storage", "int8", "--eviction", "sink-window", "--budget", "12"]

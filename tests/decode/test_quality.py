@@ -58,6 +58,18 @@ class Quality(unittest.TestCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         return [json.loads(line) for line in result.stdout.splitlines()]
 
+    def test_a_smaller_share_reads_less_and_diverges_more(self):
+        self.file.write_text(2 * TEXT, encoding="utf-8")
+        flags = ["--tokens", "512", "--storage"]
+        full, most, half, _, _, coarse = self.lines(*flags, "f32", "int4", "--read-share", "1", "0.8", "0.5")
+        self.assertEqual((full["kl"], half["read_share"]), (0, 0.5))
+        self.assertTrue(0 < most["kl"] < half["kl"])
+        self.assertTrue(full["read_mib"] > most["read_mib"] > half["read_mib"] > full["read_mib"] / 2)
+        # A reader that was handed another's prompt scores as it does alone.
+        (alone,) = self.lines(*flags, "int4", "--read-share", "0.5")
+        self.assertAlmostEqual(alone["kl"] / coarse["kl"], 1, delta=0.01)
+        self.assertIn("more than the 256", run(*self.flags, "--tokens", "256", "--read-share", "0.5").stderr)
+
     def test_every_combination_is_measured_and_a_larger_budget_loses_less(self):
         names = ["window", "sink-window", *(f"budget-{n}" for n in ("fifo", "lru", "lfu", "attention", "position"))]
         lines = self.lines("--tokens", "256", "--eviction", *names, "--budget", "64", "192", "--recent", "8")
@@ -82,7 +94,7 @@ class Quality(unittest.TestCase):
     def test_a_random_model_retrieves_nothing(self):
         self.file.write_text(TEXT * 2, encoding="utf-8")
         (line,) = self.lines("--mode", "retrieval", "--tokens", "500", "--samples", "2")
-        self.assertEqual([line[f"depth_{depth}"] for depth in (10, 30, 50, 70, 90)], [0] * 5)
+        self.assertEqual([line["recall"], *(line[f"depth_{depth}"] for depth in (10, 30, 50, 70, 90))], [0] * 6)
 
     def test_files_read_the_same_however_they_were_saved(self):
         expected = self.measure()

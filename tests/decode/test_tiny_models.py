@@ -53,6 +53,54 @@ class TinyModels(unittest.TestCase):
         self.assertEqual(column(others, "cache_read_tokens"), column(others, "cached_tokens"))  # its older name
         self.assertGreaterEqual(min(column(others, "cached_tokens")), len(first["prompt_ids"]) - 17)
 
+    def test_drafts_change_no_answer(self):
+        for variant in tiny_models.VARIANTS:
+            folder = tiny_models.write_model(self.folder / variant, variant)
+            results = decode(PROMPTS, *EXACT, "--raw", "--model", str(folder), "--chunk", "5", "--draft", "8")
+            self.assertEqual(column(results, "output_ids"), column(EXPECTED[variant], "output_ids"), variant)
+        for flags in (
+            ["--storage", "int4"],
+            ["--storage", "int8", "--temperature", "0.1"],
+            ["--storage", "f32", "--eviction", "sink-window", "--budget", "40"],
+            ["--storage", "f32", "--pool-mib", "0.2"],
+            ["--storage", "f32", "--read-share", "0.5", "--max-tokens", "400"],
+        ):
+            flags = [*self.model, "--ignore-eos", *flags, *([] if "--max-tokens" in flags else ["--max-tokens", "200"])]
+            plain, drafted = (decode(PROMPTS, *flags, "--draft", most) for most in ("0", "64"))
+            self.assertEqual(column(drafted, "output_ids"), column(plain, "output_ids"), flags)
+            accepted, guessed = (sum(column(drafted, name)) for name in ("accepted_tokens", "drafted_tokens"))
+            self.assertTrue(0 < accepted < guessed, flags)
+        self.assert_refused(
+            "--draft cannot go", *self.model, "--prompt", "a", "--draft", "4", "--eviction", "budget-lru"
+        )
+
+    def test_a_share_changes_only_answers_past_the_least_that_is_read(self):
+        def answer(prompt, *flags):
+            flags = (*self.model, "--storage", "f32", "--max-tokens", "50", "--ignore-eos", *flags)
+            return decode([prompt], *flags)[0]["output_ids"]
+
+        self.assertEqual(answer(PROMPTS[0], "--read-share", "0.1"), answer(PROMPTS[0]))
+        full, partial = answer(tiny_models.QUALITY_TEXT), answer(tiny_models.QUALITY_TEXT, "--read-share", "0.1")
+        self.assertEqual(partial[0], full[0])  # the prompt is read in full
+        self.assertNotEqual(partial, full)
+        self.assertEqual(answer(tiny_models.QUALITY_TEXT, "--read-share", "0.1", "--no-cache"), partial)
+        for share in ("0", "25", "nan", "1/4", ""):
+            self.assert_refused("above 0 and at most 1", *self.model, "--prompt", "a", "--read-share", share)
+        self.assert_refused(
+            "--eviction window", *self.model, "--prompt", "a", "--read-share", ".5", "--eviction", "window"
+        )
+
+    def test_slower_memory_changes_no_answer(self):
+        prompts = [tiny_models.QUALITY_TEXT]
+        slow = ["--pool-mib", "0.1", "--slow-mib", "1", "--slow-dir", str(self.folder)]
+        for flags in ([], ["--read-share", "0.5", "--draft", "4"]):
+            flags = [*self.model, "--storage", "f32", "--max-tokens", "40", "--ignore-eos", "--chunk", "16", *flags]
+            expected = column(decode(prompts, *flags), "output_ids")
+            self.assertEqual(column(decode(prompts, *flags, *slow), "output_ids"), expected)
+        self.assertRegex(run(*flags, *slow, "--prompt", prompts[0]).stdout, r"[1-9]\d* blocks moved")
+        self.assert_refused("can never fit", *flags, *slow[:2], "--prompt", prompts[0])
+        self.assert_refused("needs --slow-dir", *flags, *slow[:4], "--prompt", "a")
+
     def test_no_cache_gives_the_same_tokens(self):
         for storage in ("f16", "int4"):
             flags = [*self.model, "--storage", storage, "--ignore-eos", "--max-tokens", "70", "--temperature", "0.8"]

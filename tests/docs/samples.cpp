@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <kvcache/conformance.hpp>
 #include <kvcache/interop/ggml.hpp>
 #include <kvcache/kvcache.hpp>
@@ -25,6 +26,78 @@ TEST_CASE("the sample shapes make caches") {
 
   CHECK(mixed.groups().size() == 26);
   CHECK(mla.view().layer(0).second.width == 64);
+}
+
+TEST_CASE("the sample layers have the sizes of their models") {
+  // Qwen 3.5: 32 heads of 128 × 128 floats, and the last 4 inputs of 8,192 channels in 16 bits.
+  const kvcache::layer_spec linear{.recurrent = {.rows = 32, .row_bytes = 128 * 128 * 4},
+                                   .convolution = {.rows = 4, .row_bytes = 8192 * 2}};
+  const kvcache::layer_spec full{.query_heads = 16, .kv_heads = 4, .head_size = 256};
+  kvcache::model_shape qwen;
+  for (int layer = 0; layer < 32; ++layer) qwen.layer_specs.push_back(layer % 4 == 3 ? full : linear);
+  const kvcache::context_size hybrid = kvcache::size_of_context<kvcache::kv<kvcache::f16>>(qwen, 16);
+  CHECK(hybrid.state_bytes == 1584 * hybrid.bytes_per_token);
+
+  // DeepSeek V3.2: latent attention, and an indexer's key for each token.
+  const kvcache::layer_spec sparse{.query_heads = 128,
+                                   .kv_heads = 1,
+                                   .head_size = 576,
+                                   .value_size = 512,
+                                   .index = {.width = 128, .format = kvcache::index_format::fp8}};
+  CHECK(kvcache::size_of_context<kvcache::latent<kvcache::bf16>>({.layer_specs = {sparse}}, 16).index_bytes / 16 ==
+        130);
+}
+
+void verify_tree(kvcache::cache<kvcache::kv<kvcache::f16>>& cache, kvcache::sequence_id id) {
+  kvcache::cpu_context cpu(1);
+  const kvcache::token_id b = 'b';
+  const kvcache::token_id d = 'd';
+  const std::vector<std::int32_t> parents{-1, -1, 0, 1};  // a and b follow the last token, c follows a, and d follows b
+  if (!cache.reserve_drafts(id, parents)) return;
+  const kvcache::batch_view batch = cache.prepare();  // then run the model, whose logits agree with b and d
+  cache.accept(cpu, id, std::vector{1, 3});
+  cache.commit(id, std::vector{b, d});
+  CHECK(batch.positions[3] == 1);
+}
+
+TEST_CASE("the sample tree leaves its path") {
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model, .pool_bytes = 1 << 20});
+  const kvcache::sequence_id id = cache.admit({}).value().id;
+  verify_tree(cache, id);
+  cache.release(id);
+  CHECK(cache.probe(test::tokens{'b', 'd', 0}) == 2);
+}
+
+TEST_CASE("the sample decoder reads its encoder") {
+  std::vector<kvcache::half> arena(std::size_t{1} << 20U, kvcache::half(2));
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model, .memory = std::as_writable_bytes(std::span(arena))});
+  kvcache::cpu_context cpu(1);
+  const test::tokens frames(1500);
+  const test::tokens prompt{1};
+  const std::vector<float> queries(512);
+  std::vector<float> output(512);
+
+  const kvcache::media_range audio[] = {{.begin = 0, .end = 1500, .digest = "the clip's SHA-256"}};
+  const auto encoder = cache.admit(frames, {.media = audio, .is_encoder = true}).value();  // frames are any 1,500 ids
+  cache.prepare();  // then write each layer's cross-attention keys and values
+  cache.commit(encoder.id, std::span(frames).subspan(encoder.cached_tokens));
+
+  const auto decoder = cache.admit(prompt).value();
+  cache.attach_encoder(decoder.id, encoder.id);
+  const kvcache::batch_view batch = cache.prepare();
+  kvcache::attend(cpu, cache.view().layer(0), batch.cross(), queries, output, {.is_causal = false});
+
+  CHECK(std::abs(output[0] - 2) < 1e-5F);
+  CHECK(cache.probe(frames, {.media = audio, .is_encoder = true}) == 1500);
+}
+
+TEST_CASE("the sample long context outgrows fast memory") {
+  const std::string folder = std::filesystem::temp_directory_path().string();
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model,
+                                                   .pool_bytes = 4 << 20,
+                                                   .reading = {.share = 0.25F, .min_tokens = 256},
+                                                   .slow_memory = {.bytes = 16 << 20, .folder = folder}});
+  CHECK(cache.fits(16'384));
 }
 
 TEST_CASE("the sample manager plans a step") {
@@ -171,6 +244,29 @@ TEST_CASE("the sample view attends over an engine's tensors, on an engine's thre
   CHECK(output == std::vector<float>(512, 2));
 }
 
+TEST_CASE("the sample lists read only their runs") {
+  kvcache::cache<kvcache::kv<kvcache::f16>> cache({.model = model, .pool_bytes = 1 << 20});
+  REQUIRE(cache.admit(test::run_of(100)));
+  kvcache::cpu_context cpu(1);
+  const auto layer = cache.view().layer(0);
+  std::vector<float> positions;
+  for (int position = 0; position < 100; ++position)
+    positions.insert(positions.end(), 128, static_cast<float>(position));
+  kvcache::write(cpu, layer, cache.prepare(), positions, positions);
+  const kvcache::batch_row last{.tokens = 1, .length = 100};
+  const kvcache::batch_view batch{.rows = {&last, 1}};
+  const std::vector<float> queries(512);
+  std::vector<float> output(512);
+
+  // One token. KV head 0 reads positions 0 to 15 and 48 to 63, and KV head 1 only 16 to 31.
+  const std::vector<std::int32_t> runs{3, 0, 1, -1};
+  kvcache::attend(cpu, layer, batch, queries, output,
+                  {.chosen = {.indices = runs, .count = 2, .heads = 2, .run_tokens = 16}});
+
+  CHECK(output.front() == 31.5F);
+  CHECK(output.back() == 23.5F);
+}
+
 TEST_CASE("the sample table of cells finds each position") {
   std::vector<std::byte> keys(std::size_t{100} * 136);
   std::vector<kvcache::half> values(std::size_t{100} * 128);
@@ -213,11 +309,59 @@ struct int16 {
   KVCACHE_HOST_DEVICE static code encode(float value) noexcept { return static_cast<code>(rintf(value)); }
 };
 
+/// Stands for a run by its mean key, in f16.
+struct mean_key {
+  KVCACHE_HOST_DEVICE static int bytes(int key_size) { return 2 * key_size; }
+
+  template <class Key>
+  KVCACHE_HOST_DEVICE static void summarize(const Key& key, int key_size, std::byte* summary) {
+    for (int channel = 0; channel < key_size; ++channel) {
+      float sum = 0;
+      for (int token = 0; token < kvcache::summary_tokens; ++token) sum += key(token, channel);
+      reinterpret_cast<kvcache::half*>(summary)[channel] = kvcache::half(sum / kvcache::summary_tokens);
+    }
+  }
+
+  KVCACHE_HOST_DEVICE static float score(const float* query, int key_size, const std::byte* summary) {
+    float logit = 0;
+    for (int channel = 0; channel < key_size; ++channel)
+      logit += query[channel] * static_cast<float>(reinterpret_cast<const kvcache::half*>(summary)[channel]);
+    return logit;
+  }
+};
+using my_storage = kvcache::with_summary<kvcache::kv<int16>, mean_key>;
+
+TEST_CASE("the sample summary decides which runs are read") {
+  kvcache::cache<my_storage, my_eviction> cache(
+      {.model = model, .pool_bytes = 1 << 20, .reading = {.share = 0.25F, .min_tokens = 1}});
+  REQUIRE(cache.admit(test::run_of(384)));
+  kvcache::cpu_context cpu(1);
+  // A quarter is run 0, the last four and one more. Run 5 has the best key, but run 9 + KV head has the best mean.
+  std::vector<float> keys(std::size_t{384} * 128);
+  std::vector<float> values(keys.size());
+  for (std::size_t token = 0; token < 384; ++token) {
+    for (std::size_t head = 0; head < 2; ++head) {
+      keys[token * 128 + head * 64] = token == 80 ? 8.0F : static_cast<float>(token / 16 == 9 + head);
+      values[token * 128 + head * 64 + token / 16] = 1;
+    }
+  }
+  kvcache::write(cpu, cache.view().layer(0), cache.prepare(), keys, values);
+  const kvcache::batch_row last{.tokens = 1, .length = 384, .selective_from = 0};
+  const std::vector<float> queries(512, 8);
+  std::vector<float> output(512);
+  kvcache::attend(cpu, cache.view().layer(0), {.rows = {&last, 1}}, queries, output);
+
+  for (std::size_t run = 1; run < 20; ++run) {
+    CHECK((output[run] > 0) == (run == 9));
+    CHECK((output[448 + run] > 0) == (run == 10));
+  }
+}
+
 TEST_CASE("the sample policies conform, and the kernels read the sample format") {
   kvcache::conformance::check_eviction<my_eviction>();
   kvcache::conformance::check_format<int16>(2e-5F);  // the largest error, for values from -1 to 1
 
-  kvcache::cache<kvcache::kv<int16>, my_eviction> cache({.model = model, .pool_bytes = 1 << 20});
+  kvcache::cache<my_storage, my_eviction> cache({.model = model, .pool_bytes = 1 << 20});
   REQUIRE(cache.admit(test::run_of(1)));
   kvcache::cpu_context cpu;
   const std::vector<float> values(512, 32767);

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import unittest
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class OutsideData(unittest.TestCase):
             ("gpt-oss-20b", "total_bytes", 808_452_096),
             ("qwen3-next-80b", "total_bytes", 805_306_368),
             ("glm-5.2-nvfp4", "bytes_per_token", 89_856),
+            ("glm-5.2-nvfp4", "index_bytes", 21 * 128 * 2 * 32768),
+            ("qwen3-next-80b", "recurrent_bytes", 36 * 32 * 128 * 128 * 4),
             ("mimo-v2-flash", "bytes_per_token", 222_720),
             ("nemotron-super-49b", "bytes_per_token", 200_704),
         ):
@@ -41,6 +44,13 @@ class OutsideData(unittest.TestCase):
         self.assertAlmostEqual(lru, 0.0564, delta=0.002)
         self.assertGreater(adaptive, 1.5 * lru)
         self.assertEqual(adaptive, again)
+
+    def test_checkpoints_get_twice_the_hits_of_a_state_in_every_block(self):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text('{"model_type": "qwen3_5", "text_config": {}}', encoding="utf-8")
+            flags = ["--model", folder, "--eviction", "lru", "--capacity-blocks", 8000, "--checkpoint-spacing", "0,512"]
+            checkpoints, everywhere = lines(REPLAY, DATA / "traces/conversation_trace.jsonl", *flags)
+        self.assertGreater(checkpoints["hit_rate"], 2 * everywhere["hit_rate"])
 
 
 if __name__ == "__main__":

@@ -51,6 +51,17 @@ def simulate(requests, capacity, policy):
     return 512 * hits / sum(request["input_length"] for request in requests)
 
 
+def simulate_checkpoints(requests):
+    """With room for all: a hit ends at a state, which is saved at a prompt's end and where it leaves what is cached."""
+    keys, states, hits = set(), set(), 0
+    for request in requests:
+        ids = request["hash_ids"][:-1]
+        hits += max((depth + 1 for depth, each in enumerate(ids) if each in states), default=0)
+        states |= {ids[-1], *[each for each in ids if each in keys][-1:]}
+        keys |= set(ids)
+    return 512 * hits / sum(request["input_length"] for request in requests)
+
+
 class Replay(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
@@ -68,6 +79,40 @@ class Replay(unittest.TestCase):
             # The manager needs one block more, for the end of the request.
             (found,) = rates(self.file, "--eviction", policy, "--capacity-blocks", 40 + (policy != "optimum"))
             self.assertAlmostEqual(found, simulate(self.requests, 40, policy), msg=policy)
+
+    def model(self, model_type, **stated):
+        path = self.file.with_name("config.json")
+        path.write_text(json.dumps({"model_type": model_type, "text_config": stated}), encoding="utf-8")
+        return ["--model", path.parent, "--eviction", "lru"]
+
+    def test_a_hit_on_a_model_with_states_ends_at_a_checkpoint(self):
+        self.write(self.requests[::2])  # so that many prompts branch where none has ended
+        flags = [self.file, *self.model("qwen3_5"), "--checkpoint-spacing", "0,512", "--capacity-blocks", 10_000]
+        checkpoints, everywhere = rates(*flags)
+        self.assertAlmostEqual(checkpoints, simulate_checkpoints(self.requests[::2]))
+        self.assertAlmostEqual(everywhere, simulate(self.requests[::2], 10_000, "lru"))
+        self.assertLess(checkpoints, everywhere)
+        self.assertRegex(run(*flags).stdout, "blocks +lru +lru/512\n")
+
+    def test_a_capacity_is_the_same_memory_with_any_model(self):
+        small = [self.file, "--capacity-blocks", "10,80"]
+        plain = lines(*small, *self.model("llama"))
+        self.assertEqual([line["hit_rate"] for line in plain], rates(*small, "--eviction", "lru"))
+        self.assertEqual(plain[1]["pool_bytes"], 80 * 512 * 524_288)
+        self.assertGreater(rates(*small, *self.model("gemma3", sliding_window=512))[1], plain[1]["hit_rate"])
+        self.assertLess(rates(*small, *self.model("qwen3_5"))[1], plain[1]["hit_rate"])
+
+    def test_a_model_that_cannot_be_replayed_is_refused(self):
+        for cause, model_type, stated, *flags in (
+            ("has no layer with a state", "llama", {}, "--checkpoint-spacing", 512),
+            ("cannot size the recurrent state", "llama", {"layer_types": ["mamba", "attention"] * 16}),
+            ("config.json: text_config.head_dim (0)", "llama", {"head_dim": 0}),
+            ("raise --capacity-blocks", "qwen3_5", {}, "--capacity-blocks", 4),
+            ("excludes", "llama", {}, "--timed"),
+        ):
+            result = run(self.file, *self.model(model_type, **stated), *flags)
+            self.assertEqual((result.returncode > 0, result.stdout), (True, ""))
+            self.assertIn(cause, result.stderr)
 
     def test_files_read_the_same_however_they_were_saved(self):
         expected = lines(self.file, "--capacity-blocks", 40)

@@ -1,4 +1,4 @@
-"""kvcache-size. A second argument replaces sizes.jsonl, which record_sizes.py made with Transformers 5.27."""
+"""kvcache-size. Further arguments replace the two files that record_*.py made with Transformers 5.27."""
 
 import json
 import subprocess
@@ -9,6 +9,8 @@ from pathlib import Path
 
 PROGRAM = sys.argv.pop(1)
 RECORDED = Path(sys.argv.pop(1)) if len(sys.argv) > 1 else Path(__file__).with_name("sizes.jsonl")
+CACHES = Path(sys.argv.pop(1)) if len(sys.argv) > 1 else Path(__file__).with_name("caches.jsonl")
+QWEN = {"model_type": "qwen3_5", "text_config": {}}
 LLAMA = {
     "model_type": "llama",
     "num_hidden_layers": 80,
@@ -46,6 +48,41 @@ class Size(unittest.TestCase):
         for expected, config in map(json.loads, RECORDED.read_text(encoding="utf-8").splitlines()):
             with self.subTest(config["model_type"]):
                 self.assertEqual(self.size(config, 20_000)["total_bytes"], expected)
+
+    def test_states_indexes_and_cross_attention_are_what_transformers_holds(self):
+        for expected, config in map(json.loads, CACHES.read_text(encoding="utf-8").splitlines()):
+            with self.subTest(config):
+                encoder = ["--encoder-tokens", 1500] if expected["cross_attention_bytes"] else []
+                found = self.size(config, 256, "--batch", 3, *encoder)
+                self.assertEqual({name: found[name] / 3 for name in expected}, expected)
+                self.assertEqual((found["all_bytes"], found["left_out"]), (3 * sum(expected.values()), []))
+                self.assertGreaterEqual(found["rounded_bytes"], found["all_bytes"])
+
+    def test_a_state_counts_against_the_memory(self):
+        found = self.size(QWEN, 1024, "--memory", "1GiB")
+        self.assertEqual((found["total_bytes"], found["state_bytes"]), (32 << 20, 49.5 * 2**20))
+        self.assertEqual(found["sequences_that_fit"], 12)
+        self.assertIn("24 layers with a state of", self.run_on(QWEN, "--tokens", 1).stdout)
+
+    def test_the_length_of_an_encoders_output(self):
+        decoder = {"decoder_layers": 4, "decoder_attention_heads": 6, "d_model": 384}
+        whisper = self.size({"model_type": "whisper", "max_source_positions": 1500} | decoder, 10)
+        self.assertEqual((whisper["cross_attention_bytes"], whisper["notes"]), (1500 * 4 * 384 * 4, []))
+        bart = self.size({"model_type": "bart"} | decoder, 10)
+        self.assertEqual(bart["cross_attention_bytes"], bart["total_bytes"])
+        self.assertIn("--encoder-tokens", bart["notes"][0])
+        images = LLAMA | {"model_type": "mllama", "cross_attention_layers": [3, 8]}
+        found = self.size(images, 1, "--encoder-tokens", "4,100")
+        self.assertEqual((found["total_bytes"], found["cross_attention_bytes"]), (78 * 4096, 2 * 4100 * 4096))
+        self.assert_refused("has no cross-attention", LLAMA, "--tokens", 1, "--encoder-tokens", 5)
+
+    def test_what_it_cannot_size_is_named(self):
+        new = LLAMA | {"model_type": "brand_new", "layer_types": ["mamba", "full_attention"] * 40}
+        self.assertRegex(self.size(new, 1)["left_out"][0], "state of 40 layers, since .*mamba_d_state")
+        self.assertRegex(self.run_on(new | {"mamba_d_state": 16}, "--tokens", 1).stdout, "Left out: .*mamba_n_groups")
+        self.assertIn("recurrent state", self.size({"model_type": "rwkv"}, 1)["left_out"][0])
+        self.assert_refused("linear_key_head_dim (0)", QWEN | {"text_config": {"linear_key_head_dim": 0}})
+        self.assert_refused("is too large", QWEN | {"text_config": {"linear_num_value_heads": 2 * 10**9}})
 
     def test_layers_that_are_described_one_by_one(self):
         def total(**stated):

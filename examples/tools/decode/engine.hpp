@@ -1,6 +1,6 @@
 #pragma once
 
-// The loop that drives a cache: continuous batching, chunked prefill, preemption and tiers.
+// The loop that drives a cache: continuous batching, chunked prefill, preemption, drafts and tiers.
 
 #include <algorithm>
 #include <deque>
@@ -34,6 +34,7 @@ class engine {
     }
     for (choose_batch(); !cache_.reserve(reservations_); choose_batch()) preempt();
     if (running_.empty()) return std::this_thread::sleep_for(std::chrono::microseconds(200));  // for a transfer
+    for (request* each : batch_) reserve_drafts(*each);
     forward();
     sample();
   }
@@ -70,7 +71,8 @@ class engine {
     const kvcache::request_options asked{.do_not_cache = options_.no_cache,
                                          .chunk = options_.chunk,
                                          .is_resumed = next.sequence != kvcache::sequence_id{},
-                                         .is_deferred = true};
+                                         .is_deferred = true,
+                                         .full_read_tokens = next.prompt_size};
     if ((!running_.empty() && !has_room_for(next, asked)) || !is_fetched(next)) return false;
     const auto admitted = cache_.admit(next.tokens, asked);
     if (!admitted) return false;
@@ -124,6 +126,21 @@ class engine {
     stop(victim);
   }
 
+  /// Adds a tree of drafts to the row of a request that will sample in this step, if the pool has room.
+  void reserve_drafts(request& each) {
+    each.drafts = {};
+    if (options_.drafts == 0 || unfed(each).size() > options_.chunk) return;
+    // int8 and int4 quantize a block's keys together, so past the block's end a draft would see rejected ones mixed in.
+    const auto block_size = static_cast<std::size_t>(cache_.view().layer(0).block_size);
+    const std::size_t room =
+        options_.storage.starts_with("int") ? block_size - 1 - (each.tokens.size() - 1) % block_size : SIZE_MAX;
+    draft_tree found =
+        look_up_drafts(each.tokens, std::min(options_.drafts, room), options_.max_tokens - each.answer().size() - 1);
+    if (found.tokens.empty() || !cache_.reserve_drafts(each.sequence, found.parents)) return;
+    each.drafted_tokens += found.tokens.size();
+    each.drafts = std::move(found);
+  }
+
   /// Runs the model on the reserved tokens. Rows come in the order of reservation: that of `batch_`.
   void forward() {
     const kvcache::batch_view batch = attention_.prepare(cache_);
@@ -132,7 +149,8 @@ class engine {
     for (std::size_t row = 0; row < plan.rows.size(); ++row) {
       request& fed = *batch_[row];
       if (!fed.cached_tokens) fed.cached_tokens = cache_.length(fed.sequence);
-      std::copy_n(unfed(fed).begin(), plan.rows[row].tokens, std::back_inserter(tokens_));
+      std::copy_n(unfed(fed).begin(), reservations_[row].tokens, std::back_inserter(tokens_));
+      tokens_.insert(tokens_.end(), fed.drafts.tokens.begin(), fed.drafts.tokens.end());
     }
     request::clock::duration attention_time{};
     model_.forward(tokens_, plan.positions, plan.sink_positions, [&](int layer, const llm::attention_tensors& tensors) {
@@ -144,26 +162,46 @@ class engine {
     attention_.finish(cache_);
   }
 
-  /// Commits what was fed, extends each request that has fed everything, and releases those that end.
+  /// Samples from the first of `logits`, and on from each draft that turns out to be the token sampled. So the answer
+  /// is the one that it would be without drafts, but for rounding.
+  void extend(request& next, std::span<const float> logits) {
+    const std::size_t vocabulary = model_.config().vocabulary;
+    std::vector<std::int32_t> path;
+    for (std::int32_t draft = -1;; path.push_back(draft)) {
+      next.extend(logits.subspan(static_cast<std::size_t>(draft + 1) * vocabulary, vocabulary), options_,
+                  model_.config());
+      if (!next.is_done() && !cache_.fits(next.tokens.size(), options_.chunk)) next.finish_reason = "pool_full";
+      draft = next.drafts.child(draft, next.tokens.back());
+      if (next.is_done() || draft < 0) break;
+    }
+    if (!next.drafts.tokens.empty()) cache_.accept(attention_.context(), next.sequence, path);
+    next.accepted_tokens += path.size();
+  }
+
+  /// Extends each request that has fed everything, commits what was fed and kept, and releases those that end.
   void sample() {
-    std::vector<request*> ready;
-    std::vector<std::size_t> last_tokens;
+    std::vector<std::size_t> predicting;  // the last token of each such request, and its drafts
     for (std::size_t index = 0; index < batch_.size(); ++index) {
       const kvcache::batch_row row = cache_.plan().rows[index];
-      request& fed = *batch_[index];
-      cache_.commit(fed.sequence, unfed(fed).first(static_cast<std::size_t>(row.tokens)));
-      if (!unfed(fed).empty()) continue;
-      ready.push_back(&fed);
-      last_tokens.push_back(static_cast<std::size_t>(row.first_token + row.tokens - 1));
+      if (reservations_[index].tokens < unfed(*batch_[index]).size()) continue;
+      for (int token = row.tokens - row.tree.count - 1; token < row.tokens; ++token)
+        predicting.push_back(static_cast<std::size_t>(row.first_token + token));
     }
 
-    std::span<const float> logits = model_.logits(last_tokens);
-    for (request* next : ready) {
-      next->extend(logits.first(model_.config().vocabulary), options_, model_.config());
-      logits = logits.subspan(model_.config().vocabulary);
-      if (!next->is_done() && !cache_.fits(next->tokens.size(), options_.chunk)) next->finish_reason = "pool_full";
-      if (next->is_done() || options_.no_cache) stop(next);
+    std::vector<request*> ended;
+    std::span<const float> logits = model_.logits(predicting);
+    for (std::size_t index = 0; index < batch_.size(); ++index) {
+      request& fed = *batch_[index];
+      std::size_t kept = reservations_[index].tokens;
+      if (kept == unfed(fed).size()) {
+        extend(fed, logits);
+        logits = logits.subspan((1 + fed.drafts.tokens.size()) * model_.config().vocabulary);
+        kept = unfed(fed).size() - 1;
+        if (fed.is_done() || options_.no_cache) ended.push_back(&fed);
+      }
+      cache_.commit(fed.sequence, unfed(fed).first(kept));
     }
+    for (request* each : ended) stop(each);
   }
 
   Cache& cache_;

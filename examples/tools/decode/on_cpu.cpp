@@ -9,6 +9,7 @@ struct cpu_attention {
 
   static kvcache::batch_view prepare(kvcache::any_cache& cache) { return cache.prepare(); }
   static std::shared_ptr<std::byte> host_memory(std::size_t /*bytes*/) { return {}; }
+  [[nodiscard]] kvcache::cpu_context& context() const { return cpu; }
   static void finish(kvcache::any_cache& /*cache*/) {}
 
   void operator()(const kvcache::any_layer& layer, const kvcache::batch_view& batch,

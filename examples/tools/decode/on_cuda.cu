@@ -45,6 +45,8 @@ class cuda_attention {
 
   static std::shared_ptr<std::byte> host_memory(std::size_t bytes) { return kvcache::pinned_bytes(bytes); }
 
+  kvcache::cuda_context& context() { return gpu_; }
+
   /// After the last layer. An engine waits here anyway, for its logits.
   void finish(kvcache::any_cache& cache) {
     cache.observe();

@@ -51,10 +51,20 @@ options parse_options(int argc, char** argv) {
   policies::accept_storage(*app.add_option("--storage", chosen.storage, "The format of keys and values"),
                            policies::storage_names);
   app.add_option("--pool-mib", chosen.pool_mib, "The size of the cache")->check(CLI::Range(0.001, 1e7));
+  auto* slow = app.add_option("--slow-mib", chosen.slow_mib, "Slower memory besides, to which old blocks move")
+                   ->check(CLI::Range(0.001, 1e9));
+  app.add_option("--slow-dir", chosen.slow_dir, "On the CPU, slower memory is a file in this folder")
+      ->type_name("FOLDER")
+      ->needs(slow);
   app.add_option("--chunk", chosen.chunk, "Prompt tokens that one step reads")->check(counts);
   app.add_option("--threads", chosen.threads, "0 is one for each CPU")->check(CLI::Range(0, 1024));
   auto* no_cache = app.add_flag("--no-cache", chosen.no_cache,
                                 "Compute all tokens again at every step, to see what the cache saves");
+  app.add_option("--draft", chosen.drafts, "Guess up to this many tokens a step, from where the text has repeated")
+      ->check(CLI::Range(0, kvcache::max_tree_drafts))
+      ->excludes(no_cache);
+  policies::accept_share(*app.add_option("--read-share", chosen.reading.share,
+                                         "Of its context, the share that each token of an answer reads"));
   auto* sweep =
       app.add_option("--sweep", chosen.sweep, "Repeat the first prompt to these lengths, and print a table of speeds")
           ->delimiter(',')
@@ -76,6 +86,11 @@ options parse_options(int argc, char** argv) {
   if (!chosen.sweep.empty() && app.count("--max-tokens") == 0) chosen.max_tokens = 33;
   if (chosen.no_cache && chosen.eviction.is_budget())
     throw std::runtime_error("--no-cache cannot go with a budget, whose choices depend on the earlier steps");
+  if (chosen.drafts > 0 && chosen.eviction.is_budget())
+    throw std::runtime_error("--draft cannot go with a budget, whose choices depend on where the steps end");
+  if (chosen.slow_mib > 0 && chosen.slow_dir.empty() == (chosen.backend == "cpu"))
+    throw std::runtime_error("--slow-mib needs --slow-dir on the CPU, and with CUDA takes pinned host memory instead");
+  if (chosen.reading.is_on()) policies::require_every_token(chosen.eviction);
   return chosen;
 }
 

@@ -25,9 +25,13 @@ struct options {
   std::string storage = "f16";
   policies::eviction_choice eviction;
   double pool_mib = 512;
+  double slow_mib = 0;
+  std::string slow_dir;
   std::size_t chunk = 256;
   int threads = 0;
 
+  std::size_t drafts = 0;
+  kvcache::selective_reading reading;
   bool no_cache = false;
 
   double host_mib = 0;

@@ -16,6 +16,10 @@ void print_figures(const request& done) {
             << done.answer().size() << " tokens at " << std::setprecision(1) << done.tokens_per_second() << "/s | "
             << done.cached_tokens.value_or(0) << " of " << done.prompt_size << " prompt tokens from the cache";
   if (done.loaded_tokens > 0) std::cout << ", " << done.loaded_tokens << " by way of a tier";
+  if (done.drafted_tokens > 0)
+    std::cout << " | " << done.accepted_tokens << " of " << done.drafted_tokens << " drafts accepted";
+  if (const double mib = done.disk_bytes_per_token() / (1 << 20); mib >= 0.05)
+    std::cout << " | " << mib << " MiB a token from disk";
   if (done.preemptions > 0) std::cout << " | preempted " << done.preemptions << "x";
   std::cout << "]\n\n";
 }
@@ -53,6 +57,7 @@ void report::finish(const kvcache::cache_statistics& statistics,
   std::cout << "Cache: " << options_->storage << ", " << options_->eviction.name << "; " << statistics.cached_tokens
             << " of " << statistics.prompt_tokens << " prompt tokens reused; " << statistics.idle_blocks << " of "
             << statistics.blocks << " blocks hold prefixes.\n";
+  if (options_->slow_mib > 0) std::cout << statistics.moved_blocks << " blocks moved between fast and slow memory.\n";
   for (const kvcache::tier_statistics& tier : tiers)
     std::cout << "The " << tier.name << " tier: " << tier.loaded_blocks << " blocks loaded, " << tier.stored_blocks
               << " stored.\n";
@@ -96,6 +101,9 @@ void report::print_json(const request& done) const {
                                     {"loaded_tokens", done.loaded_tokens},
                                     {"ttft_ms", to_hundredths(done.ttft_ms())},
                                     {"tokens_per_s", to_hundredths(done.tokens_per_second())},
+                                    {"disk_bytes_per_token", std::llround(done.disk_bytes_per_token())},
+                                    {"drafted_tokens", done.drafted_tokens},
+                                    {"accepted_tokens", done.accepted_tokens},
                                     {"preemptions", done.preemptions},
                                     {"finish_reason", done.finish_reason}};
   // An answer can be cut in the middle of a character.

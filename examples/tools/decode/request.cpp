@@ -1,5 +1,7 @@
 #include "decode/request.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
@@ -20,6 +22,12 @@ kvcache::token_id sample(std::span<const float> logits, double temperature, std:
   return std::discrete_distribution<kvcache::token_id>(weights.begin(), weights.end())(random);
 }
 
+double disk_bytes() {
+  ::rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return 512 * static_cast<double>(usage.ru_inblock);
+}
+
 }  // namespace
 
 double request::ttft_ms() const { return std::chrono::duration<double, std::milli>(first_token - arrival).count(); }
@@ -33,10 +41,19 @@ double request::attention_share() const {
   return std::chrono::duration<double>(attention_time) / (last_token - (answer().size() == 1 ? arrival : first_token));
 }
 
+double request::disk_bytes_per_token() const {
+  return (disk_bytes_at_last - disk_bytes_at_first) /
+         static_cast<double>(std::max<std::size_t>(answer().size(), 2) - 1);
+}
+
 void request::extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model) {
   tokens.push_back(sample(logits, chosen.temperature, random));
   last_token = clock::now();
-  if (answer().size() == 1) first_token = last_token;
+  disk_bytes_at_last = disk_bytes();
+  if (answer().size() == 1) {
+    first_token = last_token;
+    disk_bytes_at_first = disk_bytes_at_last;
+  }
 
   if (!chosen.ignore_eos && std::count(model.stop_tokens.begin(), model.stop_tokens.end(), tokens.back()) > 0) {
     finish_reason = "stop";

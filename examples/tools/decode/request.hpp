@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "decode/draft_tree.hpp"
 #include "decode/options.hpp"
 #include "llm/llama_config.hpp"
 
@@ -29,10 +30,17 @@ struct request {
 
   std::size_t loaded_tokens = 0;  ///< From the tiers.
 
+  draft_tree drafts{};  ///< Those of the step that is running.
+  std::size_t drafted_tokens = 0;
+  std::size_t accepted_tokens = 0;
+
   clock::time_point arrival{};
   clock::time_point first_token{};
   clock::time_point last_token{};
   clock::duration attention_time{};  ///< In `write` and `attend`, over the steps that `tokens_per_second` counts.
+  /// The bytes that the whole process had read from disk by those two tokens.
+  double disk_bytes_at_first = 0;
+  double disk_bytes_at_last = 0;
 
   [[nodiscard]] std::span<const kvcache::token_id> prompt() const { return std::span(tokens).first(prompt_size); }
   [[nodiscard]] std::span<const kvcache::token_id> answer() const { return std::span(tokens).subspan(prompt_size); }
@@ -44,6 +52,8 @@ struct request {
   [[nodiscard]] double tokens_per_second() const;
   /// Of the time of those same tokens.
   [[nodiscard]] double attention_share() const;
+  /// After the first token.
+  [[nodiscard]] double disk_bytes_per_token() const;
 
   /// Samples the next token, and decides whether it is the last.
   void extend(std::span<const float> logits, const options& chosen, const llm::llama_config& model);

@@ -21,7 +21,9 @@ void serve(const job& work, const std::vector<kvcache::pool_type>& pools, auto& 
       {.model = work.model.config().attention,
        .pool_bytes = pool_bytes,
        .block_size = work.chosen.eviction.block_size_for(work.chosen.storage, work.chosen.backend == "cpu"),
-       .limits = limits});
+       .limits = limits,
+       .reading = work.chosen.reading,
+       .slow_memory = {bytes_of(work.chosen.slow_mib), work.chosen.slow_dir}});
 
   std::optional<kvcache::tiers> tiers;
   if (work.chosen.has_tiers()) {

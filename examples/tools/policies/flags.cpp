@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <functional>
 #include <kvcache/core/version.hpp>
+#include <stdexcept>
 
 namespace policies {
 namespace {
@@ -65,6 +66,19 @@ std::vector<eviction_choice> parse_choices(CLI::App& app, bool takes_lists, int 
 
 void accept_storage(CLI::Option& option, const std::vector<std::string>& names) {
   option.transform(CLI::IsMember(names))->transform(kvcache::canonical_format_name);
+}
+
+void accept_share(CLI::Option& option) {
+  option.check([](const std::string& given) {
+    char* end = nullptr;
+    const float share = std::strtof(given.c_str(), &end);
+    return *end == 0 && 0 < share && share <= 1 ? "" : given + " must be a number above 0 and at most 1, such as 0.25";
+  });
+}
+
+void require_every_token(const eviction_choice& chosen) {
+  if (chosen.streams())
+    throw std::runtime_error("--read-share chooses among all tokens, so it cannot go with --eviction " + chosen.name);
 }
 
 eviction_choice parse(CLI::App& app, int argc, char** argv) { return parse_choices(app, false, argc, argv).front(); }

@@ -53,6 +53,12 @@ struct eviction_choice {
 /// Lets `option` take `names`, and their other spellings.
 void accept_storage(CLI::Option& option, const std::vector<std::string>& names);
 
+/// Lets `option` take a share above 0, and up to 1.
+void accept_share(CLI::Option& option);
+
+/// For --read-share. Throws if the policy drops tokens.
+void require_every_token(const eviction_choice& chosen);
+
 /// Adds --eviction, --budget, --sinks, --recent and --block-size, and parses the command line. Exits after printing the
 /// help or a usage error.
 [[nodiscard]] eviction_choice parse(CLI::App& app, int argc, char** argv);

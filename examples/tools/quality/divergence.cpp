@@ -11,8 +11,11 @@ results measure_divergence(const study& work) {
   panel readers(work.model, work.cpu, all, work.tokens);
   const std::size_t vocabulary = work.model.config().vocabulary;
 
+  const std::size_t unscored = all.back().read_share ? work.tokens - selective_tokens : 0;
+  readers.read_prompt(work.text.first(unscored));
+
   std::vector<score> totals(all.size());
-  for (std::size_t first = 0; first < work.tokens; first += readers.chunk()) {
+  for (std::size_t first = unscored; first < work.tokens; first += readers.chunk()) {
     const token_span ids = work.text.subspan(first, std::min(readers.chunk(), work.tokens - first));
     readers.read(ids);
     const std::span<const float> logits = readers.logits();
@@ -39,6 +42,7 @@ results measure_divergence(const study& work) {
     line["kl"] = total.divergence / total.positions;
     line["top1_agreement"] = total.agreements / total.positions;
     line["bits_per_value"] = 8 * static_cast<double>(readers[index].held_bytes()) / values;
+    if (all[index].read_share) line["read_mib"] = mebibytes(readers[index].read_bytes());
     line["peak_mib"] = mebibytes(readers[index].peak_bytes());
   }
   return lines;

@@ -24,8 +24,9 @@ struct options {
 options parse_options(int argc, char** argv) {
   options chosen;
   std::vector<std::string> formats{"f16"};
+  std::vector<double> shares;
   CLI::App app("Measures what a storage format or an eviction policy costs a model, on real text.", "kvcache-quality");
-  app.footer("--storage, --eviction and --budget take lists, and every combination is measured.");
+  app.footer("--storage, --read-share, --eviction and --budget take lists, and every combination is measured.");
   app.option_defaults()->always_capture_default();
   app.add_option("--model", chosen.model, "A Hugging Face name, or a folder")->type_name("NAME_OR_FOLDER");
   app.add_option("--text", chosen.text, "The text")->type_name("FILE")->required();
@@ -36,11 +37,24 @@ options parse_options(int argc, char** argv) {
   app.add_option("--samples", chosen.samples, "Strides that streaming scores, or texts that retrieval reads")
       ->check(CLI::Range(1, 1'000'000));
   policies::accept_storage(*app.add_option("--storage", formats, "The format of keys and values"), storage_names());
+  policies::accept_share(*app.add_option("--read-share", shares,
+                                         "Of its context, the share that each of the last 256 tokens reads, or each of "
+                                         "a question's; only those are scored")
+                              ->default_str(""));
   app.add_option("--threads", chosen.threads, "0 is one for each CPU")->check(CLI::Range(0, 1024));
   app.add_flag("--json", chosen.json, "Print a line of JSON for each combination");
   for (const policies::eviction_choice& eviction : policies::parse_several(app, argc, argv)) {
-    for (const std::string& storage : formats) chosen.contenders.push_back({storage, eviction});
+    if (!shares.empty()) policies::require_every_token(eviction);
+    for (const std::string& storage : formats) {
+      if (shares.empty()) chosen.contenders.push_back({storage, eviction});
+      for (const double share : shares) chosen.contenders.push_back({storage, eviction, share});
+    }
   }
+  if (!shares.empty() && chosen.mode == "streaming")
+    throw std::runtime_error("--read-share needs --mode divergence or retrieval");
+  if (!shares.empty() && chosen.mode == "divergence" && chosen.tokens <= selective_tokens)
+    throw std::runtime_error("--tokens (" + std::to_string(chosen.tokens) + ") must be more than the " +
+                             std::to_string(selective_tokens) + " that --read-share scores");
   return chosen;
 }
 

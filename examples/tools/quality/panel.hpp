@@ -21,13 +21,22 @@ class panel {
   void read(token_span ids);
   /// In chunks.
   void read_all(token_span ids);
+  /// Begins the text with `ids`, of which every token reads all its context. They have no logits. The model runs only
+  /// once for readers that differ in no more than their share.
+  void read_prompt(token_span ids);
   /// [reader][token][vocabulary], for the tokens of the latest `read`.
   [[nodiscard]] std::span<const float> logits();
 
  private:
+  /// Each reader takes the keys and values of its leader, which is itself or an earlier one.
+  void read(token_span ids, std::span<const std::size_t> leaders);
+
   llm::llama& model_;
   std::vector<std::unique_ptr<reader>> readers_;
+  std::vector<std::size_t> selves_;  // 0, 1, 2, ...
+  std::vector<std::size_t> prompt_leaders_;
   std::size_t chunk_ = 128;
+  std::size_t prompt_chunk_ = 0;
   std::vector<kvcache::token_id> batch_;
 };
 

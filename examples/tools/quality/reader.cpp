@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <kvcache/any_pool.hpp>
+#include <kvcache/view/sizing.hpp>
 #include <stdexcept>
 #include <utility>
 
@@ -32,11 +33,15 @@ std::vector<std::string> storage_names() {
 }
 
 reader::reader(const llm::llama_config& model, kvcache::cpu_context& cpu, const contender& chosen, std::size_t tokens)
-    : cpu_(cpu), is_budget_(chosen.eviction.is_budget()) {
+    : cpu_(cpu),
+      shape_(model.attention),
+      reading_{.share = static_cast<float>(chosen.read_share.value_or(1))},
+      is_budget_(chosen.eviction.is_budget()) {
   const kvcache::cache_policies names = chosen.eviction.with(chosen.storage, "cpu", model.longest_context);
   kvcache::cache_config config{.model = model.attention,
                                .block_size = chosen.eviction.block_size_for(chosen.storage, true),
-                               .limits = {.sequences = 2}};
+                               .limits = {.sequences = 2},
+                               .reading = reading_};
   if (chosen.eviction.streams()) config.limits.rewind = 0;
   // Twice what the sequence needs leaves room for a digression.
   std::size_t blocks = 4 * static_cast<std::size_t>(model.attention.layers);
@@ -55,10 +60,14 @@ const kvcache::step_plan& reader::prepare(std::size_t tokens) {
   return cache_->plan();
 }
 
+void reader::write(int layer, const llm::attention_tensors& tensors) {
+  kvcache::write(cpu_, cache_->view().layer(layer), batch_, tensors.keys, tensors.values);
+}
+
 void reader::attend(int layer, const llm::attention_tensors& tensors) {
-  const kvcache::any_layer view = cache_->view().layer(layer);
-  kvcache::write(cpu_, view, batch_, tensors.keys, tensors.values);
-  kvcache::attend(cpu_, view, batch_, tensors.queries, tensors.output, {.sink_queries = tensors.sink_queries});
+  write(layer, tensors);
+  kvcache::attend(cpu_, cache_->view().layer(layer), batch_, tensors.queries, tensors.output,
+                  {.sink_queries = tensors.sink_queries});
 }
 
 void reader::commit(token_span ids) {
@@ -66,6 +75,15 @@ void reader::commit(token_span ids) {
   if (parent_ || !cache_->reserve(current_, 1)) return;
   note_peak();
   cache_->truncate(current_, cache_->length(current_));
+}
+
+std::size_t reader::read_bytes() const {
+  const std::size_t tokens = cache_->length(current_);
+  const double share = std::clamp<double>(reading_.min_tokens / static_cast<double>(tokens), reading_.share, 1);
+  if (share == 1) return held_bytes();
+  // Summaries are the same in every format.
+  return static_cast<std::size_t>(share * static_cast<double>(held_bytes())) +
+         kvcache::size_of_context<kvcache::kv<kvcache::f16>>(shape_, tokens, {.reading = reading_}).summary_bytes;
 }
 
 void reader::digress() { parent_ = std::exchange(current_, cache_->fork(current_).value()); }

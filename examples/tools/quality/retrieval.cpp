@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <random>
 #include <stdexcept>
 
@@ -70,6 +71,7 @@ results measure_retrieval(const study& work) {
   std::mt19937 random(1);
   std::vector<std::array<double, depths>> recalled(work.contenders.size());
   std::vector<std::size_t> held(work.contenders.size());
+  std::vector<std::size_t> read(work.contenders.size());
   for (std::size_t trial = 0; trial < work.samples; ++trial) {
     std::vector<fact> facts;
     facts.reserve(depths);
@@ -77,13 +79,16 @@ results measure_retrieval(const study& work) {
       facts.push_back(make_fact(work.tokenizer, openings.at((trial + depth) % depths), random));
     const std::size_t start = (work.text.size() - work.tokens) * trial / work.samples;
     panel readers(work.model, work.cpu, work.contenders, work.tokens + longest_question);
-    readers.read_all(bury(work.text.subspan(start, work.tokens), facts));
+    readers.read_prompt(bury(work.text.subspan(start, work.tokens), facts));
 
     for (std::size_t depth = 0; depth < depths; ++depth) {
       const std::vector<bool> recalls = ask(readers, facts[depth], work.model.config().vocabulary);
       for (std::size_t index = 0; index < readers.size(); ++index) recalled[index].at(depth) += recalls[index] ? 1 : 0;
     }
-    for (std::size_t index = 0; index < readers.size(); ++index) held[index] = readers[index].held_bytes();
+    for (std::size_t index = 0; index < readers.size(); ++index) {
+      held[index] = readers[index].held_bytes();
+      read[index] = readers[index].read_bytes();
+    }
     show_progress(trial * work.tokens, (trial + 1) * work.tokens, work.samples * work.tokens);
   }
 
@@ -91,6 +96,9 @@ results measure_retrieval(const study& work) {
   for (std::size_t index = 0; index < work.contenders.size(); ++index) {
     nlohmann::ordered_json& line = lines.emplace_back(describe(work.contenders[index], work.tokens));
     line["mib"] = mebibytes(held[index]);
+    line["read_mib"] = mebibytes(read[index]);
+    line["recall"] = std::accumulate(recalled[index].begin(), recalled[index].end(), 0.0) /
+                     static_cast<double>(depths * work.samples);
     for (std::size_t depth = 0; depth < depths; ++depth)
       line["depth_" + std::to_string(percent_of(depth))] =
           recalled[index].at(depth) / static_cast<double>(work.samples);

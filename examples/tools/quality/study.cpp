@@ -9,6 +9,7 @@ namespace quality {
 nlohmann::ordered_json describe(const contender& chosen, std::size_t tokens) {
   nlohmann::ordered_json line{{"storage", chosen.storage}, {"eviction", chosen.eviction.name}};
   if (chosen.eviction.streams()) line["budget"] = chosen.eviction.budget;
+  if (chosen.read_share) line["read_share"] = *chosen.read_share;
   line["tokens"] = tokens;
   return line;
 }

@@ -19,6 +19,9 @@ struct study {
   std::size_t samples;
 };
 
+/// With a share to read, divergence is over so many of the last tokens. The rest are a prompt, which is read in full.
+inline constexpr std::size_t selective_tokens = 256;
+
 /// A line of results for each contender.
 using results = std::vector<nlohmann::ordered_json>;
 

@@ -1,6 +1,7 @@
 #include "replay/in_turn.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <tuple>
 #include <unordered_map>
@@ -41,22 +42,41 @@ double best_hit_rate(const trace& requests, std::size_t room) {
   return hits * tokens_per_id / prompt_tokens(requests);
 }
 
+/// The most tokens that one step can read into an empty pool.
+std::size_t longest_request(const named_manager& manager, std::size_t room) {
+  std::size_t fitting = 0;
+  for (std::size_t bit = std::bit_floor(room); bit != 0; bit /= 2)
+    fitting += fitting + bit <= room && manager.fits(fitting + bit) ? bit : 0;
+  return fitting;
+}
+
+/// A step ends only where a checkpoint is due, so a model without states takes one.
+void answer(named_manager& manager, const request& next, std::size_t longest) {
+  const std::vector<kvcache::token_id> tokens = next.tokens();
+  const auto all = std::span(tokens).first(std::min(tokens.size(), longest));
+  const auto prompt = all.first(std::min(all.size(), static_cast<std::size_t>(next.input_length)));
+  const kvcache::admission admitted = manager.admit(prompt, {.cache_up_to = next.cacheable_tokens()}).value();
+  std::size_t end = admitted.cached_tokens + admitted.reserved_tokens;
+  while (true) {
+    if (end == prompt.size() && manager.reserve(admitted.id, all.size() - end)) end = all.size();
+    manager.prepare();
+    manager.commit(admitted.id, all.first(end).subspan(manager.length(admitted.id)));
+    if (end >= prompt.size()) break;
+    const std::size_t chunk = manager.next_chunk(admitted.id, prompt.size() - end);
+    if (!manager.reserve(admitted.id, chunk)) break;
+    end += chunk;
+  }
+  manager.release(admitted.id);
+}
+
 }  // namespace
 
 double hit_rate(const trace& requests, const pool_choice& pool) {
   const std::size_t room = pool.blocks * static_cast<std::size_t>(pool.block_size);
   if (pool.eviction == "optimum") return best_hit_rate(requests, room);
   named_manager manager = make_manager(pool, 1);
-  for (const request& next : requests) {
-    const std::vector<kvcache::token_id> tokens = next.tokens();
-    const auto all = std::span(tokens).first(std::min(tokens.size(), room));
-    const auto prompt = all.first(std::min(all.size(), static_cast<std::size_t>(next.input_length)));
-    const kvcache::admission admitted = manager.admit(prompt, {.cache_up_to = next.cacheable_tokens()}).value();
-    const bool answers = manager.reserve(admitted.id, all.size() - prompt.size());
-    manager.prepare();
-    manager.commit(admitted.id, (answers ? all : prompt).subspan(admitted.cached_tokens));
-    manager.release(admitted.id);
-  }
+  const std::size_t longest = longest_request(manager, room);
+  for (const request& next : requests) answer(manager, next, longest);
   return static_cast<double>(manager.statistics().cached_tokens) / prompt_tokens(requests);
 }
 

@@ -5,14 +5,17 @@
 #include <cstddef>
 #include <string>
 
+#include "replay/hosted_model.hpp"
 #include "replay/trace.hpp"
 
 namespace replay {
 
 struct pool_choice {
   std::string eviction;  ///< A reclaim order, or `optimum`.
-  std::size_t blocks;
+  std::size_t blocks;    ///< Each holds its tokens in all the model's layers.
   int block_size;
+  const hosted_model& model;
+  std::size_t checkpoint_spacing = 0;
 };
 
 /// Reused prompt tokens ÷ all prompt tokens. Of a request that is larger than the pool, only the start is run.

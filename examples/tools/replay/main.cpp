@@ -21,6 +21,8 @@ struct options {
   std::vector<std::size_t> capacities{1000, 2000, 4000, 8000, 16000};
   std::vector<std::string> evictions{"fifo", "lru", "lfu", "adaptive", "optimum"};
   int block_size = 512;
+  std::string model;
+  std::vector<std::size_t> spacings{0};
   bool matches_lru = false;
   bool is_timed = false;
   cost_model costs{.gpus = 16};
@@ -56,6 +58,14 @@ void add_options(CLI::App& app, options& chosen) {
   app.add_option("--block-size", chosen.block_size, "Tokens in a block; by default, one id's")
       ->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256, 512}));
   auto* timed = app.add_flag("--timed", chosen.is_timed, "Simulate arrivals, batching and preemption");
+  auto* model = app.add_option("--model", chosen.model, "Cache this model's windows and states, from its config.json")
+                    ->type_name("CONFIG_OR_FOLDER")
+                    ->excludes(timed);
+  app.add_option("--checkpoint-spacing", chosen.spacings,
+                 "Also save the model's states every so many tokens; 0 is never")
+      ->delimiter(',')
+      ->check(CLI::Range(0, 1 << 30))
+      ->needs(model);
   app.add_flag("--match-lru", chosen.matches_lru, "Find the pool with which lru has the same hits")->excludes(timed);
   app.add_option("--gpus", chosen.costs.gpus, "For --timed: the H200s that share the work")->check(CLI::Range(1, 4096));
   app.add_option("--reserve", chosen.reserved_length,
@@ -72,6 +82,13 @@ void complete(const CLI::App& app, options& chosen) {
   };
   if (chosen.file.empty() && chosen.workload.empty()) throw CLI::RequiredError("TRACE or --workload");
   unless_given("--block-size", chosen.block_size, std::gcd(chosen.block_size, chosen.units.tokens_per_id));
+  if (app.count("--model") > 0) {
+    if (chosen.model.empty()) throw CLI::ValidationError("--model is empty");
+    if (chosen.workload == "h200") throw CLI::ValidationError("--model cannot go with --workload h200, which is timed");
+    unless_given("--eviction", chosen.evictions, {"lru", "adaptive"});
+    if (std::count(chosen.evictions.begin(), chosen.evictions.end(), "optimum") > 0)
+      throw CLI::ValidationError("--model has no optimum, which knows nothing of windows and states");
+  }
   if (chosen.workload == "h200") {
     // What 141 GB leave after 70 of weights and 5 of activations.
     constexpr double pool_bytes = 66e9;
@@ -95,10 +112,12 @@ void complete(const CLI::App& app, options& chosen) {
 }
 
 void add_runs(results& lines, const trace& requests, const pool_choice& pool, const options& chosen) {
-  const nlohmann::ordered_json start{{"eviction", pool.eviction},
-                                     {"capacity_blocks", pool.blocks},
-                                     {"block_size", pool.block_size},
-                                     {"requests", requests.size()}};
+  nlohmann::ordered_json start{{"eviction", pool.eviction},
+                               {"capacity_blocks", pool.blocks},
+                               {"block_size", pool.block_size},
+                               {"requests", requests.size()}};
+  if (!chosen.model.empty()) start["pool_bytes"] = pool.blocks * pool.model.capacity_bytes;
+  if (pool.model.state_parts != 0) start["checkpoint_spacing"] = pool.checkpoint_spacing;
   if (!chosen.is_timed) {
     const double rate = hit_rate(requests, pool);
     lines.emplace_back(start)["hit_rate"] = rate;
@@ -122,21 +141,27 @@ void add_runs(results& lines, const trace& requests, const pool_choice& pool, co
 }
 
 void run(const options& chosen) {
+  const hosted_model model = chosen.model.empty() ? hosted_model() : read_model(chosen.model, chosen.block_size);
+  if (model.state_parts == 0 && chosen.spacings != options().spacings)
+    throw std::runtime_error("--checkpoint-spacing is given, but " + chosen.model + " has no layer with a state");
+  const std::size_t policies = chosen.evictions.size() * chosen.spacings.size();
   const trace requests =
       chosen.workload.empty() ? read_trace(chosen.file, chosen.units) : generate(chosen.workload, chosen.seed);
   results lines;
   for (const std::size_t blocks : chosen.capacities) {
-    for (const std::string& eviction : chosen.evictions)
-      add_runs(lines, requests, {eviction, blocks, chosen.block_size}, chosen);
+    for (const std::string& eviction : chosen.evictions) {
+      for (const std::size_t spacing : chosen.spacings)
+        add_runs(lines, requests, {eviction, blocks, chosen.block_size, model, spacing}, chosen);
+    }
   }
   if (chosen.json) {
     for (const auto& line : lines) std::cout << line.dump() << '\n';
   } else if (chosen.is_timed) {
     print_timed(lines);
   } else {
-    print_hit_rates(lines, chosen.evictions.size());
+    print_hit_rates(lines, policies);
   }
-  if (!chosen.plot.empty()) draw(lines, chosen.evictions.size(), chosen.plot);
+  if (!chosen.plot.empty()) draw(lines, policies, chosen.plot);
 }
 
 }  // namespace

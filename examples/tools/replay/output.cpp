@@ -13,20 +13,32 @@ namespace replay {
 
 using std::setw;
 
+namespace {
+
+/// Such as "lru", or with a checkpoint every 512 tokens, "lru/512".
+std::string policy_of(const nlohmann::ordered_json& line) {
+  const std::size_t spacing = line.value("checkpoint_spacing", std::size_t{0});
+  return line["eviction"].get<std::string>() + (spacing != 0 ? "/" + std::to_string(spacing) : "");
+}
+
+}  // namespace
+
 void print_hit_rates(const results& lines, std::size_t policies) {
   std::cout << "Reused prompt tokens / all prompt tokens, in blocks of " << lines[0]["block_size"] << " tokens\n\n"
             << setw(9) << "blocks";
-  for (std::size_t index = 0; index < policies; ++index)
-    std::cout << setw(10) << lines[index]["eviction"].get<std::string>();
+  const auto column = [&](std::size_t index) {
+    return setw(std::max(10, 2 + static_cast<int>(policy_of(lines[index]).size())));
+  };
+  for (std::size_t index = 0; index < policies; ++index) std::cout << column(index) << policy_of(lines[index]);
   for (std::size_t index = 0; index < lines.size(); ++index) {
     if (index % policies == 0) std::cout << '\n' << setw(9) << lines[index]["capacity_blocks"].get<std::size_t>();
-    std::cout << setw(10) << std::fixed << std::setprecision(4) << lines[index]["hit_rate"].get<double>();
+    std::cout << column(index) << std::fixed << std::setprecision(4) << lines[index]["hit_rate"].get<double>();
   }
   std::cout << '\n';
   for (const auto& line : lines) {
     if (!line.contains("lru_blocks")) continue;
-    std::cout << "lru needs " << line["lru_blocks"].dump() << " blocks for the hits of "
-              << line["eviction"].get<std::string>() << " with " << line["capacity_blocks"].dump() << ".\n";
+    std::cout << "lru needs " << line["lru_blocks"].dump() << " blocks for the hits of " << policy_of(line) << " with "
+              << line["capacity_blocks"].dump() << ".\n";
   }
 }
 
@@ -79,7 +91,7 @@ void draw(const results& lines, std::size_t policies, const std::string& path) {
   text(290, 340, "blocks of " + lines[0]["block_size"].dump() + " tokens", "middle");
   for (std::size_t policy = 0; policy < policies; ++policy) {
     const char* color = colors.at(policy % colors.size());
-    text(535, 30 + 18 * static_cast<double>(policy), lines[policy]["eviction"].get<std::string>(), "start", color);
+    text(535, 30 + 18 * static_cast<double>(policy), policy_of(lines[policy]), "start", color);
     std::string points;
     for (std::size_t index = policy; index < lines.size(); index += policies) {
       const double x = x_of(lines[index]);

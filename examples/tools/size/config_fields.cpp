@@ -126,6 +126,13 @@ std::optional<std::vector<std::string>> config_fields::list(const std::string& n
   return items;
 }
 
+std::optional<std::string> config_fields::entry(const std::string& name, int layer) const {
+  const auto items = list(name);
+  if (!items) return std::nullopt;
+  if (std::ssize(*items) <= layer) refuse(name, "has fewer entries than there are layers");
+  return (*items)[static_cast<std::size_t>(layer)];
+}
+
 void config_fields::refuse(const std::string& name, const std::string& cause) const {
   std::string shown = prefix_ + path_of(name);
   std::replace(shown.begin(), shown.end(), '/', '.');

@@ -41,6 +41,8 @@ class config_fields {
   [[nodiscard]] bool flag(const char* name, bool fallback) const;
   /// Each element as text, or nothing. A string is a list of its letters.
   [[nodiscard]] std::optional<std::vector<std::string>> list(const std::string& name) const;
+  /// One layer's element of such a list, which must be long enough.
+  [[nodiscard]] std::optional<std::string> entry(const std::string& name, int layer) const;
 
   [[noreturn]] void refuse(const std::string& name, const std::string& cause) const;
 

@@ -46,6 +46,8 @@ const family* family_of(std::string_view model_type) {
       {"llama", all_full, 0, 0, 0, 0, 32, 32, 4096},
       {"longcat_flash", all_full, 0, 0, 0, 0, 56, 64, 6144, true},
       {"minicpm3", all_full, 0, 0, 0, 0, 62, 40, 2560, true},
+      {"minimax_m3_vl", all_full, 0, 0, 4, 128, 60, 64, 6144},
+      {"mistral_large4", all_full, 0, 0, 0, 0, 72, 64, 6144, true},
       {"minimax_m2", all_full, 0, 0, 8, 128, 62, 48, 3072},
       {"mllama", all_full, 0, 0, 8, 0, 40, 32, 4096},
       {"mpt", all_full, 0, 0, 0, 0, 24, 16, 2048},
@@ -62,6 +64,7 @@ const family* family_of(std::string_view model_type) {
       {"solar_open", all_full, 0, 0, 8, 128, 48, 64, 4096},
       {"stablelm", all_full, 0, 0, 32, 0, 32, 32, 2560},
       {"xglm", all_full, 0, 0, 0, 0, 24, 16, 1024},
+      {"deepseek_v4", all_windows, 0, 128, 1, 512, 43, 64, 4096, true},
       {"ministral", all_windows, 0, 4096, 8, 0, 32, 32, 4096},
       {"ministral3", all_windows, 0, 0, 8, 128, 34, 32, 4096},
       {"mistral", all_windows, 0, 4096, 8, 0, 32, 32, 4096},
@@ -81,6 +84,7 @@ const family* family_of(std::string_view model_type) {
       {"gemma3n", last_full, 5, 512, 2, 256, 35, 8, 2048},
       {"gemma4", last_full, 6, 512, 4, 256, 30, 8, 2304},
       {"gpt_oss", last_full, 2, 128, 8, 64, 36, 64, 2880},
+      {"inkling", last_full, 6, 512, 8, 128, 66, 64, 6144},
       {"olmo3", last_full, 4, 4096, 0, 0, 32, 32, 4096},
       {"vaultgemma", last_full, 2, 4096, 4, 256, 26, 8, 2304},
       {"cwm", first_full, 4, 8192, 8, 128, 64, 48, 6144},
@@ -92,10 +96,12 @@ const family* family_of(std::string_view model_type) {
       {"qwen2_moe", qwen2_moe, 28, 4096, 16, 0, 24, 16, 2048},
       {"llama4", without_rope, 4, 8192, 8, 128, 48, 40, 5120},
       {"smollm3", without_rope, 4, 0, 4, 0, 36, 16, 2048},
+      {"glm5_next", last_attends, 4, 0, 0, 0, 45, 64, 4096, true},
       {"olmo_hybrid", last_attends, 4, 0, 0, 0, 32, 30, 3840},
       {"qwen3_5_moe", last_attends, 4, 0, 2, 256, 40, 16, 2048},
       {"qwen3_5", last_attends, 4, 0, 4, 256, 32, 16, 4096},
       {"qwen3_next", last_attends, 4, 0, 2, 256, 48, 16, 2048},
+      {"qwen4", last_attends, 4, 0, 2, 256, 40, 16, 2048},
       {"bamba", listed, 0, 0, 8, 0, 32, 32, 4096},
       {"gpt_neo", listed, 0, 256, 0, 0, 24, 16, 2048},
       {"granitemoehybrid", listed, 0, 0, 0, 0, 32, 32, 4096},
@@ -108,6 +114,9 @@ const family* family_of(std::string_view model_type) {
       {"nemotron_h", listed, 0, 0, 8, 128, 4, 32, 4096},
       {"recurrent_gemma", listed, 0, 2048, 0, 0, 26, 10, 2560},
       {"zamba2", listed, 0, 0, 0, 0, 54, 32, 2560},
+      {"bart", with_encoder},
+      {"t5", with_encoder, 0, 0, 0, 64},
+      {"whisper", with_encoder},
       // These bring their own code.
       {"baichuan", all_full},
       {"chatglm", all_full},
@@ -121,21 +130,30 @@ const family* family_of(std::string_view model_type) {
       {"mamba2", recurrent},
       {"rwkv", recurrent},
       {"xlstm", recurrent},
-      // Their layers loop, compress or have shapes that the usual fields do not tell.
-      {"deepseek_v4", unsupported},
+      // Their layers loop, or have shapes that the usual fields do not tell.
       {"hrm", unsupported},
       {"openelm", unsupported},
       {"zamba", unsupported},
       {"zaya", unsupported},
   };
   // Other names, and the text model that a multimodal one has by default.
-  static constexpr std::pair<std::string_view, std::string_view> aliases[] = {
-      {"RefinedWeb", "falcon"},       {"RefinedWebModel", "falcon"},
-      {"gemma4_unified", "gemma4"},   {"gpt-sw3", "gpt2"},
-      {"kimi_k2", "deepseek_v3"},     {"llava", "llama"},
-      {"llava_next", "llama"},        {"minimax_m1", "minimax"},
-      {"minimax_text_01", "minimax"}, {"nemotron_nas", "nemotron-nas"},
-      {"paligemma", "gemma"}};
+  static constexpr std::pair<std::string_view, std::string_view> aliases[] = {{"RefinedWeb", "falcon"},
+                                                                              {"RefinedWebModel", "falcon"},
+                                                                              {"gemma4_unified", "gemma4"},
+                                                                              {"gpt-sw3", "gpt2"},
+                                                                              {"kimi_k2", "deepseek_v3"},
+                                                                              {"llava", "llama"},
+                                                                              {"llava_next", "llama"},
+                                                                              {"minimax_m1", "minimax"},
+                                                                              {"minimax_text_01", "minimax"},
+                                                                              {"nemotron_nas", "nemotron-nas"},
+                                                                              {"paligemma", "gemma"},
+                                                                              {"mt5", "t5"},
+                                                                              {"umt5", "t5"},
+                                                                              {"marian", "bart"},
+                                                                              {"mbart", "bart"},
+                                                                              {"m2m_100", "bart"},
+                                                                              {"pegasus", "bart"}};
 
   for (const std::string_view suffix : {"_text_model", "_text"}) {
     if (model_type.ends_with(suffix)) model_type.remove_suffix(suffix.size());

@@ -17,6 +17,7 @@ enum class pattern : std::uint8_t {
   last_attends,  ///< The last of each `period` layers, and the others are recurrent.
   listed,        ///< In a field of the family's own.
   recurrent,     ///< No layer has keys.
+  with_encoder,  ///< Every layer is full, and also reads an encoder's keys.
   unsupported,
 };
 

@@ -5,8 +5,6 @@
 namespace size {
 namespace {
 
-using kvcache::model_shape;
-
 /// DeciLM and the models searched from it state each layer's own.
 int searched_kv_heads(const config_fields& config, int layer, int query_heads) {
   if (config.is("deci")) return config.required({("num_key_value_heads_per_layer/" + std::to_string(layer)).c_str()});
@@ -49,17 +47,29 @@ int head_size_of(const config_fields& config, int query_heads) {
   return std::min(hidden / query_heads, 1 << 20) * (is_zamba ? 2 : 1);
 }
 
+bool is_rotated(const config_fields& config, int layer) {
+  if (!config.is("mistral_large4")) return true;
+  const auto listed = config.entry("no_rope_layers", layer);
+  return listed ? *listed != "0" : (layer + 1) % config.required({"no_rope_layer_interval"}, 4) != 0;
+}
+
 }  // namespace
 
-model_shape layer_heads(const config_fields& config, int layer, bool is_latent, bool has_window) {
+kvcache::layer_spec layer_heads(const config_fields& config, int layer, bool is_latent, bool has_window) {
   const int query_heads = config.required({"num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"},
                                           config.defaults().query_heads);
+  if (config.is("deepseek_v4")) {  // one vector is both key and value
+    const int width = head_size_of(config, query_heads);
+    return {query_heads, 1, width, width};
+  }
   if (is_latent) {
     const int latent = std::min(config.required({"kv_lora_rank"}), 1 << 20);
-    return {0, query_heads, 1, latent + std::min(config.required({"qk_rope_head_dim"}), 1 << 20), latent};
+    const auto rotary = config.number({"qk_rope_head_dim"}, 0);
+    if (!rotary) config.refuse("qk_rope_head_dim", "is missing");
+    return {query_heads, 1, latent + (is_rotated(config, layer) ? std::min(*rotary, 1 << 20) : 0), latent};
   }
-  model_shape heads{0, query_heads, kv_heads_of(config, layer, query_heads), head_size_of(config, query_heads),
-                    config.number({"v_head_dim"}).value_or(config.is("mimo_v2_flash") ? 128 : 0)};
+  kvcache::layer_spec heads{query_heads, kv_heads_of(config, layer, query_heads), head_size_of(config, query_heads),
+                            config.number({"v_head_dim"}).value_or(config.is("mimo_v2_flash") ? 128 : 0)};
 
   if (config.is("gemma4") && !has_window && config.find("per_layer_config") == nullptr) {
     heads.head_size = config.required({"global_head_dim"}, 512);
@@ -71,6 +81,11 @@ model_shape layer_heads(const config_fields& config, int layer, bool is_latent, 
     heads.kv_heads = config.required({"swa_num_key_value_heads"}, 2 * std::min(heads.kv_heads, 1 << 20));
     heads.head_size = config.required({"swa_head_dim"}, heads.head_size);
     heads.value_size = config.required({"swa_v_head_dim"}, heads.value_size);
+  }
+  if (config.is("inkling") && has_window) {
+    heads.query_heads = config.required({"swa_num_attention_heads"}, 64);
+    heads.kv_heads = config.required({"swa_num_key_value_heads"}, 16);
+    heads.head_size = config.required({"swa_head_dim"}, 128);
   }
   return heads;
 }

@@ -6,7 +6,7 @@
 
 namespace size {
 
-/// The heads of one layer, as a shape without layers. `config` is as that layer sees it.
-[[nodiscard]] kvcache::model_shape layer_heads(const config_fields& config, int layer, bool is_latent, bool has_window);
+/// The heads of one layer. `config` is as that layer sees it.
+[[nodiscard]] kvcache::layer_spec layer_heads(const config_fields& config, int layer, bool is_latent, bool has_window);
 
 }  // namespace size

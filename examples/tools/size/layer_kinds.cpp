@@ -7,7 +7,7 @@
 namespace size {
 namespace {
 
-enum class kind : std::uint8_t { full, window, chunk, none };
+enum class kind : std::uint8_t { full, window, chunk, recurrent, none };
 using kinds = std::vector<kind>;
 
 kinds each_layer(int layers, const std::function<kind(int)>& kind_of) {
@@ -24,7 +24,9 @@ int window_of(const config_fields& config) {
   if (const auto earlier = config.is("mimo_v2_flash") ? config.number({"sliding_window_size"}) : std::nullopt)
     return *earlier + 1;
   const int usual = config.known() != nullptr ? config.known()->window : 0;
-  return config.number({"sliding_window", "attention_window_size", "window_size", "window_length"}, 0).value_or(usual);
+  return config
+      .number({"sliding_window", "attention_window_size", "window_size", "window_length", "sliding_window_size"}, 0)
+      .value_or(usual);
 }
 
 /// With `repeats`, a short list is a pattern.
@@ -45,17 +47,17 @@ std::optional<kinds> named_kinds(const config_fields& config, const std::string&
                                                     {"local", window},
                                                     {"L", window},
                                                     {"chunked_attention", chunk},
-                                                    {"linear_attention", none},
-                                                    {"mamba", none},
-                                                    {"recurrent", none},
-                                                    {"conv", none},
+                                                    {"linear_attention", recurrent},
+                                                    {"mamba", recurrent},
+                                                    {"recurrent", recurrent},
+                                                    {"conv", recurrent},
                                                     {"dummy", none},
                                                     {"mlp", none},
                                                     {"moe", none},
-                                                    {"M", none},
+                                                    {"M", recurrent},
                                                     {"E", none},
                                                     {"-", none},
-                                                    {"0", none}};
+                                                    {"0", recurrent}};
   const auto names = config.list(field);
   if (!names) return std::nullopt;
   if (names->empty() || (!repeats && std::ssize(*names) != layers))
@@ -65,6 +67,7 @@ std::optional<kinds> named_kinds(const config_fields& config, const std::string&
     const std::string& name = (*names)[static_cast<std::size_t>(layer) % names->size()];
     if (name == "hybrid" && config.known() != nullptr) return full;
     if (name == "hybrid_sliding" && config.known() != nullptr) return window;
+    if (name.find("compressed") != std::string::npos && config.is("deepseek_v4")) return window;
     if (field == "hybrid_layer_pattern" && (name == "0" || name == "1")) return name == "1" ? window : full;
     if (name == "attention" && config.is("recurrent_gemma")) return window;
     if (!meanings.contains(name))
@@ -78,7 +81,8 @@ std::optional<kinds> numbered_kinds(const config_fields& config, const std::stri
   const auto numbers = config.list(field);
   if (!numbers) return std::nullopt;
   return each_layer(layers, [&](int layer) {
-    return std::count(numbers->begin(), numbers->end(), std::to_string(layer + first)) > 0 ? kind::full : kind::none;
+    return std::count(numbers->begin(), numbers->end(), std::to_string(layer + first)) > 0 ? kind::full
+                                                                                           : kind::recurrent;
   });
 }
 
@@ -86,6 +90,11 @@ std::optional<kinds> listed_kinds(const config_fields& config, int layers) {
   for (const char* field :
        {"layer_types", "layers_block_type", "hybrid_override_pattern", "attention_layers", "attn_type_list"}) {
     if (auto found = named_kinds(config, field, layers)) return found;
+  }
+  if (const auto local = config.is("inkling") ? numbered_kinds(config, "local_layer_ids", layers) : std::nullopt) {
+    return each_layer(layers, [&](int layer) {
+      return (*local)[static_cast<std::size_t>(layer)] == kind::full ? kind::window : kind::full;
+    });
   }
   if (config.is("mimo_v2_flash")) return named_kinds(config, "hybrid_layer_pattern", layers);
   for (const char* field : {"attn_layer_indices", "full_attn_idxs"}) {
@@ -104,10 +113,11 @@ kinds unlisted_kinds(const config_fields& config, int layers) {
   if (config.is("jamba")) {
     const int period = config.required({"attn_layer_period"}, 8);
     const int offset = config.number({"attn_layer_offset"}, 0).value_or(4);
-    return each_layer(layers, [&](int layer) { return layer % period == offset ? full : none; });
+    return each_layer(layers, [&](int layer) { return layer % period == offset ? full : recurrent; });
   }
-  if (config.is("recurrent_gemma")) return each_layer(layers, [](int layer) { return layer % 3 == 2 ? window : none; });
-  if (config.is("minimax")) return each_layer(layers, [](int layer) { return layer % 2 == 0 ? full : none; });
+  if (config.is("recurrent_gemma"))
+    return each_layer(layers, [](int layer) { return layer % 3 == 2 ? window : recurrent; });
+  if (config.is("minimax")) return each_layer(layers, [](int layer) { return layer % 2 == 0 ? full : recurrent; });
   if (config.is("mimo_v2_flash"))
     return each_layer(layers, [](int layer) { return layer == 0 || layer % 6 == 5 ? full : window; });
   if (config.is("lfm2")) return each_layer(layers, [](int /*layer*/) { return full; });
@@ -160,9 +170,11 @@ kinds implied_kinds(const config_fields& config, int layers) {
       return by_rope(config, layers);
     case pattern::last_attends:
       return each_layer(
-          layers, [&](int layer) { return (layer + 1) % period({"full_attention_interval"}) == 0 ? full : none; });
+          layers, [&](int layer) { return (layer + 1) % period({"full_attention_interval"}) == 0 ? full : recurrent; });
     case pattern::listed:
       return unlisted_kinds(config, layers);
+    case pattern::recurrent:
+      return each_layer(layers, [](int /*layer*/) { return recurrent; });
     default:
       return windows_if([](int /*layer*/) { return false; });
   }
@@ -176,36 +188,50 @@ kind own_kind(const config_fields& layer, kind usual, bool is_listed) {
     if (part != "mlp") layer.refuse("skip", "has the entry " + part.substr(0, 40) + ", which is not known");
   }
   if (layer.is("nemotron-nas")) {
-    if (layer.flag("no_op", false) || layer.flag("replace_with_linear", false) || layer.find("mamba") != nullptr)
-      return none;
+    if (layer.flag("no_op", false) || layer.flag("replace_with_linear", false)) return none;
+    if (layer.find("mamba") != nullptr) return recurrent;
     for (const char* field : {"num_sink_tokens", "llama4"}) {
       if (layer.find(field) != nullptr) layer.refuse(field, "changes which keys are kept, and is not supported");
     }
   }
   const bool has_own_window = layer.is_overridden("sliding_window") || layer.is_overridden("window_length");
-  if (is_listed || usual == none || !has_own_window) return usual;
+  if (is_listed || usual == none || usual == recurrent || !has_own_window) return usual;
   return window_of(layer) != 0 ? window : full;
 }
 
 }  // namespace
 
-std::vector<int> layer_windows(const config_fields& config, const std::vector<config_fields>& layers) {
+std::string layer_type(const config_fields& config, int layer) {
+  for (const char* field : {"layer_types", "layers_block_type"}) {
+    if (auto listed = config.entry(field, layer)) return *listed;
+  }
+  if (!config.is("deepseek_v4")) return {};
+  const std::string rate = config.entry("compress_ratios", layer).value_or(layer > 2 && layer % 2 == 1 ? "4" : "128");
+  if (rate != "0" && rate != "4" && rate != "128")
+    config.refuse("compress_ratios", "has the entry " + rate.substr(0, 40) + ", which must be 0, 4 or 128");
+  if (rate == "0") return "sliding_attention";
+  return rate == "4" ? "compressed_sparse_attention" : "heavily_compressed_attention";
+}
+
+std::vector<layer_kind> layer_kinds(const config_fields& config, const std::vector<config_fields>& layers) {
   const std::optional<kinds> listed = listed_kinds(config, static_cast<int>(layers.size()));
   kinds all = listed ? *listed : implied_kinds(config, static_cast<int>(layers.size()));
   if (config.is("gemma4")) all.back() = kind::full;
 
-  std::vector<int> windows;
+  std::vector<layer_kind> found;
   for (const config_fields& layer : layers) {
-    const kind each = own_kind(layer, all[windows.size()], listed.has_value());
-    int window = each == kind::none ? no_keys : 0;
+    const kind each = own_kind(layer, all[found.size()], listed.has_value());
+    int window = 0;
     if (each == kind::chunk)
       window = layer.required({"attention_chunk_size"}, config.is("llama4") ? config.known()->window : 0);
     if (each == kind::window) window = window_of(layer);
     if (each == kind::window && window == 0)
       layer.refuse("sliding_window", "is missing or switched off, but some layers are listed as sliding");
-    windows.push_back(window);
+    const bool has_both = config.is("falcon_h1") || config.is("inkling") ||
+                          layer_type(config, static_cast<int>(found.size())).starts_with("hybrid");
+    found.push_back({each != kind::none && each != kind::recurrent, each == kind::recurrent || has_both, window});
   }
-  return windows;
+  return found;
 }
 
 }  // namespace size
