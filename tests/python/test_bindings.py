@@ -220,3 +220,112 @@ def test_structs_are_values():
     assert kvcache.SequenceLimits(rewind=3) == kvcache.SequenceLimits(256, 0, 3) != kvcache.SequenceLimits()
     assert len({SHAPE, kvcache.ModelShape(1, 4, 2, 32)}) == 1
     assert repr(kvcache.keep_chunk(8)) == "KeepRule(name='chunk', tokens=8)"
+
+
+def test_a_state_is_checkpointed_and_rolled_back():
+    """The toy layer computes s = 2s + x."""
+    toy = kvcache.LayerSpec(recurrent=kvcache.StateShape(rows=1, row_bytes=8))
+    shape = kvcache.ModelShape(layer_specs=[kvcache.LayerSpec(4, 2, 32), toy])
+    cache, cpu = make(model=shape, prompts=kvcache.PromptCacheConfig(checkpoint_spacing=16)), kvcache.CpuContext(1)
+    state = cache.view().layer(1).recurrent
+    assert kvcache.size_of_context(shape, 10).state_bytes == state.bytes() == 8
+
+    def run(tokens):
+        batch, value = cache.prepare(), np.full((1, 1), -1, np.int64)
+        kvcache.read_state(cpu, state, batch, value.view(np.uint8))
+        for index, token in enumerate(tokens):
+            value = 2 * value + token
+            kvcache.write_state(cpu, state, batch, value.view(np.uint8), back=len(tokens) - 1 - index)
+        return int(value[0, 0])
+
+    request = cache.admit([1] * 20)
+    assert (request.reserved_tokens, run([1] * 16), cache.plan().checkpoints) == (16, 2**16 - 1, [32])
+    cache.commit(request.id, [1] * 16)
+    assert cache.next_chunk(request.id, 100) == 4
+    second = cache.admit([1] * 17)
+    assert (second.cached_tokens, run([1])) == (16, 2**17 - 1)
+    assert cache.reserve_drafts(second.id, 3) and run([2, 3, 4]) == 2**20 + 10
+    cache.truncate(second.id, 18)
+    assert cache.reserve(second.id, 1) and run([5]) == 2**19 + 5
+    with pytest.raises(kvcache.UsageError, match="no state there"):
+        cache.truncate(second.id, 10)
+    with pytest.raises(kvcache.UsageError, match="layer 1 has no convolution state"):
+        kvcache.read_state(cpu, cache.view().layer(1).convolution, cache.prepare(), np.zeros((1, 8), np.uint8))
+
+
+def test_an_index_plane_and_chosen_keys():
+    spec = kvcache.LayerSpec(4, 2, 32, index=kvcache.IndexShape(6, tokens=4, format=kvcache.IndexFormat.f32))
+    cache, cpu, tokens = make(model=kvcache.ModelShape(layer_specs=[spec])), kvcache.CpuContext(1), PROMPT[:40]
+    request, layer = cache.admit(tokens), cache.view().layer(0)
+    rows, entries, output = tensors(tokens, 1, 3, 6)[:, 0], np.empty((10, 6), np.float32), tensors(tokens, 4, 9)
+    batch = cache.prepare()
+    kvcache.write_index(cpu, layer, batch, rows)
+    kvcache.gather_index(cpu, layer, request.id.index, (0, 10), entries)
+    assert (entries == rows[3::4]).all() and layer.index == spec.index
+
+    kvcache.write(cpu, layer, batch, tensors(tokens, 2, 1), tensors(tokens, 2, 2))
+    chosen = np.tile(np.int32([7, -1, 0]), (40, 1, 1))
+    kvcache.attend(cpu, layer, batch, tensors(tokens, 4, 0), output, chosen=chosen, run_tokens=4)
+    assert error(output, reference(tokens, np.where(np.isin(np.arange(40) // 4, [0, 7]), 0, -np.inf))) < 1e-5
+    with pytest.raises(kvcache.UsageError, match=r"rows has the shape \[10, 6\], but must be \[40, 6\]"):
+        kvcache.write_index(cpu, layer, batch, entries)
+
+
+def test_a_path_is_accepted_from_a_tree_of_drafts():
+    cache, prompt = make(), PROMPT[:14]
+    request, _ = serve(cache, prompt)
+    assert cache.reserve_drafts(request.id, [-1, -1, 0, 1])
+    assert error(step(cache, [1, 2, 3, 4])[[1, 3]], reference([*prompt, 2, 4])[-2:]) < 1e-5
+    cache.accept(kvcache.CpuContext(1), request.id, [1, 3])
+    cache.commit(request.id, [2, 4])
+    assert cache.reserve(request.id, 1) and error(step(cache, [5]), reference([*prompt, 2, 4, 5])[-1:]) < 1e-5
+
+
+def test_a_spans_tokens_see_each_other():
+    tokens, span = PROMPT[:12], kvcache.MediaRange(3, 9, "an image", is_bidirectional=True)
+    seen = np.tri(12, dtype=bool)
+    seen[3:9, 3:9] = True
+    expected = reference(tokens, np.where(seen, 0, -np.inf), is_causal=False)
+    assert error(serve(make(), tokens, media=[span])[1], expected) < 1e-5
+    assert make().admit(tokens, media=[span], chunk=6).reserved_tokens == 3
+
+
+def test_a_decoder_reads_its_encoders_keys():
+    cache, tokens = make(), PROMPT[:21]
+    options = {"media": [kvcache.MediaRange(0, 21, "a sound")], "is_encoder": True}
+    encoder, decoder, output = serve(cache, tokens, **options)[0], cache.admit(tokens[:2]), tensors([0, 0], 4, 9)
+    cache.attach_encoder(decoder.id, encoder.id)
+    batch, queries = cache.prepare().cross(), tensors(tokens[:2], 4, 0)
+    kvcache.attend(kvcache.CpuContext(1), cache.view().layer(0), batch, queries, output, is_causal=False)
+    assert error(output, reference(tokens, is_causal=False)[:2]) < 1e-5 and cache.probe(tokens, **options) == 21
+
+
+def decoded(cache, prompt, tokens):
+    """The outputs of `tokens`, each in a step of its own."""
+    request, outputs = cache.admit(prompt, is_deferred=True), []
+    for chunk in [prompt[begin : begin + 32] for begin in range(0, len(prompt), 32)] + [[each] for each in tokens]:
+        assert cache.reserve(request.id, len(chunk))
+        outputs.append(step(cache, chunk))
+        cache.commit(request.id, chunk)
+    return np.concatenate(outputs[-len(tokens) :])
+
+
+def test_selective_reading_and_its_summaries():
+    reading, expected = kvcache.SelectiveReading(share=0.25, min_tokens=64), reference(PROMPT)
+    assert error(serve(make(reading=reading), PROMPT)[1], expected) < 1e-5
+    output = serve(make(reading=reading), PROMPT, full_read_tokens=140)[1]
+    assert error(output[:140], expected[:140]) < 1e-5 and error(output[140:], expected[140:]) > 1e-2
+    whole, summed = (
+        kvcache.size_of_context(SHAPE, 160, reading=each) for each in (kvcache.SelectiveReading(), reading)
+    )
+    assert whole.summary_bytes == 0 < summed.summary_bytes == summed.pool_bytes - whole.pool_bytes
+
+
+@pytest.mark.parametrize("share", [1, 0.25])
+def test_a_sequence_outgrows_fast_memory_and_no_bit_changes(share, tmp_path):
+    reading, slow = kvcache.SelectiveReading(share, 64), kvcache.SlowMemoryConfig(20 * 8192, tmp_path)
+    cache = make(pool_bytes=7 * 8192, reading=reading, slow_memory=slow)
+    assert np.array_equal(decoded(cache, PROMPT, [1, 2, 3]), decoded(make(reading=reading), PROMPT, [1, 2, 3]))
+    assert cache.statistics().moved_blocks > 0 and cache.used_bytes() > 7 * 8192
+    with pytest.raises(FileNotFoundError, match="slow memory in .*missing"):
+        make(slow_memory=kvcache.SlowMemoryConfig(1 << 20, tmp_path / "missing"))

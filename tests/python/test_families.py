@@ -1,13 +1,16 @@
 """PagedCache on small random models of each family, against a pass without a cache."""
 
+import sys
+
+import kvcache
 import pytest
 import torch
-import transformers
 from kvcache.transformers import PagedCache, UnsupportedModelError
-from small_models import DEVICE, LATENT, VOCABULARY, error, generate, prompts, small, uncached_error, using
+from small_models import LATENT, error, generate, prompts, small, uncached_error, using
 
 FAMILIES = ["llama", "qwen3", "ministral3", "minimax_m2", "hy_v3", "gpt_oss", "muse_glimmer", "deepseek_v3"]
 FAMILIES += ["gemma3", "llama4_text", "gemma4_text", "mimo_v2_flash", "mistral", "gemma2", "gpt2"]
+FAMILIES += ["deepseek_v32", "glm_moe_dsa", "mistral_large4", "minimax_m3_vl_text", "kolibri1_1", "doge"]
 CLOSE = 1e-4
 
 
@@ -43,7 +46,8 @@ def test_a_padded_batch_cold_and_from_hits(model, chunk):
     # What a padded row left behind is right for the same prompt alone.
     alone = {name: tensor[2:, -30:] for name, tensor in inputs.items()}
     assert uncached_error(model, alone, generate(model, alone, cache)) < CLOSE
-    assert cache.cached_tokens == [0 if model.config.model_type == "llama4_text" else 29]  # its keys count padding
+    counts_padding = model.config.model_type in ("llama4_text", "minimax_m3_vl_text", "kolibri1_1", "doge")
+    assert cache.cached_tokens == [0 if counts_padding else 29]
 
 
 def test_beams(model):
@@ -87,17 +91,6 @@ def test_a_latent_projection_may_be_any_linear_map():
         paged(model)
 
 
-def test_an_image_is_seen_whole_and_never_mistaken_for_another():
-    model, inputs = small("gemma3"), prompts(40)
-    inputs["input_ids"][:, 22:31] = VOCABULARY - 1
-    inputs["token_type_ids"] = (inputs["input_ids"] == VOCABULARY - 1).long()
-    cache = paged(model)
-    for _ in range(2):
-        inputs["pixel_values"] = torch.randn(1, 3, 24, 24, device=DEVICE)
-        assert error(*(torch.stack(generate(model, inputs, each).logits) for each in (cache, None))) < CLOSE
-        assert cache.cached_tokens == [0]
-
-
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "cohere", "stablelm", "smollm3"])
 def test_sinks_and_a_window_equal_a_fresh_run_over_the_kept_tokens(family):
     """These pair and place their rotary channels differently, and the last has none."""
@@ -120,10 +113,9 @@ def test_keys_are_not_shared_across_a_change_of_rotary_frequencies():
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("lfm2", {"layer_types": ["full_attention", "conv"] * 2}, "layer 1 is of the type conv"),
-        ("deepseek_v32", LATENT | {"num_key_value_heads": 4, "head_dim": 8}, "layer 0 is of the type"),
+        ("recurrent_gemma", {}, "a recurrent state outside its cache"),
+        ("minimax", {}, "cache of its own"),
         ("bloom", {}, "its own code for attention"),
-        ("doge", {}, "mask"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "is not causal"),
     ],
 )
@@ -134,9 +126,29 @@ def test_other_models_are_refused_by_name(family, changes, reason):
     assert model.config._attn_implementation == "eager" and "forward" not in vars(model)
 
 
-def test_an_encoder_decoder_and_float64_are_refused():
-    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-    with pytest.raises(UnsupportedModelError, match=r"\(t5\): it is an encoder-decoder"):
-        PagedCache(transformers.T5ForConditionalGeneration(config))
+def test_float64_is_refused():
     with pytest.raises(UnsupportedModelError, match="float64"):
         PagedCache(small("llama").double())
+
+
+def test_a_models_own_attention_must_do_only_what_its_options_say(monkeypatch):
+    model = small("inkling2_text")
+    code = sys.modules[type(model).__module__]
+    plain = code.eager_attention_forward
+    monkeypatch.setattr(
+        code, "eager_attention_forward", lambda layer, query, *rest, **more: plain(layer, query.tanh(), *rest, **more)
+    )
+    with pytest.raises(UnsupportedModelError, match="its own code for attention"):
+        PagedCache(model)
+
+
+def test_a_sparse_layer_reads_its_chosen_keys_with_no_mask(monkeypatch):
+    calls, attend = [], kvcache.attend
+    monkeypatch.setattr(kvcache, "attend", lambda *given, **options: calls.append(options) or attend(*given, **options))
+    for family, shape, run in (("deepseek_v32", (50, 1, 12), 1), ("minimax_m3_vl_text", (50, 2, 4), 4)):
+        model = small(family)
+        calls.clear()
+        model(prompts(50)["input_ids"], **using(model, paged(model)))
+        assert (calls[0]["chosen"].shape, calls[0]["run_tokens"], calls[0].get("mask")) == (shape, run, None)
+    with pytest.raises(ValueError, match=r"eviction \(window\) drops tokens"):
+        paged(model, eviction="window")

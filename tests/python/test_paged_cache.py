@@ -243,3 +243,23 @@ def test_kernels_start_no_threads_beside_pytorchs(model):
     generate(model, prompts(200), cache)
     assert set(Path("/proc/self/task").iterdir()) <= before
     assert kvcache.CpuContext().threads() == torch.get_num_threads()
+
+
+@pytest.mark.parametrize("chunk", [None, 64])
+def test_read_share_reads_a_prompt_in_full_and_never_shares_the_answer(model, chunk):
+    cache, inputs = PagedCache(model, "f32", pool_mib=4, read_share=kvcache.SelectiveReading(0.25, 64)), prompts(300)
+    output = generate(model, inputs, cache, prefill_chunk_size=chunk, max_new_tokens=30)
+    expected = model(output.sequences[:, :-1]).logits[0, -30:]
+    assert error(output.logits[0], expected[:1]) < CLOSE < error(output.logits[1], expected[1:2])
+    assert reused(model, whole(output.sequences), cache, max_new_tokens=1) in ([288], [300])
+    assert reused(model, prompts(200), PagedCache(model, "f32", pool_mib=4, read_share=0.25)) == [0]
+    with pytest.raises(ValueError, match="share must be above 0"):
+        PagedCache(model, read_share=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_context_outgrows_the_pool_into_slow_memory(family, tmp_path):
+    model, inputs = small(family), prompts(400)
+    cache = PagedCache(model, "f32", pool_mib=0.09, slow_memory=kvcache.SlowMemoryConfig(1 << 20, tmp_path))
+    assert [reused(model, inputs, cache, prefill_chunk_size=48)[0] > 0 for _ in range(2)] == [False, True]
+    assert cache.pool.used_bytes() > 0.09 * 2**20

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/pair.h>
 
+#include <system_error>
+
 #include "handles.hpp"
 #include "requests.hpp"
 
@@ -19,7 +21,8 @@ device device_for([[maybe_unused]] const std::string& backend) {
 
 void construct(cache_handle* self, const model_shape& model, std::size_t pool_bytes, const std::string& storage,
                const std::string& eviction, const std::string& backend, const token_budget& budget, nb::handle memory,
-               int block_size, block_layout layout, const sequence_limits& limits, const prompt_cache_config& prompts) {
+               int block_size, block_layout layout, const sequence_limits& limits, const prompt_cache_config& prompts,
+               selective_reading reading, const slow_memory_config& slow_memory) {
   const device place = device_for(backend);
   array borrowed(memory, "memory", place, array::access::write);
   const cache_config config{.model = model,
@@ -28,8 +31,15 @@ void construct(cache_handle* self, const model_shape& model, std::size_t pool_by
                             .block_size = block_size,
                             .layout = layout,
                             .limits = limits,
-                            .prompts = prompts};
-  new (self) cache_handle({storage, eviction, backend, budget}, config, place, std::move(borrowed));
+                            .prompts = prompts,
+                            .reading = reading,
+                            .slow_memory = slow_memory};
+  try {
+    new (self) cache_handle({storage, eviction, backend, budget}, config, place, std::move(borrowed));
+  } catch (const std::system_error& error) {  // from the file of slow memory
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+    throw nb::python_error();
+  }
 }
 
 batch_handle prepare(cache_handle& self, std::uintptr_t stream) {
@@ -41,7 +51,14 @@ batch_handle prepare(cache_handle& self, std::uintptr_t stream) {
 
 void bind_views(nb::module_& module) {
   nb::class_<batch_handle>(module, "Batch", "A step's tokens, for the kernels. It is valid until the next `prepare`.")
-      .def("tokens", [](const batch_handle& self) { return self.view.tokens(); });
+      .def("tokens", [](const batch_handle& self) { return self.view.tokens(); })
+      .def(
+          "cross", [](const batch_handle& self) { return batch_handle{self.cache, self.view.cross(), self.number}; },
+          nb::keep_alive<0, 1>(), "The batch for cross-attention, in which each row reads its encoder's keys.");
+  nb::class_<state_handle>(module, "State", "A layer's recurrent or convolution state, for the kernels.")
+      .def_ro("rows", &state_handle::rows)
+      .def_ro("row_bytes", &state_handle::row_bytes)
+      .def("bytes", [](const state_handle& self) { return self.bytes(); });
   nb::class_<layer_handle>(module, "Layer", "One layer of a cache, for the kernels.")
       .def_ro("query_heads", &layer_handle::query_heads)
       .def_ro("kv_heads", &layer_handle::kv_heads)
@@ -52,6 +69,14 @@ void bind_views(nb::module_& module) {
       .def_ro("chunk", &layer_handle::chunk)
       .def_ro("is_shared", &layer_handle::is_shared)
       .def_ro("is_latent", &layer_handle::is_latent)
+      .def_ro("index", &layer_handle::index_keys)
+      .def_prop_ro(
+          "recurrent", [](const layer_handle& self) { return state_handle{self.recurrent, self.cache}; },
+          nb::keep_alive<0, 1>())
+      .def_prop_ro(
+          "convolution", [](const layer_handle& self) { return state_handle{self.convolution, self.cache}; },
+          nb::keep_alive<0, 1>())
+      .def("has_keys", [](const layer_handle& self) { return self.has_keys(); })
       .def("key_size", [](const layer_handle& self) { return self.key_size(); })
       .def("value_size", [](const layer_handle& self) { return self.value_size(); });
   nb::class_<view_handle>(module, "CacheView", "A cache's layers.")
@@ -115,6 +140,41 @@ void bind_steps(nb::class_<cache_handle>& type) {
           "truncate", [](cache_handle& self, sequence_id id, std::size_t end) { return self.use()->truncate(id, end); },
           "id"_a, "length"_a, "Drops the tokens past `length`, and returns the new length.")
       .def("invalidate", [](cache_handle& self) { self.use()->invalidate(); }, "Forgets all that is cached.");
+}
+
+void accept(cache_handle& self, context_handle& context, sequence_id id, const std::vector<std::int32_t>& path) {
+  const auto held = lock(context.mutex);
+  const auto cache = self.use();
+  const nb::gil_scoped_release released;
+  cache->accept(context.any(), id, path);
+}
+
+void bind_prompts_and_drafts(nb::class_<cache_handle>& type) {
+  type.def(
+          "next_chunk",
+          [](cache_handle& self, sequence_id id, std::size_t most) { return self.use()->next_chunk(id, most); }, "id"_a,
+          "most"_a, "What to reserve next: up to a checkpoint or the prompt's end, and never part of a span.")
+      .def(
+          "extend_prompt",
+          [](cache_handle& self, sequence_id id, std::size_t end) { self.use()->extend_prompt(id, end); }, "id"_a,
+          "length"_a, "Declares that the sequence's prompt goes on up to `length`.")
+      .def(
+          "attach_encoder",
+          [](cache_handle& self, sequence_id id, sequence_id encoder) { self.use()->attach_encoder(id, encoder); },
+          "id"_a, "encoder"_a, "Makes the sequence and its later forks read an encoder's keys, through `Batch.cross`.")
+      .def(
+          "reserve_drafts",
+          [](cache_handle& self, sequence_id id, std::size_t count) { return self.use()->reserve_drafts(id, count); },
+          "id"_a, "tokens"_a, "As `reserve`, for a chain of tokens that `truncate` can take back exactly.")
+      .def(
+          "reserve_drafts",
+          [](cache_handle& self, sequence_id id, const std::vector<std::int32_t>& parents) {
+            return self.use()->reserve_drafts(id, parents);
+          },
+          "id"_a, "parents"_a,
+          "The same for a tree. A draft's parent is an earlier one, or -1 for the token before them.")
+      .def("accept", accept, "context"_a, "id"_a, "path"_a,
+           "Keeps one path of the tree of drafts. Then commit its tokens.");
 }
 
 void bind_questions(nb::class_<cache_handle>& type) {
@@ -185,9 +245,11 @@ void bind_cache(nb::module_& module) {
   type.def("__init__", construct, "model"_a, "pool_bytes"_a = 0, nb::kw_only(), "storage"_a = "f16",
            "eviction"_a = "lru", "backend"_a = "cpu", "budget"_a = token_budget(), "memory"_a = nb::none(),
            "block_size"_a = 0, "layout"_a = block_layout::native, "limits"_a = sequence_limits(),
-           "prompts"_a = prompt_cache_config(),
+           "prompts"_a = prompt_cache_config(), "reading"_a = selective_reading(),
+           "slow_memory"_a = slow_memory_config(),
            "Give either `pool_bytes` or `memory`, a flat tensor of uint8 that the cache borrows.");
   bind_steps(type);
+  bind_prompts_and_drafts(type);
   bind_questions(type);
 }
 

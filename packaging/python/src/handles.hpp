@@ -55,6 +55,9 @@ struct view_handle {
 struct layer_handle : any_layer {
   cache_handle* cache;
 };
+struct state_handle : any_state {
+  cache_handle* cache;
+};
 struct batch_handle {
   static constexpr std::int64_t whichever_is_latest = -1;
   cache_handle* cache;

@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own names and parameters
   nb::set_leak_warnings(false);  // a program that exits need not have dropped its caches
   const nb::exception<kvcache::usage_error> usage_error(module, "UsageError", PyExc_ValueError);
   bind_values(module);
+  bind_contexts(module);
   bind_cache(module);
   bind_kernels(module);
   bind_sizing(module);

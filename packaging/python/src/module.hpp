@@ -11,6 +11,7 @@ namespace nb = nanobind;
 using nb::literals::operator""_a;
 
 void bind_values(nb::module_& module);
+void bind_contexts(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_sizing(nb::module_& module);

@@ -34,6 +34,7 @@ struct owned_media {
   std::int32_t begin;
   std::int32_t end;
   std::string digest;
+  bool is_bidirectional;
 };
 
 template <class Duration>
@@ -49,10 +50,10 @@ void def_request(auto& scope, const char* name, const char* doc, auto call, cons
                                    const std::vector<owned_media>& media, double time_to_live, cache_priority priority,
                                    bool do_not_cache, std::optional<std::size_t> cache_up_to,
                                    std::optional<std::size_t> chunk, std::int32_t budget, bool is_resumed,
-                                   bool is_deferred) {
+                                   bool is_deferred, bool is_encoder, std::optional<std::size_t> full_read_tokens) {
     std::vector<media_range> ranges;
     ranges.reserve(media.size());
-    for (const owned_media& each : media) ranges.push_back({each.begin, each.end, each.digest});
+    for (const owned_media& each : media) ranges.push_back({each.begin, each.end, each.digest, each.is_bidirectional});
     return call(leading...,
                 request_options{.salt = view_of(salt),
                                 .adapter = view_of(adapter),
@@ -64,12 +65,14 @@ void def_request(auto& scope, const char* name, const char* doc, auto call, cons
                                 .chunk = chunk.value_or(SIZE_MAX),
                                 .budget = budget,
                                 .is_resumed = is_resumed,
-                                .is_deferred = is_deferred});
+                                .is_deferred = is_deferred,
+                                .is_encoder = is_encoder,
+                                .full_read_tokens = full_read_tokens.value_or(SIZE_MAX)});
   };
   scope.def(name, with_options, names..., nb::kw_only(), "salt"_a = "", "adapter"_a = "", "media"_a = nb::tuple(),
             "time_to_live"_a = 0.0, "priority"_a = cache_priority::normal, "do_not_cache"_a = false,
             "cache_up_to"_a = nb::none(), "chunk"_a = nb::none(), "budget"_a = 0, "is_resumed"_a = false,
-            "is_deferred"_a = false, doc);
+            "is_deferred"_a = false, "is_encoder"_a = false, "full_read_tokens"_a = nb::none(), doc);
 }
 
 }  // namespace kvcache::python

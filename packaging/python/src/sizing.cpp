@@ -34,12 +34,13 @@ void def_sizing(nb::module_& module, const char* name, const char* doc, auto cal
   module.def(
       name,
       [call](const model_shape& model, Numbers... numbers, const std::string& storage, int block_size, int rewind,
-             int sequences, int max_tokens) {
-        const sizing_options options{block_size, rewind, sequences, max_tokens};
+             int sequences, int max_tokens, selective_reading reading) {
+        const sizing_options options{block_size, rewind, sequences, max_tokens, reading};
         return with_storage(storage, [&](auto chosen) { return call(chosen, model, numbers..., options); });
       },
       "model"_a, names..., nb::kw_only(), "storage"_a = "f16", "block_size"_a = usual.block_size,
-      "rewind"_a = usual.rewind, "sequences"_a = usual.sequences, "max_tokens"_a = usual.tokens, doc);
+      "rewind"_a = usual.rewind, "sequences"_a = usual.sequences, "max_tokens"_a = usual.tokens,
+      "reading"_a = usual.reading, doc);
 }
 
 }  // namespace
@@ -49,7 +50,10 @@ void bind_sizing(nb::module_& module) {
   record<context_size>(module, "ContextSize", "The memory of one sequence.")
       .field("bytes_per_token", &context_size::bytes_per_token)
       .field("bytes", &context_size::bytes)
-      .field("pool_bytes", &context_size::pool_bytes);
+      .field("pool_bytes", &context_size::pool_bytes)
+      .field("index_bytes", &context_size::index_bytes)
+      .field("state_bytes", &context_size::state_bytes)
+      .field("summary_bytes", &context_size::summary_bytes);
   def_sizing<number>(
       module, "size_of_context", "The memory of one sequence of that length.",
       []<class Storage>(Storage, const auto&... arguments) { return size_of_context<Storage>(arguments...); },

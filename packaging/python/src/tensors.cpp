@@ -63,9 +63,7 @@ array::array(nb::handle object, const char* name, device place, access use) : na
 
 output_tensor array::tensor(std::int64_t tokens, std::int64_t heads, std::int64_t channels) const {
   if (is_missing()) return {};
-  const dtype type = values_.dtype();
-  if (type != nb::dtype<float>() && type != float16_type && type != bfloat16_type)
-    fail(name_, " must be of float32, float16 or bfloat16, not ", name_of(type));
+  check_floats();
   check_shape({tokens, heads, channels});
   if (values_.size() == 0) return {};
 
@@ -80,10 +78,26 @@ output_tensor array::tensor(std::int64_t tokens, std::int64_t heads, std::int64_
          ", but its channels must be packed, and its tokens and heads ",
          use_ == access::write ? "must not overlap" : "must go forwards");
   }
-  const std::int64_t elements = (size(0) - 1) * token + (size(1) - 1) * head + size(2);
-  if (type == float16_type) return tensor_of<half>(data(), elements, {token, head});
-  if (type == bfloat16_type) return tensor_of<bfloat16>(data(), elements, {token, head});
-  return tensor_of<float>(data(), elements, {token, head});
+  return floats((size(0) - 1) * token + (size(1) - 1) * head + size(2), {token, head});
+}
+
+output_tensor array::matrix(std::int64_t tokens, std::int64_t channels) const {
+  if (is_missing()) return {};
+  check_floats();
+  check_packed(values_.dtype(), {tokens, channels});
+  return values_.size() == 0 ? output_tensor() : floats(tokens * channels, {channels, channels});
+}
+
+output_tensor array::floats(std::int64_t elements, tensor_strides strides) const {
+  if (values_.dtype() == float16_type) return tensor_of<half>(data(), elements, strides);
+  if (values_.dtype() == bfloat16_type) return tensor_of<bfloat16>(data(), elements, strides);
+  return tensor_of<float>(data(), elements, strides);
+}
+
+void array::check_floats() const {
+  const dtype type = values_.dtype();
+  if (type != nb::dtype<float>() && type != float16_type && type != bfloat16_type)
+    fail(name_, " must be of float32, float16 or bfloat16, not ", name_of(type));
 }
 
 void array::check_shape(std::initializer_list<std::int64_t> shape) const {

@@ -36,6 +36,9 @@ class array {
   /// As [token][head][channel], of float32, float16 or bfloat16.
   [[nodiscard]] output_tensor tensor(std::int64_t tokens, std::int64_t heads, std::int64_t channels) const;
 
+  /// As [token][channel], packed, of the same types.
+  [[nodiscard]] output_tensor matrix(std::int64_t tokens, std::int64_t channels) const;
+
   /// As one packed run.
   template <class T>
   [[nodiscard]] std::span<T> packed(std::initializer_list<std::int64_t> shape) const {
@@ -46,6 +49,8 @@ class array {
 
  private:
   [[nodiscard]] void* data() const noexcept { return const_cast<void*>(values_.data()); }
+  [[nodiscard]] output_tensor floats(std::int64_t elements, tensor_strides strides) const;
+  void check_floats() const;
   void check_shape(std::initializer_list<std::int64_t> shape) const;
   void check_packed(nb::dlpack::dtype type, std::initializer_list<std::int64_t> shape) const;
 

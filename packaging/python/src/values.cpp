@@ -1,9 +1,11 @@
 // The structs that calls take and return.
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
+#include <filesystem>
 #include <kvcache/core/config.hpp>
 #include <kvcache/core/step_plan.hpp>
 #include <kvcache/eviction/budget.hpp>
@@ -38,16 +40,34 @@ void bind_shapes(nb::module_& module) {
       "keep_chunk", [](std::int32_t count) { return keep_rule(keep_chunk{count}); }, "tokens"_a,
       "A query needs only its own chunk.");
 
-  record<layer_spec>(module, "LayerSpec", "One attention layer.")
-      .def(nb::init<int, int, int, int, keep_rule, int>(), "query_heads"_a, "kv_heads"_a, "head_size"_a,
-           "value_size"_a = 0, "keeps"_a = keep_rule(), "keys_from"_a = -1)
+  nb::enum_<index_format>(module, "IndexFormat")
+      .value("f16", index_format::f16)
+      .value("bf16", index_format::bf16)
+      .value("f32", index_format::f32)
+      .value("fp8", index_format::fp8);
+  record<index_shape>(module, "IndexShape", "A further plane: one entry of `width` channels for each `tokens` tokens.")
+      .def(nb::init<int, int, index_format>(), "width"_a, "tokens"_a = 1, "format"_a = index_format::f16)
+      .field("width", &index_shape::width)
+      .field("tokens", &index_shape::tokens)
+      .field("format", &index_shape::format);
+  record<state_shape>(module, "StateShape", "Bytes that a layer keeps once for each sequence. A row is never split.")
+      .def(nb::init<int, int>(), "rows"_a, "row_bytes"_a)
+      .field("rows", &state_shape::rows)
+      .field("row_bytes", &state_shape::row_bytes);
+  record<layer_spec>(module, "LayerSpec", "What one layer keeps: any of keys and values, an index plane and states.")
+      .def(nb::init<int, int, int, int, keep_rule, int, index_shape, state_shape, state_shape>(), "query_heads"_a = 0,
+           "kv_heads"_a = 0, "head_size"_a = 0, "value_size"_a = 0, "keeps"_a = keep_rule(), "keys_from"_a = -1,
+           nb::kw_only(), "index"_a = index_shape(), "recurrent"_a = state_shape(), "convolution"_a = state_shape())
       .field("query_heads", &layer_spec::query_heads)
       .field("kv_heads", &layer_spec::kv_heads)
       .field("head_size", &layer_spec::head_size)
       .field("value_size", &layer_spec::value_size)
       .field("keeps", &layer_spec::keeps)
-      .field("keys_from", &layer_spec::keys_from);
-  record<model_shape>(module, "ModelShape", "A model's attention layers. Give `layer_specs` alone, or all but that.")
+      .field("keys_from", &layer_spec::keys_from)
+      .field("index", &layer_spec::index)
+      .field("recurrent", &layer_spec::recurrent)
+      .field("convolution", &layer_spec::convolution);
+  record<model_shape>(module, "ModelShape", "A model's layers. Give `layer_specs` alone, or all but that.")
       .def(nb::init<int, int, int, int, int, std::vector<int>, std::vector<layer_spec>>(), "layers"_a = 0,
            "query_heads"_a = 0, "kv_heads"_a = 0, "head_size"_a = 0, "value_size"_a = 0, "windows"_a = nb::tuple(),
            "layer_specs"_a = nb::tuple())
@@ -75,15 +95,30 @@ void bind_configs(nb::module_& module) {
       .field("sequences", &sequence_limits::sequences)
       .field("tokens", &sequence_limits::tokens)
       .field("rewind", &sequence_limits::rewind);
-  record<prompt_cache_config>(module, "PromptCacheConfig", "The shortest prompt to cache, and the events to keep.")
+  record<prompt_cache_config>(module, "PromptCacheConfig", "Which prompts and states to cache, and the events to keep.")
       .def(
           "__init__",
-          [](prompt_cache_config* self, std::size_t min_tokens, std::size_t events) {
-            new (self) prompt_cache_config{.events = events, .min_tokens = min_tokens};
+          [](prompt_cache_config* self, std::size_t min_tokens, std::size_t events, std::size_t spacing) {
+            new (self) prompt_cache_config{.events = events, .min_tokens = min_tokens, .checkpoint_spacing = spacing};
           },
-          "min_tokens"_a = 0, "events"_a = 0)
+          "min_tokens"_a = 0, "events"_a = 0, "checkpoint_spacing"_a = 0)
       .field("min_tokens", &prompt_cache_config::min_tokens)
-      .field("events", &prompt_cache_config::events);
+      .field("events", &prompt_cache_config::events)
+      .field("checkpoint_spacing", &prompt_cache_config::checkpoint_spacing);
+  const selective_reading reading;
+  record<selective_reading>(module, "SelectiveReading", "The share of its context that a query reads, and the least.")
+      .def(nb::init<float, int>(), "share"_a = reading.share, "min_tokens"_a = reading.min_tokens)
+      .field("share", &selective_reading::share)
+      .field("min_tokens", &selective_reading::min_tokens);
+  record<slow_memory_config>(module, "SlowMemoryConfig", "A second region of the pool. On the CPU, a file in `folder`.")
+      .def(
+          "__init__",
+          [](slow_memory_config* self, std::size_t bytes, const std::filesystem::path& folder) {
+            new (self) slow_memory_config{bytes, folder.string()};
+          },
+          "bytes"_a = 0, "folder"_a = "")
+      .field("bytes", &slow_memory_config::bytes)
+      .field("folder", &slow_memory_config::folder);
   const token_budget budget;
   record<token_budget>(module, "TokenBudget", "What a sequence keeps, under an eviction that drops tokens.")
       .def(nb::init<int, int, int, int, int, int>(), "tokens"_a = budget.tokens, "sinks"_a = budget.sinks,
@@ -109,17 +144,19 @@ void bind_requests(nb::module_& module) {
       .value("expired", miss_reason::expired)
       .value("evicted", miss_reason::evicted)
       .value("invalidated", miss_reason::invalidated)
-      .value("too_short", miss_reason::too_short);
+      .value("too_short", miss_reason::too_short)
+      .value("no_state", miss_reason::no_state);
   record<owned_media>(module, "MediaRange", "What is behind some placeholder tokens.")
       .def(
           "__init__",
-          [](owned_media* self, std::int32_t begin, std::int32_t end, const text& digest) {
-            new (self) owned_media{begin, end, std::string(view_of(digest))};
+          [](owned_media* self, std::int32_t begin, std::int32_t end, const text& digest, bool is_bidirectional) {
+            new (self) owned_media{begin, end, std::string(view_of(digest)), is_bidirectional};
           },
-          "begin"_a, "end"_a, "digest"_a)
+          "begin"_a, "end"_a, "digest"_a, "is_bidirectional"_a = false)
       .field("begin", &owned_media::begin)
       .field("end", &owned_media::end)
-      .field("digest", [](const owned_media& self) { return nb::bytes(self.digest.data(), self.digest.size()); });
+      .field("digest", [](const owned_media& self) { return nb::bytes(self.digest.data(), self.digest.size()); })
+      .field("is_bidirectional", &owned_media::is_bidirectional);
   record<sequence_id>(module, "SequenceId", "Names a live sequence.")
       .field("index", &sequence_id::index)
       .field("generation", &sequence_id::generation);
@@ -143,7 +180,8 @@ void bind_requests(nb::module_& module) {
       .field("sequences", &step_plan::sequences)
       .field("rows", &step_plan::rows)
       .field("positions", &step_plan::positions)
-      .field("sink_positions", &step_plan::sink_positions);
+      .field("sink_positions", &step_plan::sink_positions)
+      .field("checkpoints", &step_plan::checkpoints);
 }
 
 void bind_metrics(nb::module_& module) {
@@ -162,7 +200,8 @@ void bind_metrics(nb::module_& module) {
       .field("expired_blocks", &all::expired_blocks)
       .field("copied_blocks", &all::copied_blocks)
       .field("dropped_blocks", &all::dropped_blocks)
-      .field("lost_events", &all::lost_events);
+      .field("lost_events", &all::lost_events)
+      .field("moved_blocks", &all::moved_blocks);
   record<cache_event>(module, "CacheEvent", "A full block that was `stored` in the prefix cache, or `removed`.")
       .field("kind", [](const cache_event& self) { return self.kind == cache_event::stored ? "stored" : "removed"; })
       .field("hash", &cache_event::hash)

@@ -23,8 +23,12 @@ class Reach(NamedTuple):
 class Mask:
     """A model's request for a mask. The model gets a placeholder of the right shape, which takes no memory."""
 
-    def __init__(self, request: dict[str, Any]) -> None:
+    def __init__(self, request: dict[str, Any], is_dense: bool) -> None:
+        """With `is_dense`, the model gets the mask itself."""
         self.request = request
+        if is_dense:
+            self.placeholder = additive(self.seen(), request["dtype"])
+            return
         # NaN, so that it shows if the model computes anything from it.
         number = torch.full((), torch.nan, dtype=request["dtype"], device=request["device"])
         self.placeholder = number.expand(request["batch_size"], 1, request["q_length"], request["kv_length"])
@@ -42,6 +46,18 @@ class Mask:
         sees_before = size == 1 or bool(self.request["mask_function"](row, row, query, query - 1))
         return Reach(window=size) if sees_before else Reach(chunk=size)
 
+    def seen(self, **changes: int) -> torch.Tensor:
+        """[row][1][query][key]: the mask itself, or a part of it."""
+        skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        seen: torch.Tensor = sdpa_mask(**self.request | changes | skips)
+        return seen
+
+    def shows_new_keys_to_old_queries(self, real: torch.Tensor) -> bool:
+        width = self.request["q_length"]
+        past = real.shape[1] - width
+        seen = self.seen(q_offset=0, q_length=past, kv_offset=past, kv_length=width)
+        return bool((seen[:, 0].any(2).cpu() & real[:, :past]).any())
+
     def last_seen(self, reach: Reach, real: torch.Tensor, fed: torch.Tensor) -> torch.Tensor | None:
         """[row][column of the pass]: the last cache position that each token sees, as in an image.
 
@@ -53,12 +69,14 @@ class Mask:
         keys, past, parts = positions[:, None], real.shape[1] - fed.shape[1], []
         for first in range(past, real.shape[1], _QUERIES_AT_ONCE):
             own = positions[:, first : first + _QUERIES_AT_ONCE, None]
-            part = {"q_offset": first, "q_length": own.shape[1]}
-            skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-            seen = sdpa_mask(**self.request | part | skips)[:, 0] & real[:, None]
+            seen = self.seen(q_offset=first, q_length=own.shape[1])[:, 0] & real[:, None]
             last = torch.where(seen, keys, own).amax(-1, keepdim=True).maximum(own)
             run = (reach.first_seen(own) <= keys) & (keys <= last) & real[:, None]
             if (seen != run).any(-1)[fed[:, first - past : first - past + _QUERIES_AT_ONCE]].any():
                 return None
             parts.append(last[..., 0])
         return torch.cat(parts, 1)
+
+
+def additive(seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)

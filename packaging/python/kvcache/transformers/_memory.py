@@ -29,8 +29,8 @@ def free_bytes(device: torch.device) -> int:
 
 
 def default_pool_bytes(shape: kvcache.ModelShape, storage: str, context: int, device: torch.device) -> int:
-    """Room for eight whole contexts, and for 256K tokens at least, but no more than half of the free memory."""
-    wanted = kvcache.size_of_context(shape, 1, storage=storage).bytes_per_token * min(
-        max(8 * context, 1 << 18), 1 << 22
-    )
+    """Room for eight whole contexts, or 256K tokens if more, and 256 states, but at most half of the free memory."""
+    tokens = min(max(8 * context, 1 << 18), 1 << 22)
+    size = kvcache.size_of_context(shape, tokens, storage=storage)
+    wanted = size.bytes_per_token * tokens + size.index_bytes + 256 * size.state_bytes
     return min(wanted, kvcache.pool_that_fits(shape, free_bytes(device) // 2, storage=storage))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcache.transformers._latent import relative_error
-from kvcache.transformers._layers import Survey
 from kvcache.transformers._routing import refuse
+from kvcache.transformers._survey import Survey
 
 
 def steady_length(config: Any) -> int:
@@ -46,7 +46,7 @@ class Rotation(NamedTuple):
 def rotations(model: Any) -> list[Rotation]:
     """Each layer's. A token that is alone has the same query at any position, but for its rotation."""
     distance, survey = 7, Survey(model, [[0], [7]])
-    device = survey.queries[0].device
+    device = survey.kept.device
     frequencies = [buffer.double().to(device) for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
     none = Rotation(torch.empty(0, dtype=torch.float64, device=device))
     if not frequencies:

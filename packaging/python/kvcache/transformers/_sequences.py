@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 import kvcache
+from kvcache.transformers._inputs import NO_SHIFTS
 
 
 @dataclass
@@ -15,14 +16,15 @@ class Row:
     id: kvcache.SequenceId
     tokens: list[int]
     """Up to the end of the latest step. The pool may not have been told of the last ones."""
+    prompt_tokens: int = 0
     cached_tokens: int = 0
 
 
 class Sequences:
-    """A step is `begin`, and then `finish`, or `undo` if anything fails."""
+    """A pass is `begin`, `reserve` for each of its steps, and then `finish`, or `undo` if anything fails."""
 
-    def __init__(self, pool: kvcache.Cache, limits: kvcache.SequenceLimits) -> None:
-        self.pool, self.limits = pool, limits
+    def __init__(self, pool: kvcache.Cache, limits: kvcache.SequenceLimits, has_states: bool) -> None:
+        self.pool, self.limits, self.has_states = pool, limits, has_states
         self.tiers: kvcache.Tiers | None = None
         self.rows: list[Row] = []
         self.real = torch.ones(0, 0, dtype=torch.bool)
@@ -30,46 +32,109 @@ class Sequences:
         self.scope: dict[str, Any] = {}
         self.are_shared = True
         """All their tokens are plain, so other requests may reuse them."""
+        self.shifts = NO_SHIFTS
+        """Of each row's next token."""
+        self.are_lost = False
+        """A pass failed after it had begun to change their states."""
+        self.encoders: list[kvcache.SequenceId] = []
+        """For each row of the first pass."""
         self._staged: list[Row] = []
-        self._is_unstored = False
+        self._new: list[list[int]] = []
+        self._has_reserved = self._is_unstored = False
+        self._encoder_requests: list[tuple[list[int], dict[str, Any]]] = []
         self._longest_step = 1
         self._unmatched = itertools.count()
 
-    def begin(self, tokens: list[list[int]], reusable: list[int], is_shared: bool) -> list[int]:
-        """Reserves a step's tokens. Returns how many each row found in the cache, of at most its `reusable`."""
+    def begin(self, tokens: list[list[int]], reusable: list[int], drafts: int, is_shared: bool) -> list[int]:
+        """Returns how many of a pass's tokens each row found in the cache, of at most its `reusable`."""
         self.commit()
-        self.are_shared &= is_shared
-        if len(tokens) > self.limits.sequences:
-            raise ValueError(f"the batch has {len(tokens)} rows, but limits.sequences is {self.limits.sequences}")
+        self._check_rows(len(tokens))
         self._longest_step = max(self._longest_step, *map(len, tokens))
+        self._new = tokens
+        if not (self.are_shared and is_shared):
+            self.stop_sharing()
         for index, (new, count) in enumerate(zip(tokens, reusable, strict=True)):
             row = self._furthest(self.rows[index] if self.rows else None, new, count if self.are_shared else 0)
-            self._staged.append(row or self._fail(tokens))
-        hits = [self.pool.length(row.id) - len(row.tokens) for row in self._staged]
-        wanted = [(row.id, len(new) - hit) for row, new, hit in zip(self._staged, tokens, hits, strict=True)]
-        if not self.pool.reserve([pair for pair in wanted if pair[1]]):
-            self._fail(tokens)
-        return hits
+            self._staged.append(row := row or self._fail(tokens))
+            if self.encoders and not self.rows:
+                self.pool.attach_encoder(row.id, self.encoders[index])
+            end = len(row.tokens) + len(new) - drafts
+            if end > row.prompt_tokens and (len(new) - drafts > 1 or not row.tokens):
+                self.pool.extend_prompt(row.id, end)
+                row.prompt_tokens = end
+        return [self.pool.length(row.id) - len(row.tokens) for row in self._staged]
 
-    def finish(self, tokens: list[list[int]], hits: list[int], real: torch.Tensor) -> None:
-        is_prompt = not self.rows or max(map(len, tokens)) > self.limits.rewind
+    def stop_sharing(self) -> None:
+        """From the pass's tokens on. No text has a negative id, and no two rows get the same, so nothing matches."""
+        self.are_shared, self._new = False, [[-1 - next(self._unmatched) % 2**31] * len(new) for new in self._new]
+
+    def next_chunk(self, row: int, most: int, longest_continuation: int | None) -> int:
+        id = self._staged[row].id
+        if longest_continuation is not None and self.pool.length(id) > 0:
+            most = min(most, longest_continuation)
+        return self.pool.next_chunk(id, most)
+
+    def reserve(self, rows: list[int], counts: list[int], drafts: int) -> list[int]:
+        """Each row's tokens end in so many drafts. Returns the table rows of the batch."""
+        wanted = [(self._staged[row].id, count) for row, count in zip(rows, counts, strict=True) if count]
+        if drafts:  # row by row, which is the order of the batch
+            pool = self.pool
+            fits = all(pool.reserve(id, count - drafts) and pool.reserve_drafts(id, drafts) for id, count in wanted)
+        else:
+            fits = self.pool.reserve(wanted)
+        if not fits:
+            self._fail(self._new, drafts)
+        self._has_reserved = True
+        return [id.index for id, _ in wanted]
+
+    def commit_step(self, rows: list[int], count: int) -> None:
+        """For a step that is not its rows' last."""
+        for index in rows:
+            row = self._staged[index]
+            done = self.pool.length(row.id) - len(row.tokens)
+            self.pool.commit(row.id, self._new[index][done : done + count])
+
+    def finish(self, hits: list[int], real: torch.Tensor) -> None:
+        is_prompt = not self.rows or max(map(len, self._new)) > self.limits.rewind
         for old, row in zip(self.rows, self._staged, strict=False):
             if old is not row:
                 self.pool.release(old.id)
-        self.rows, self._staged, self.real = self._staged, [], real
-        for row, new, hit in zip(self.rows, tokens, hits, strict=True):
-            # No prompt has a negative id, and no two rows get the same, so nothing ever matches those.
-            row.tokens += new if self.are_shared else [-1 - next(self._unmatched) % 2**31] * len(new)
+        self.rows, self._staged, self.real, self._has_reserved = self._staged, [], real, False
+        for row, new, hit in zip(self.rows, self._new, hits, strict=True):
+            row.tokens += new
             row.cached_tokens += hit
         self._is_unstored = is_prompt and self.are_shared
 
     def undo(self) -> None:
+        are_lost = bool(self.rows) and self.has_states and self._has_reserved
         for old, row in itertools.zip_longest(self.rows[: len(self._staged)], self._staged):
-            if old is row:
-                self.pool.truncate(row.id, len(row.tokens))
-            else:
+            if old is not row:
                 self.pool.release(row.id)
-        self._staged = []
+            elif not are_lost:
+                self.pool.truncate(row.id, len(row.tokens))
+        self._staged, self._has_reserved = [], False
+        if are_lost or not self.rows:
+            self._end_all()
+            self.are_lost = are_lost
+
+    def admit_encoder(self, prompt: list[int], options: dict[str, Any]) -> kvcache.Admission:
+        """Adds one to `encoders`, and reserves the tokens that are not cached."""
+        self._check_rows(1)
+        self._load(prompt, options)
+        found = self.pool.admit(prompt, **self.scope, **options)
+        if found is None:
+            self._fail([prompt])
+        self.encoders.append(found.id)
+        self._encoder_requests.append((prompt, options))
+        return found
+
+    def commit_encoders(self) -> None:
+        for id, (prompt, options) in zip(dict.fromkeys(self.encoders), self._encoder_requests, strict=True):
+            self.pool.commit(id, prompt[self.pool.length(id) :])
+            if self.tiers is not None:
+                self.tiers.store(prompt, **self.scope, **options)
+        if self.tiers is not None:
+            self.tiers.wait()
 
     def commit(self) -> None:
         """Until this, any part of the latest step can be taken back, whatever the windows and the format."""
@@ -83,21 +148,23 @@ class Sequences:
 
     def release(self) -> None:
         self.commit()
-        while self.rows:
-            self.pool.release(self.rows.pop().id)
-        self.real, self.are_shared, self._longest_step = self.real[:0, :0], True, 1
+        self._end_all()
 
     def crop(self, columns: int) -> None:
         """Keeps that many."""
         lengths = self.real[:, :columns].sum(1).tolist()
         for row, length in zip(self.rows, lengths, strict=True):
             if length < (least := self.pool.min_length(row.id)):
+                keepers, reason = "windows or its format", f"limits.rewind is {self.limits.rewind}"
+                if self.has_states:
+                    keepers, reason = "states", "only those of drafts are recorded"
                 raise ValueError(
-                    f"cannot crop a row of {len(row.tokens)} tokens to {length}: its windows or its format keep it at "
-                    f"{least} or more, as limits.rewind is {self.limits.rewind}"
+                    f"cannot crop a row of {len(row.tokens)} tokens to {length}: its {keepers} keep it at {least} or "
+                    f"more, as {reason}"
                 )
         for row, length in zip(self.rows, lengths, strict=True):
             self.pool.truncate(row.id, length)
+            self.are_shared &= not self.shifts.any() or min(row.tokens[length:], default=0) >= 0
             del row.tokens[length:]
         self.real = self.real[:, :columns]
         self.commit()
@@ -106,13 +173,13 @@ class Sequences:
         """Makes these rows the batch. One that is named again is forked."""
         self.commit()
         chosen = [self.rows[index] for index in indices]
-        if len(chosen) > self.limits.sequences:
-            raise ValueError(f"the batch has {len(chosen)} rows, but limits.sequences is {self.limits.sequences}")
+        self._check_rows(len(chosen))
         unclaimed = {id(row) for row in chosen}
         for row in self.rows:
             if id(row) not in unclaimed:
                 self.pool.release(row.id)
         self.rows, self.real = [], self.real[indices]
+        self.shifts = self.shifts[:, indices] if self.shifts.shape[1] > 1 else self.shifts
         for row in chosen:
             if id(row) in unclaimed:
                 unclaimed.remove(id(row))
@@ -125,32 +192,56 @@ class Sequences:
                 self.release()
                 self._fail([each.tokens for each in chosen])
 
+    def _end_all(self) -> None:
+        while self.rows:
+            self.pool.release(self.rows.pop().id)
+        for id in dict.fromkeys(self.encoders):
+            self.pool.release(id)
+        self.encoders, self._encoder_requests, self.shifts = [], [], NO_SHIFTS
+        self.real, self.are_shared, self.are_lost, self._longest_step = self.real[:0, :0], True, False, 1
+
+    def _check_rows(self, rows: int) -> None:
+        if (encoders := len(self._encoder_requests)) + rows > self.limits.sequences:
+            more = f" and {encoders} encoder inputs" if encoders else ""
+            raise ValueError(f"the batch has {rows} rows{more}, but limits.sequences is {self.limits.sequences}")
+
+    def _load(self, prompt: list[int], options: dict[str, Any]) -> None:
+        if self.tiers is not None and prompt:
+            load = self.tiers.fetch(prompt, **self.scope, **options)
+            while not load.is_done():
+                self.tiers.wait()
+
     def _furthest(self, row: Row | None, new: list[int], reusable: int) -> Row | None:
         """The row, or a sequence in its place that has more of the new tokens. None if there is no room."""
         if row is not None and reusable == 0:
             return row
         held = row.tokens if row else []
         prompt = held + new[: reusable + 1] if reusable else []
-        if self.tiers is not None and prompt:
-            load = self.tiers.fetch(prompt, **self.scope)
-            while not load.is_done():
-                self.tiers.wait()
+        self._load(prompt, {})
+        if min(prompt[len(held) :], default=0) < 0:  # Only the whole of an image's ids say which one it is.
+            end = self.pool.probe(prompt, **self.scope)
+            while end > len(held) and max(prompt[end - 1 : end + 1]) < 0:
+                end -= 1
+            prompt = prompt[: end + 1]
         if row is None:
             found = self.pool.admit(prompt, **self.scope, is_deferred=True, do_not_cache=not self.are_shared)
-            return None if found is None else Row(found.id, [])
+            return None if found is None else Row(found.id, [], len(prompt))
         if self.pool.probe(prompt, **self.scope) <= len(held):
             return row
         found = self.pool.admit(prompt, **self.scope, is_deferred=True, is_resumed=True)
         if found is not None and found.cached_tokens <= len(held):  # a hit shrinks if the pool is short
             self.pool.release(found.id)
             return row
-        return row if found is None else replace(row, id=found.id)
+        return row if found is None else replace(row, id=found.id, prompt_tokens=len(prompt))
 
-    def _fail(self, tokens: list[list[int]]) -> NoReturn:
+    def _fail(self, tokens: list[list[int]], drafts: int = 0) -> NoReturn:
         held = [len(row.tokens) for row in self.rows] or [0] * len(tokens)
         lengths = [length + len(new) for length, new in zip(held, tokens, strict=True)]
+        lengths += [len(prompt) for prompt, _ in self._encoder_requests]
         # No request has these ids, so this is for a pool in which nothing is cached.
         blocks = sum(self.pool.blocks_needed([-(2**31)] * each, each, chunk=self._longest_step) for each in lengths)
+        if self.has_states:  # each draft takes one, and so less than a sequence of one token does
+            blocks += len(tokens) * drafts * self.pool.blocks_needed([], 1)
         needed, size = (count * self.pool.block_bytes() / 2**20 for count in (blocks, self.pool.statistics().blocks))
         raise MemoryError(
             f"the pool has {size:.2f} MiB, and this request's {sum(lengths)} tokens need "
