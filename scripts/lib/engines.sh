@@ -14,6 +14,14 @@ fetch_ggml() {
     llama_cpp_python-0.3.38/{.git,vendor/llama.cpp}
 }
 
+fetch_flashinfer() {
+  [[ -d $root/build/deps/flashinfer ]] && return
+  say "Fetching FlashInfer's headers from PyPI into build/deps"
+  python3 -m pip download --quiet --no-deps --only-binary :all: --dest "$root/build/deps" flashinfer-python==0.7.8 &&
+    python3 -m zipfile --extract "$root"/build/deps/flashinfer_python-*.whl "$root/build/deps" ||
+    say "warning: FlashInfer could not be fetched, so the benchmark will not compare with it"
+}
+
 # It takes about 6 GB.
 fetch_torch() {
   "$torch_tools/bin/python" -c 'import torch, transformers' 2>/dev/null ||
