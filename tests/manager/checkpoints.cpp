@@ -166,6 +166,18 @@ TEST_CASE("a truncation to a length without a state says so") {
   CHECK(pool.statistics().used_blocks == 1 + 3);
 }
 
+TEST_CASE("a chain of drafts that is reserved in pieces stays last in its batch, with a state for each") {
+  manager<> pool(hybrid_pool(100));
+  const sequence_id id = start(pool, run_of(3));
+  REQUIRE(pool.reserve_drafts(id, 2));
+  REQUIRE(pool.reserve_drafts(id, 2));
+  CHECK(pool.truncate(id, 5) == 5);
+  CHECK_THROWS_WITH(pool.reserve(id, 2), ContainsSubstring("must come last"));
+  const batch_row row = pool.prepare().rows[0];
+  CHECK(std::vector{row.tokens, row.states.count} == std::vector{2, 2});
+  CHECK(pool.reserve(id, 2));
+}
+
 TEST_CASE("a manager's state_parts must suit its model") {
   manager_config config = hybrid_pool(100);
   config.state_parts = 0;

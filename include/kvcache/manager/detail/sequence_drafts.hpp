@@ -46,7 +46,12 @@ class sequence_drafts {
     if (ancestors_.size() == 0) ancestors_ = fixed_array<std::uint64_t>(runs_.size() * max_tree_drafts);
   }
 
-  void add_chain(int sequence, position_range positions) noexcept { runs_[sequence] = {positions, false}; }
+  /// A chain that continues another is one with it, so truncating it leaves the other's drafts as drafts.
+  void add_chain(int sequence, position_range positions) noexcept {
+    if (const position_range last = runs_[sequence].positions; last.end == positions.begin)
+      positions.begin = last.begin;
+    runs_[sequence] = {positions, false};
+  }
 
   void add_tree(int sequence, position_range positions, std::span<const std::int32_t> parents) noexcept {
     runs_[sequence] = {positions, true};
