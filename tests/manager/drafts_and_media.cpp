@@ -141,5 +141,31 @@ TEST_CASE("a token from a selective read is never shared") {
   CHECK(cached(pool, run_of(20, 300)) == 8);
 }
 
+TEST_CASE("no block of an image is shared if any of its tokens is lossy") {
+  const media_range image[] = {{6, 18, "cat", true}};
+  const auto check_only_first_block_is_shared = [&](auto& pool, sequence_id lossy) {
+    pool.commit(lossy, run_of(20));
+    const sequence_id exact = start(pool, run_of(20), {.media = image});
+    for (int index = 0; index < 3; ++index)
+      CHECK((pool.table().entry(exact.index, index).block == pool.table().entry(lossy.index, index).block) ==
+            (index == 0));
+  };
+  manager_config config = pool_of(40, {}, 20);
+  SECTION("under a window") {
+    manager<sink_window<>> pool(config, sink_window<>({.sinks = 1, .window = 30}));
+    const sequence_id id = pool.admit(run_of(20), {.media = image, .budget = 13}).value().id;
+    pool.prepare();
+    check_only_first_block_is_shared(pool, id);
+  }
+  SECTION("from a selective read") {
+    config.reading = {.share = 0.25F, .min_tokens = 8};
+    manager<> pool(config);
+    const sequence_id id = pool.admit(run_of(20), {.media = image, .full_read_tokens = 13}).value().id;
+    pool.prepare();
+    if (GENERATE(false, true)) pool.extend_prompt(id, 30);
+    check_only_first_block_is_shared(pool, id);
+  }
+}
+
 }  // namespace
 }  // namespace test

@@ -118,8 +118,8 @@ class manager : private detail::sequence_editor<Eviction, Allocator, Table> {
     if (!request.is_fork && !request.is_resumed) totals_.prompt_tokens += length - request.prompt_tokens;
     request.prompt_tokens = length;
     std::int32_t& selective_from = tables.retention[id.index].selective_from;
-    if (prepared > selective_from)
-      request.cache_up_to = detail::lesser(request.cache_up_to, static_cast<std::size_t>(selective_from));
+    const auto exact = static_cast<std::size_t>(detail::before_span(request.ranges(), selective_from));
+    if (prepared > selective_from) request.cache_up_to = detail::lesser(request.cache_up_to, exact);
     selective_from = detail::greater(selective_from, end);
     request.checkpoints = state::checkpoints_for(length, request.checkpoints.branch, request.cache_up_to,
                                                  tables.retention[id.index], request.ranges());

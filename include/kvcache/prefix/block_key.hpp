@@ -20,7 +20,7 @@ struct media_range {
   std::int32_t begin = 0;
   std::int32_t end = 0;
   std::string_view digest{};  ///< Any bytes that are equal only for equal media.
-  /// Its tokens see each other, so no hit or step ends among them.
+  /// Its tokens see each other, so no hit or step ends among them. The digest must then cover any text among them too.
   bool is_bidirectional = false;
 
   friend bool operator==(const media_range&, const media_range&) = default;
@@ -37,6 +37,12 @@ using scope_ref = std::tuple<std::string_view, std::string_view>;
   const auto found =
       std::partition_point(media.begin(), media.end(), [&](const media_range& range) { return range.end <= length; });
   return found != media.end() && found->is_bidirectional && found->begin < length ? &*found : nullptr;
+}
+
+/// `length`, or the start of the bidirectional range that it is inside. The tokens up to there see no later one.
+[[nodiscard]] inline std::int32_t before_span(std::span<const media_range> media, std::int32_t length) noexcept {
+  const media_range* span = span_around(media, length);
+  return span != nullptr ? span->begin : length;
 }
 
 /// A copy of a request's media ranges that outlives the request. All the blocks that the request cached share it.

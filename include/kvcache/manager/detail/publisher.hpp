@@ -132,9 +132,8 @@ class publisher {
     request_record& request = (*this)[sequence];
     const auto tail = cursors.tail(sequence);
     const std::size_t end = static_cast<std::size_t>(position) + tail.size();
-    if (end > request.cache_up_to ||
-        std::cmp_greater(end, lesser(tables.retention[sequence].exact_length(), max_useful_)))
-      return stop(cached, sequence);
+    const std::int32_t exact = before_span(request.ranges(), tables.retention[sequence].exact_length());
+    if (end > request.cache_up_to || std::cmp_greater(end, lesser(exact, max_useful_))) return stop(cached, sequence);
 
     const node_id parent = cursors.node(sequence);
     const block_key key = block_key::at(position, tail, request.ranges());
