@@ -141,6 +141,26 @@ TEST_CASE("checkpoints expire and are invalidated with their blocks") {
   CHECK(pool.statistics().free_blocks == 100);
 }
 
+TEST_CASE("a checkpoint that two requests compute keeps the longer time to live") {
+  using namespace std::chrono_literals;
+  std::chrono::seconds now{};
+  manager_config config = hybrid_pool(100);
+  config.prompts.clock = [&] { return now; };
+  manager<> pool(config);
+  const sequence_id brief = pool.admit(run_of(5), {.time_to_live = 5s}).value().id;
+  const sequence_id lasting = pool.admit(run_of(5), {.time_to_live = 100s}).value().id;
+  pool.prepare();
+  for (const sequence_id id : {brief, lasting}) {
+    pool.commit(id, run_of(4));
+    pool.release(id);
+  }
+  now = 99s;
+  CHECK(pool.probe(run_of(5)) == 4);
+  now = 100s;
+  pool.prepare();
+  CHECK(pool.statistics().free_blocks == 100);
+}
+
 TEST_CASE("a prompt that arrives in pieces gets the checkpoint of its whole") {
   manager<> pool(hybrid_pool(100));
   const sequence_id id = start(pool, run_of(3));

@@ -159,7 +159,11 @@ class publisher {
     const node_id node = cursors.node(sequence);
     if (node == no_node || state.block == no_block || !request.wants_checkpoint(state.length)) return;
     auto& cached = pool.prefixes();
-    if (cached.state_at(node) != no_block) return;
+    if (const block_id published = cached.state_at(node); published != no_block) {
+      pool.share(published);  // as only a block in use takes hints
+      cached.queue().raise(published, request.hints);
+      return pool.release(published);
+    }
     cached.publish(state.block, node, cached.state_kind(), request.hints);
     if (state.length == request.checkpoints.branch || request.checkpoints.is_spaced(state.length))
       cached.keep_shared(state.block);
