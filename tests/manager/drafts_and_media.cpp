@@ -1,3 +1,6 @@
+#include <chrono>
+#include <utility>
+
 #include "manager/driving.hpp"
 
 namespace test {
@@ -104,6 +107,43 @@ TEST_CASE("an encoder's keys are shared by beams and by requests with the same i
   pool.release(encoder);
   CHECK(pool.probe(run_of(12, 1)) == 0);
   CHECK(std::cmp_equal(pool.probe(frames, options), config.staging_parts == 0 ? length : (length - 1) / 4 * 4));
+}
+
+TEST_CASE("a request that shares a live encoder keeps its own time to live") {
+  using namespace std::chrono_literals;
+  std::chrono::seconds now{};
+  manager_config config = pool_of(40);
+  config.prompts.clock = [&] { return now; };
+  manager<> pool(config);
+  const media_range audio[] = {{0, 10, "hello"}};
+  const request_options lasting{.media = audio, .time_to_live = 100s, .is_encoder = true};
+  sequence_id first = start(pool, tokens(10), {.media = audio, .time_to_live = 5s, .is_encoder = true});
+  CHECK(pool.explain(tokens(10), lasting) == cache_miss{miss_reason::none, 10});
+  sequence_id second = pool.admit(tokens(10), lasting).value().id;
+  if (GENERATE(false, true)) std::swap(first, second);
+  pool.release(first);
+  pool.release(second);
+  now = 99s;
+  CHECK(pool.probe(tokens(10), lasting) == 10);
+  now = 100s;
+  CHECK(pool.probe(tokens(10), lasting) == 0);
+}
+
+TEST_CASE("an encoder that is not to be cached shares none of its own keys, and is never saved") {
+  manager_config config = pool_of(40);
+  config.staging_parts = 1;
+  manager<> pool(config);
+  const media_range audio[] = {{0, 10, "hello"}};
+  const request_options shared{.media = audio, .is_encoder = true};
+  const request_options secret{.media = audio, .do_not_cache = true, .is_encoder = true};
+  remember(pool, tokens(10), shared);
+  start(pool, tokens(10), secret);
+  CHECK(pool.probe(tokens(10), shared) == 8);
+
+  start(pool, tokens(10), shared);
+  const admission beside = pool.admit(tokens(10), secret).value();
+  CHECK(beside.cached_tokens == 10);
+  CHECK_THROWS_WITH(pool.transfers()->snapshot(beside.id), ContainsSubstring("do_not_cache"));
 }
 
 TEST_CASE("an encoder needs a digest, and layers that keep all") {

@@ -54,6 +54,7 @@ class manager : private detail::sequence_editor<Eviction, Allocator, Table> {
   /// Why no more of the prompt is cached. Ask before `admit`. It tells only of requests with the same salt and
   /// adapter.
   [[nodiscard]] cache_miss explain(std::span<const token_id> prompt, const request_options& options = {}) const {
+    if (state::live_encoder(prompt, options)) return {miss_reason::none, prompt.size()};
     const std::int64_t now = state::now();
     const detail::prefix_hit hit = state::longest_hit(prompt, options, now);
     if (prompt.size() < config().prompts.min_tokens) return {miss_reason::too_short, 0};
@@ -499,9 +500,16 @@ class manager : private detail::sequence_editor<Eviction, Allocator, Table> {
  private:
   /// Admits an encoder's prompt as a fork of a live sequence that has it.
   std::optional<admission> admit_beside(sequence_id encoder, const request_options& options) {
+    const detail::cache_hints hints{options.time_to_live.count(), options.priority};
+    prefixes().queue().allow(hints);
     const std::optional<sequence_id> id = fork(encoder);
     if (!id) return std::nullopt;
+    tables.record_hits(id->index, hints, options.is_resumed);
+    requests[encoder.index].hints.raise(hints);  // whichever ends last publishes the last block
     detail::request_record& request = requests[id->index];
+    request.hints.raise(hints);
+    request.cache_up_to = state::cache_limit(config().prompts, request.prompt_tokens, options);
+    request.do_not_cache = options.do_not_cache;
     request.cached_tokens = request.cached_end = request.prompt_tokens;
     request.is_fork = false;
     request.is_resumed = options.is_resumed;

@@ -107,6 +107,17 @@ class block_tables {
     }
   }
 
+  /// Counts a hit on each of the sequence's cached blocks, as `attach` does.
+  void record_hits(int sequence, cache_hints hints, bool is_resumed) noexcept {
+    auto& cached = pool.prefixes();
+    for (const layer_kind& kind : kinds) {
+      for (std::int32_t index = size(sequence, kind) - 1; index >= 0; --index) {
+        if (const block_id block = entry(sequence, kind, index).block; cached.is_published(block))
+          cached.record_hit(block, hints, is_resumed);
+      }
+    }
+  }
+
   /// Readies a sequence of `length` tokens to `attach` a longer hit. It keeps only the full blocks that will be needed.
   void clear_for(int sequence, std::int32_t length, prefix_hit hit) noexcept {
     truncate(sequence, block_start(length));

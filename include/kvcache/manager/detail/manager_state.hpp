@@ -172,8 +172,8 @@ struct manager_state {
       const sequence_progress& progress = sequences.at(id);
       return requests[id.index].is_encoder && requests[id.index].ranges()[0] == options.media[0] &&
              progress.committed == std::ssize(prompt) && progress.reserved == progress.committed &&
-             requests[id.index].truncated_from == 0 && requests.cursors.is_open(id.index) &&
-             prefixes().tree().root_of(requests.cursors.node(id.index)) == root;
+             requests[id.index].cache_up_to >= prompt.size() && requests[id.index].truncated_from == 0 &&
+             requests.cursors.is_open(id.index) && prefixes().tree().root_of(requests.cursors.node(id.index)) == root;
     });
   }
 

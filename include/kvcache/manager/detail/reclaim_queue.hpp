@@ -16,6 +16,12 @@ namespace kvcache::detail {
 struct cache_hints {
   std::int64_t time_to_live = 0;  ///< In nanoseconds, or 0.
   cache_priority priority = cache_priority::normal;
+
+  /// Takes the longer time to live and the higher priority.
+  void raise(cache_hints asked) noexcept {
+    if (time_to_live != 0) time_to_live = greater(time_to_live, asked.time_to_live);
+    priority = greater(priority, asked.priority);
+  }
 };
 
 /// How likely a later request is to need a cached block. It is `expected` unless a window has passed it.
@@ -74,10 +80,7 @@ class reclaim_queue {
 
   /// Gives a block that is in use the longer time to live and the higher priority.
   void raise(block_id block, cache_hints asked) noexcept {
-    if (!has_hints_) return;
-    cache_hints& hints = lifetimes_[block].hints;
-    hints = {hints.time_to_live == 0 ? 0 : greater(hints.time_to_live, asked.time_to_live),
-             greater(hints.priority, asked.priority)};
+    if (has_hints_) lifetimes_[block].hints.raise(asked);
   }
 
   /// A block that is not expected keeps its age, so pinning it for a transfer does not delay its reclaim.
