@@ -125,6 +125,28 @@ TEST_CASE("a checkpoint never takes the room that a sequence needs") {
   CHECK(cached(pool, run_of(16)) == 16);
 }
 
+TEST_CASE("a checkpoint never takes the room that another sequence needs") {
+  manager<> pool(hybrid_pool(12));
+  REQUIRE(pool.blocks_needed(run_of(5), 12) == 6);
+  const sequence_id first = pool.admit(run_of(5)).value().id;
+  const sequence_id second = pool.admit(run_of(5, 100)).value().id;
+  const block_id state = pool.prepare().state_blocks[0];
+  pool.commit(first, run_of(4));
+  pool.commit(second, run_of(4, 100));
+  REQUIRE(pool.reserve(first, 1));  // which takes all that is left, to copy its checkpoint
+  REQUIRE(pool.statistics().used_blocks == 12);
+
+  CHECK(!pool.reserve(second, 13));
+  CHECK(pool.probe(run_of(5)) == 4);
+  const bool is_alone = GENERATE(false, true);
+  CHECK((is_alone ? pool.reserve(second, 1) : pool.reserve(std::vector<reservation>{{second}})));
+  CHECK(pool.probe(run_of(5)) == 0);
+  const step_plan& plan = pool.prepare();
+  CHECK(plan.copies.empty());
+  CHECK(plan.state_blocks[0] == state);
+  CHECK(pool.statistics().used_blocks == 10);
+}
+
 TEST_CASE("checkpoints expire and are invalidated with their blocks") {
   using namespace std::chrono_literals;
   std::chrono::seconds now{};

@@ -190,9 +190,9 @@ class manager : private detail::sequence_editor<Eviction, Allocator, Table> {
       states.make_room(each.id.index);
     }
     const detail::block_cost cost = detail::cost_to_grow_all(tables, states, sequences, wanted);
-    if (!has_room(cost)) return false;
+    if (!state::has_room_to_grow(cost)) return false;
     read_clock();
-    std::int64_t spare = tables.pool.available_blocks() - cost.blocks;
+    std::int64_t spare = state::spare_after(cost);
     for (const reservation& each : wanted) grow(each.id, addition(each.id, each.tokens, false), false, spare);
     return true;
   }

@@ -56,6 +56,14 @@ class block_pool {
     return blocks_[block].owners == 1 && blocks_[block].readers == 0;
   }
 
+  /// The source of the block's pending copy, if nothing else uses either of them, and otherwise `no_block`.
+  [[nodiscard]] block_id sole_source_of(block_id block) const noexcept {
+    const block_id source = blocks_[block].copy_source;
+    const bool is_sole =
+        source != no_block && has_one_user(block) && blocks_[source].owners == 0 && blocks_[source].readers == 1;
+    return is_sole ? source : no_block;
+  }
+
   /// With slow memory: whether neither a transfer nor a pending copy depends on the block's frame. It may be any of
   /// linked blocks.
   [[nodiscard]] bool can_move(block_id block) const noexcept {

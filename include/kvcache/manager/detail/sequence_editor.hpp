@@ -72,9 +72,21 @@ struct sequence_editor : manager_state<Eviction, Allocator, Table> {
     return cost;
   }
 
+  /// As `has_room`, but a live sequence comes before the checkpoints that this step's reservations meant to keep.
+  [[nodiscard]] bool has_room_to_grow(block_cost cost) {
+    if (cost.blocks > tables.pool.available_blocks()) cost.blocks -= states.blocks_for_checkpoints(tables.pool);
+    return has_room(cost);
+  }
+
+  /// After `has_room_to_grow`: makes the cost's blocks available, and returns how many more are.
+  [[nodiscard]] std::int64_t spare_after(const block_cost& cost) noexcept {
+    states.give_up_checkpoints(tables.pool, cost.blocks);
+    return tables.pool.available_blocks() - cost.blocks;
+  }
+
   bool try_to_grow(sequence_id id, position_range added, bool are_drafts) {
     const block_cost cost = cost_to_grow(id, added, are_drafts);
-    if (!has_room(cost)) return false;
+    if (!has_room_to_grow(cost)) return false;
     budgets.make_room(id.index, cost.longest_row);
     if (cost.blocks == 0 && !states.is_on()) {  // most steps
       sequences.reserve_up_to(id, added.end);
@@ -82,7 +94,7 @@ struct sequence_editor : manager_state<Eviction, Allocator, Table> {
     }
     states.make_room(id.index, are_drafts ? static_cast<std::size_t>(added.end - added.begin) : 0);
     read_clock();
-    std::int64_t spare = tables.pool.available_blocks() - cost.blocks;
+    std::int64_t spare = spare_after(cost);
     grow(id, added, are_drafts, spare);
     return true;
   }

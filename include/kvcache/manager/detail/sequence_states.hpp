@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kvcache/core/config.hpp"
@@ -108,6 +109,25 @@ class sequence_states {
     for (std::int32_t draft = is_new_step ? 1 : 0; are_drafts && draft < tokens; ++draft)
       held.push_back({progress.reserved + draft, pool.take(kind)});
     held.push_back({progress.reserved + tokens, block});
+  }
+
+  /// The blocks that `give_up_checkpoints` could free.
+  [[nodiscard]] std::int64_t blocks_for_checkpoints(const auto& pool) const noexcept {
+    std::int64_t blocks = 0;
+    for (const std::vector<held_state>& held : lists_)
+      blocks += !held.empty() && pool.sole_source_of(held.back().block) != no_block ? parts_ : 0;
+    return blocks;
+  }
+
+  /// Until so many blocks are available, has sequences update in place the checkpoints that they were about to copy.
+  void give_up_checkpoints(auto& pool, std::int64_t wanted) noexcept {
+    for (auto held = lists_.begin(); held != lists_.end() && pool.available_blocks() < wanted; ++held) {
+      const block_id checkpoint = held->empty() ? no_block : pool.sole_source_of(held->back().block);
+      if (checkpoint == no_block) continue;
+      pool.share(checkpoint);
+      if (pool.prefixes().is_published(checkpoint)) pool.discard(checkpoint);
+      pool.release(std::exchange(held->back().block, checkpoint));
+    }
   }
 
   /// `can_resume` must hold.
