@@ -185,6 +185,21 @@ TEST_CASE("of equal runs the latest are read, and never fewer than min_tokens") 
   CHECK(run.runs_read() == std::vector(2, expected));
 }
 
+TEST_CASE("a hidden key that is NaN leaves the choice among the other runs as it was") {
+  constexpr int hidden = 20 * run_tokens + 5;
+  probe run({.model = small_layer(), .reading = quarter}, GENERATE(from_range(variants())));
+  const auto key = [plain = with_facts(facts)](int position, int head, int channel) {
+    return position == hidden ? NAN : plain(position, head, channel);
+  };
+  const auto id = run.cache->admit({}, {}).value().id;
+  run.feed(id, 0, 999, key);
+  REQUIRE(run.cache->reserve(id, 1));
+  run.write(key);
+  attend_request request{.mask = {.rule = [](mask_place at) { return at.key == hidden ? -INFINITY : 0.0F; }}};
+  request.mask.fill({{.tokens = 1, .length = 1000}});
+  CHECK(run.runs_read(request) == std::vector{with_ends(facts[0]), with_ends(facts[1])});
+}
+
 TEST_CASE("selection counts ALiBi's distances") {
   probe run({.model = small_layer(), .reading = quarter}, variants().back());
   // Without ALiBi, the earlier a run the better.

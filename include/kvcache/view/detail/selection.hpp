@@ -10,7 +10,7 @@
 // Which runs of keys a query group reads selectively. Every back end follows this rule:
 //
 // 1. Each query head scores the summaries of the runs before `first_recent`, run 0 included. With ALiBi, a score loses
-//    the head's slope times the distance from the query to the run's last key.
+//    the head's slope times the distance from the query to the run's last key. A score of NaN counts as −∞.
 // 2. A softmax over those runs turns each head's scores into shares, and the shares of a group's heads are added.
 // 3. The group reads run 0, the `best` runs of the largest total among the others, and all from `first_recent` on. Of
 //    equal totals the later run wins.

@@ -28,14 +28,14 @@ template <class Table>
   return job.summaries.at(block, group.kv_head, run % job.summaries.runs);
 }
 
-/// Stores the score of the group's head number `head`, less ALiBi's bias.
+/// Stores the score of the group's head number `head`, less ALiBi's bias. It is made finite, and NaN the lowest.
 __device__ inline void store_score(const selection_job& job, const selecting_group& group, int head, int run,
                                    float score) noexcept {
   if (const float* slopes = job.attention.arguments.bias.slopes; slopes != nullptr) {
     score -= slopes[group.kv_head * job.group_size() + head] *
              static_cast<float>(group.position + 1 - (run + 1) * summary_tokens);
   }
-  job.scores_of(head)[run] = score;
+  job.scores_of(head)[run] = ::fminf(::fmaxf(score, masked_logit), -initial_maximum);
 }
 
 /// Copies the summaries of `runs` runs from `first` on to shared memory.

@@ -66,7 +66,7 @@ class run_selector {
     float sum = 0;
 #pragma unroll 2
     for (int run = thread_index(); run < runs_; run += threads) sum += weight(run);
-    const float factor = __fdividef(1, reduce(sum, add()));
+    const float factor = __fdividef(1, ::fmaxf(reduce(sum, add()), 1.0F));  // the sum is 0 if no run has a score
 #pragma unroll 2
     for (int run = thread_index(); run < runs_; run += threads)
       totals_[run] = weight(run) * factor + (head == 0 ? 0 : totals_[run]);
