@@ -26,7 +26,7 @@ if(KVCACHE_BUILD_CUDA)
   target_link_libraries(bench_gpu PRIVATE kvcache::cuda)
 
   find_path(FLASHINFER_DATA include/flashinfer/page.cuh PATHS ${PROJECT_SOURCE_DIR}/build/deps/flashinfer/data)
-  if(FLASHINFER_DATA)
+  if(FLASHINFER_DATA AND NOT KVCACHE_QUICK)
     # As FlashInfer builds itself, with its own copy of CCCL.
     add_library(flashinfer OBJECT gpu/flashinfer.cu gpu/flashinfer_latent.cu)
     target_link_libraries(flashinfer PRIVATE kvcache::cuda)

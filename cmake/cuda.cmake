@@ -1,10 +1,12 @@
 # Settings for the project's own CUDA programs.
 
-set(KVCACHE_OLDEST_ARCHITECTURE 80 CACHE STRING "80, or 80-virtual to leave machine code for sm_80 to the tests alone")
+if(KVCACHE_QUICK)
+  set(CMAKE_CUDA_ARCHITECTURES 80-virtual)
+endif()
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES ${KVCACHE_OLDEST_ARCHITECTURE} 90-real)
-  set(KVCACHE_EXAMPLE_ARCHITECTURES ${KVCACHE_OLDEST_ARCHITECTURE}) # half the build time; later GPUs compile its PTX
-  # The tests make machine code for both from one PTX, which is the slow half of the work.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+  set(KVCACHE_EXAMPLE_ARCHITECTURES 80) # half the build time; later GPUs compile its PTX
+  # The tests make machine code for both from one PTX.
   set(KVCACHE_TEST_ARCHITECTURES OFF)
   set(KVCACHE_TEST_CODE "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 else()

@@ -1,6 +1,7 @@
 # Settings for the project's own programs. None of them reaches a consumer.
 
 option(KVCACHE_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+option(KVCACHE_QUICK "Compile fewer combinations of format and target: see CONTRIBUTING.md" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -67,7 +67,8 @@ configure() {
   find_build_tools
   local cuda=OFF
   has nvcc && nvidia-smi -L >/dev/null 2>&1 && cuda=ON
-  set -- -DKVCACHE_BUILD_CUDA="${KVCACHE_CUDA:-$cuda}" -DKVCACHE_JINJA_PYTHON="$(jinja_python)" "$@"
+  set -- -DKVCACHE_BUILD_CUDA="${KVCACHE_CUDA:-$cuda}" -DKVCACHE_QUICK="${KVCACHE_QUICK:-OFF}" \
+    -DKVCACHE_JINJA_PYTHON="$(jinja_python)" "$@"
 
   local log=$build/configure.log missing=$build/missing-packages.txt
   mkdir -p "$build"

@@ -228,7 +228,11 @@ int main() {
   using enum instruction_set;
   for (const instruction_set set : {portable, avx2, avx512, neon}) {
     if (!is_supported(set)) continue;
+#ifdef FEW_FORMATS
+    check<kv<f16>, kv<int4>>(set);
+#else
     check<kv<f16>, kv<bf16>, kv<int8>, kv<int4>, kv<fp8_e4m3, fp8_e5m2>, kv<q8_0, q4_0>, kv<q4_0, q8_0>>(set);
+#endif
     std::cout << name_of(set) << (detail::cpu::has_integer_extension(set) ? "+dot" : "")
               << (detail::cpu::has_bf16_extension(set) ? "+bf16" : "") << '\n';
   }

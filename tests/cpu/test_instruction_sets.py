@@ -5,7 +5,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from support.skips import has_avx2, needs, on_x86
+from support.skips import OPTIMISED, has_avx2, needs, on_x86
 
 TESTS = Path(__file__).resolve().parents[1]
 INCLUDE = TESTS.parent / "include"
@@ -33,8 +33,8 @@ class Case(unittest.TestCase):
 @needs("g++", "qemu-x86_64")
 class X86(Case):
     def test_each_cpu_runs_its_own_paths(self):
-        for level in ("-O0", "-O2"):
-            self.build("g++", level)
+        for flags in (["-O0"], OPTIMISED):
+            self.build("g++", *flags)
             self.assertIn("portable", self.checked())
             self.assertEqual(self.checked("qemu-x86_64", "-cpu", "Haswell"), ["portable", "avx2"])
             self.assertEqual(self.checked("qemu-x86_64", "-cpu", "Nehalem"), ["portable"])
@@ -80,8 +80,8 @@ class Avx512(Case):
 @needs("aarch64-linux-gnu-g++", "qemu-aarch64")
 class Arm(Case):
     def test_neon(self):
-        for level in ("-O0", "-O2"):
-            self.build("aarch64-linux-gnu-g++", level, "-static")
+        for flags in (["-O0"], OPTIMISED):
+            self.build("aarch64-linux-gnu-g++", *flags, "-static")
             self.assertEqual(self.checked("qemu-aarch64", "-cpu", "cortex-a72"), ["portable", "neon"])
             self.assertEqual(self.checked("qemu-aarch64", "-cpu", "cortex-a76"), ["portable", "neon+dot"])
 

@@ -11,7 +11,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from support.skips import has_avx2, needs, on_x86
+from support.skips import OPTIMISED, has_avx2, needs, on_x86
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -21,6 +21,7 @@ CMAKE = os.environ.get("CMAKE", "cmake")
 XXHASH, OPENSSL, HIREDIS = (Path(sys.argv.pop(1)) for _ in range(3))
 MINGW = "x86_64-w64-mingw32-g++-posix"
 FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror", f"-I{INCLUDE}", f"-I{HERE.parent}"]
+KERNEL_FLAGS = f"-DKERNEL_FLAGS={';'.join(OPTIMISED)}"
 PROGRAMS = [HERE.parent / "cpu/instruction_sets.cpp", HERE / "core.cpp", HERE / "tiers.cpp"]
 
 
@@ -94,7 +95,7 @@ class Mingw(Case):
             "-static",
             "-DCMAKE_SYSTEM_NAME=Windows",
             "-DCMAKE_CROSSCOMPILING_EMULATOR=wine",
-            "-DKERNEL_FLAGS=-O2",
+            KERNEL_FLAGS,
             "-DKVCACHE_WITH_TIERS=ON",
             f"-DCMAKE_PREFIX_PATH={WINDOWS_OPENSSL};{prefix}",
         )
@@ -128,7 +129,7 @@ class Libcxx(Case):
 @needs("g++")
 class EngineFlags(Case):
     def test_results_are_right_and_misuse_aborts_with_its_message(self):
-        self.build("g++", "-ffast-math -fno-exceptions -fno-rtti", "-DKERNEL_FLAGS=-O2")
+        self.build("g++", "-ffast-math -fno-exceptions -fno-rtti", KERNEL_FLAGS)
         self.assertEqual(self.run_tests("--exclude-regex", "misuse"), {"core", "kernels"})
         for how, message in (("scale", "scale must be finite"), ("threads", "threads (-1) must be between 0 and 4096")):
             self.assertEqual(self.call("./core", how, status=-signal.SIGABRT), f"kvcache: {message}\n")

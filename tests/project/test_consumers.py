@@ -129,7 +129,8 @@ class Conan(Case):
         self.call("conan", "profile", "detect")
 
     def package(self, *options):
-        self.call("conan", "create", self.source / "packaging/conan", "--no-remote", *options)
+        test = ["--test-folder="] if options else []  # the recipe's own test is the same with any options
+        self.call("conan", "create", self.source / "packaging/conan", "--no-remote", *test, *options)
         shutil.rmtree(self.source)
         generators = ["-g", "CMakeDeps", "-g", "CMakeToolchain"]
         self.call("conan", "install", "--requires=kvcache/[*]", *generators, "-of", "conan", "--no-remote", *options)
@@ -172,7 +173,7 @@ class Vcpkg(Case):
         self.consume("plain", *self.package("kvcache"))
 
     def test_a_cuda_project(self):
-        self.consume_cuda(*self.package("kvcache[cuda]"))
+        self.consume_cuda(*self.package("kvcache[cuda]"), "-DCMAKE_CUDA_ARCHITECTURES=80-virtual;90-real")
 
     def test_the_tiers_feature_brings_their_libraries(self):
         for name in ("openssl", "xxhash"):

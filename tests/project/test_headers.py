@@ -9,6 +9,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from support.skips import IS_QUICK
+
 ROOT = Path(__file__).resolve().parents[2]
 COMPILER = sys.argv.pop(1)
 FLAGS = ["-std=c++20", f"-I{ROOT / 'include'}", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wpedantic", "-Werror"]
@@ -51,6 +53,8 @@ class Alone(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "alone.cu")
             for header in (ROOT / "include").rglob("*.cuh"):
+                if IS_QUICK and "detail" in header.relative_to(ROOT).parts:
+                    continue
                 source.write_text(f'#include "{header}"\n', encoding="utf-8")
                 command = ["nvcc", *flags, "--Werror=all-warnings", "--ptx", source, "-o", f"{source}.ptx"]
                 result = subprocess.run(command, capture_output=True, text=True, check=False)

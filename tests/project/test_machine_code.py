@@ -4,16 +4,36 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import unittest
+from pathlib import Path
+
+from support.skips import IS_QUICK
 
 PROGRAM = sys.argv.pop(1)
 TUNED = re.compile("(decode|prefill)_attention|write_tokens(?!.*(formats|backwards))")  # not with a user's format
+# Every attention kernel of int4; and of the other formats, decoding at a width of 128, latent attention in f16, and write.
+SAMPLE = re.compile(r"(?=.*flat_table).*(2kvINS_4int4ES|decode_tuningELi128E|6latentINS_3f16|write_tokens)")
+
+
+def output_of(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def assemble_sample(folder):
+    """A quick build holds only PTX. Returns a file with machine code for some of its kernels."""
+    subprocess.run(["cuobjdump", "--extract-ptx", "all", PROGRAM], cwd=folder, capture_output=True, check=True)
+    (ptx,) = Path(folder).glob("*.ptx")
+    names = re.findall(r"\.entry (\w+)", ptx.read_text(encoding="utf-8"))
+    sample = [name for name in names if TUNED.search(name) and SAMPLE.match(name)]
+    code = ["-gencode=arch=compute_80,code=[sm_80,sm_90]", "--entries", ",".join(sample)]
+    output_of("nvcc", "--fatbin", *code, ptx, "-o", f"{folder}/sample.fatbin")
+    return f"{folder}/sample.fatbin"
 
 
 def kernels(*flags):
     """The architecture, name and text of each tuned kernel in cuobjdump's output."""
-    output = subprocess.run(["cuobjdump", *flags, PROGRAM], capture_output=True, text=True, check=True).stdout
-    for section in output.split("Fatbin elf code:")[1:]:
+    for section in output_of("cuobjdump", *flags, PROGRAM).split("Fatbin elf code:")[1:]:
         architecture = re.search(r"arch = (sm_\d+)", section)[1]
         for text in re.split(r"Function :? ?", section)[1:]:
             name = text.split()[0].rstrip(":")
@@ -51,4 +71,7 @@ if __name__ == "__main__":
     if shutil.which("cuobjdump") is None or shutil.which("nvdisasm") is None:
         print("skipped: cuobjdump and nvdisasm are not installed")
         sys.exit(77)
-    unittest.main()
+    with tempfile.TemporaryDirectory() as scratch:
+        if IS_QUICK:
+            PROGRAM = assemble_sample(scratch)
+        unittest.main()

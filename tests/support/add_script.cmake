@@ -4,4 +4,5 @@ function(kvcache_add_script label name script)
   set_tests_properties("${label}/${name}" PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77
     SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=[0-9]+\\)\n" ENVIRONMENT
     "PYTHONPATH=${PROJECT_SOURCE_DIR}/tests;KVCACHE_DECODE=$<TARGET_FILE:kvcache-decode>;CXX=${CMAKE_CXX_COMPILER};CMAKE=${CMAKE_COMMAND}")
+  set_property(TEST "${label}/${name}" APPEND PROPERTY ENVIRONMENT KVCACHE_QUICK=$<IF:$<BOOL:${KVCACHE_QUICK}>,ON,OFF>)
 endfunction()
