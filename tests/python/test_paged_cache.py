@@ -52,11 +52,31 @@ def test_a_chat_reuses_its_answers(model, cache):
     assert reused(model, whole(torch.cat([turn, prompts(9, seed=1)["input_ids"]], 1)), cache) == [37]
 
 
-def test_generate_goes_on_from_only_the_new_tokens(model, cache):
+@pytest.mark.parametrize("family", ["llama", "mamba2"])  # the second takes no positions
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 4}, {"prompt_lookup_num_tokens": 3}])
+def test_generate_goes_on_from_only_the_new_tokens(family, options):
+    model = small(family, num_hidden_layers=2)
+    cache = PagedCache(model, "f32", pool_mib=4)
     turn = generate(model, prompts(30), cache).sequences
     chat = whole(torch.cat([turn, prompts(9, seed=1)["input_ids"]], 1))
-    found = generate(model, chat | {"input_ids": chat["input_ids"][:, 37:]}, cache)
+    found = generate(model, chat | {"input_ids": chat["input_ids"][:, 37:]}, cache, **options)
     assert error(torch.stack(found.logits), torch.stack(generate(model, chat).logits)) < CLOSE
+
+
+def test_generate_goes_on_from_only_the_new_embeddings(model, cache):
+    chat = prompts(47)
+    model(chat["input_ids"][:, :37], **using(model, cache))
+    new = {"inputs_embeds": model.get_input_embeddings()(chat["input_ids"][:, 37:])}
+    found = generate(model, new | {"attention_mask": chat["attention_mask"]}, cache)
+    assert error(torch.stack(found.logits), torch.stack(generate(model, chat).logits)) < CLOSE
+
+
+def test_a_generate_that_fails_before_its_first_pass_leaves_the_rows(model, cache):
+    ids = prompts(50)["input_ids"]
+    model(ids[:, :20], **using(model, cache))
+    with pytest.raises(ValueError, match="bad_words_ids"):
+        generate(model, prompts(9), cache, bad_words_ids=[[-1]])
+    assert error(model(ids[:, 20:], **using(model, cache)).logits, model(ids).logits[:, 20:]) < CLOSE
 
 
 def test_another_model_drafts(model, cache):
@@ -245,7 +265,7 @@ def test_kernels_start_no_threads_beside_pytorchs(model):
     assert kvcache.CpuContext().threads() == torch.get_num_threads()
 
 
-@pytest.mark.parametrize("chunk", [None, 64])
+@pytest.mark.parametrize("chunk", [None, 64, 299])
 def test_read_share_reads_a_prompt_in_full_and_never_shares_the_answer(model, chunk):
     cache, inputs = PagedCache(model, "f32", pool_mib=4, read_share=kvcache.SelectiveReading(0.25, 64)), prompts(300)
     output = generate(model, inputs, cache, prefill_chunk_size=chunk, max_new_tokens=30)

@@ -19,7 +19,7 @@ from kvcache.transformers._inputs import Inputs
 from kvcache.transformers._layers import Views
 from kvcache.transformers._memory import default_pool_bytes
 from kvcache.transformers._pieces import Piece, joined, pieces
-from kvcache.transformers._routing import CACHE_KEYWORDS, Forward, Positions, RoutedCache, refuse
+from kvcache.transformers._routing import CACHE_KEYWORDS, Forward, Generate, Positions, Prompt, RoutedCache, refuse
 from kvcache.transformers._sequences import Sequences
 from kvcache.transformers._step import Step
 from kvcache.transformers._survey import describe
@@ -124,11 +124,12 @@ class PagedCache(RoutedCache):
         self.cached_tokens: list[int] = []
         """For each row of the latest prompts: the tokens that were reused. For an encoder-decoder, its encoder's."""
         self._is_starting = self._goes_on = self._takes_back = False
+        self._prompt = Prompt()
         self._most_drafts = 0
         self._open_span: Inputs | None = None
         """The latest pass, while it is not committed because it may have ended inside an image."""
-        Forward.attach(model, self)
-        Positions.attach(model, self)
+        for method in (Forward, Generate, Positions):
+            method.attach(model, self)
 
     # What Transformers calls.
 
@@ -138,11 +139,12 @@ class PagedCache(RoutedCache):
 
     @_is_user_defined.setter
     def _is_user_defined(self, _: bool) -> None:
-        """`generate` sets this as it starts. A cache that then looks empty is given the whole prompt."""
-        self._is_starting, self._takes_back = True, False
+        """`generate` sets this as it starts. A cache that then looks empty is given all of the input."""
+        self._is_starting, self._takes_back = not self._goes_on or self._prompt.is_embedded, False
 
-    def _expect_prompt(self, is_whole: bool) -> None:
-        self._is_starting, self._goes_on = is_whole, not is_whole
+    def _expect(self, prompt: Prompt | None) -> None:
+        self._prompt = prompt or Prompt()
+        self._is_starting, self._goes_on = prompt is not None and prompt.is_whole, not self._prompt.is_whole
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         if self._pass is not None:
@@ -250,7 +252,8 @@ class PagedCache(RoutedCache):
         unwanted, media = 0 if has_states and not is_cut else inputs.unwanted, inputs.media
         ends_in_image = media is not None and bool(media.marked[:, -1].any())
         reusable = new[:, :unwanted].sum(1).tolist() if unwanted and not ends_in_image else [0] * inputs.rows
-        hits = sequences.begin(inputs.tokens(real, is_shared), reusable, drafts, is_shared)
+        is_prompt = real.shape[1] - drafts <= self._prompt.columns
+        hits = sequences.begin(inputs.tokens(real, is_shared), reusable, drafts, is_shared, is_prompt)
         fed = new & (new.cumsum(1) > torch.tensor(hits)[:, None]) if any(hits) else new
         if not is_cut or not fed.any():
             skipped = min(int((fed.any(0).cumsum(0) == 0).sum()), unwanted) if any(hits) else 0

@@ -7,7 +7,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
@@ -115,6 +115,20 @@ class Pass:
                 _current.reset(token)
 
 
+class Prompt(NamedTuple):
+    """What `generate` was given. If it is not whole, its mask also covers the columns that the cache holds."""
+
+    columns: int = 0
+    is_whole: bool = True
+    is_embedded: bool = False
+
+    @classmethod
+    def of(cls, first: Any, named: dict[str, Any]) -> "Prompt":
+        given: list[Any] = [first, *map(named.get, ("input_ids", "inputs_embeds", "attention_mask"))]
+        *widths, masked = (each.shape[1] if getattr(each, "ndim", 0) > 1 else 0 for each in given)
+        return cls(max(*widths, masked), masked <= max(widths), named.get("inputs_embeds") is not None)
+
+
 class RoutedCache(Cache):  # type: ignore[misc]
     """Holds no tensors: `update` returns what it is given, and the pass's attention reads the pool."""
 
@@ -204,7 +218,7 @@ class RoutedCache(Cache):  # type: ignore[misc]
             raise ValueError("this PagedCache was made for another model")
         return self._pass
 
-    def _expect_prompt(self, is_whole: bool) -> None:
+    def _expect(self, prompt: Prompt | None) -> None:
         raise NotImplementedError
 
     def _serve(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
@@ -267,15 +281,34 @@ class Forward(_Method):
             return self.inner(*arguments, **keywords) if cache is None else cache._serve(self.inner, inputs)
 
 
+class Generate(_Method):
+    """Tells a cache of the prompt, whose mask the passes may never get, and of the call's end, even if it fails."""
+
+    name = "generate"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.has_encoder = model.config.is_encoder_decoder
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if (cache := self.cache_in(keywords)) is None:
+            return self.inner(*arguments, **keywords)
+        first = arguments[0] if arguments else keywords.get("inputs")
+        try:
+            cache._expect(None if self.has_encoder else Prompt.of(first, keywords))
+            return self.inner(*arguments, **keywords)
+        finally:
+            cache._expect(None)
+
+
 class Positions(_Method):
-    """`generate` numbers a prompt before it tells the cache that it starts, and may ask for its length to do so."""
+    """Tells a cache of the prompt before it is numbered, also in a `generate` that was bound before there was one."""
 
     name = "_prepare_position_ids_for_generation"
 
     def __call__(self, inputs_tensor: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
         if (cache := self.cache_in(model_kwargs)) is not None:
-            ids, mask = model_kwargs.get("input_ids", inputs_tensor), model_kwargs.get("attention_mask")
-            cache._expect_prompt(is_whole=mask is None or mask.shape[1] <= max(ids.shape[1], inputs_tensor.shape[1]))
+            cache._expect(Prompt.of(inputs_tensor, model_kwargs))
         return self.inner(inputs_tensor, model_kwargs)
 
 

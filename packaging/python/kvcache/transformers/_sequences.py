@@ -45,8 +45,13 @@ class Sequences:
         self._longest_step = 1
         self._unmatched = itertools.count()
 
-    def begin(self, tokens: list[list[int]], reusable: list[int], drafts: int, is_shared: bool) -> list[int]:
-        """Returns how many of a pass's tokens each row found in the cache, of at most its `reusable`."""
+    def begin(
+        self, tokens: list[list[int]], reusable: list[int], drafts: int, is_shared: bool, is_prompt: bool
+    ) -> list[int]:
+        """Returns how many of a pass's tokens each row found in the cache, of at most its `reusable`.
+
+        A single token that follows others is taken for a generated one, unless the pass `is_prompt`.
+        """
         self.commit()
         self._check_rows(len(tokens))
         self._longest_step = max(self._longest_step, *map(len, tokens))
@@ -59,7 +64,7 @@ class Sequences:
             if self.encoders and not self.rows:
                 self.pool.attach_encoder(row.id, self.encoders[index])
             end = len(row.tokens) + len(new) - drafts
-            if end > row.prompt_tokens and (len(new) - drafts > 1 or not row.tokens):
+            if end > row.prompt_tokens and (is_prompt or len(new) - drafts > 1 or not row.tokens):
                 self.pool.extend_prompt(row.id, end)
                 row.prompt_tokens = end
         return [self.pool.length(row.id) - len(row.tokens) for row in self._staged]
