@@ -75,6 +75,18 @@ def test_text_after_a_request_with_an_image(model):
     assert error(*(torch.stack(generate(model, more, each).logits) for each in (cache, stock.cache))) < CLOSE
 
 
+def test_an_image_does_not_shift_a_later_loop_over_forward(model):
+    cache, ids = paged(model), prompts(50, seed=1)["input_ids"]
+    expected = model(ids, use_cache=False).logits
+    generate(model, pictured(model, prompts(40)["input_ids"], (0, 20, 1)), cache)
+    cache.reset()
+    found = [model(part, **using(model, cache)).logits for part in ids.split(20, 1)]
+    assert error(torch.cat(found, 1), expected) < CLOSE
+    cache.reset()
+    assert error(model(ids, logits_to_keep=1, **using(model, cache)).logits, expected[:, -1:]) < CLOSE
+    assert cache.cached_tokens[0] >= 48
+
+
 def test_rows_with_images_of_their_own(model):
     cache, ids = paged(model), prompts(50, 50, 41)["input_ids"]
     ids[1] = ids[0]

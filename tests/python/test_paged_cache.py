@@ -116,6 +116,16 @@ def test_what_ids_do_not_describe_is_never_shared(model, cache):
     assert reused(model, whole(torch.nn.functional.pad(inputs["input_ids"][:, :16], (0, 40))), cache) == [16]
 
 
+def test_a_model_that_does_not_count_from_zero_shares_only_given_positions():
+    model, inputs = small("roberta", is_decoder=True, num_hidden_layers=2), prompts(40)
+    cache, expected = PagedCache(model, "f32", pool_mib=4), torch.stack(generate(model, inputs).logits)
+    for cached in ([0], [39]):
+        found = model(**inputs, logits_to_keep=1, **using(model, cache)).logits
+        assert error(found, model(**inputs, use_cache=False).logits[:, -1:]) < CLOSE
+        assert error(torch.stack(generate(model, inputs, cache).logits), expected) < CLOSE
+        assert cache.cached_tokens == cached
+
+
 def test_hidden_states_cover_the_whole_prompt(model, cache):
     for _ in range(2):
         assert generate(model, prompts(40), cache, output_hidden_states=True).hidden_states[0][-1].shape[1] == 40

@@ -246,6 +246,10 @@ class PagedCache(RoutedCache):
         sequences, new, width = self._sequences, real[:, -inputs.width :], inputs.width
         has_states, all_rows, drafts = sequences.has_states, list(range(inputs.rows)), self._drafts(inputs, new)
         is_shared = self._is_shared(inputs, real)
+        if is_shared and inputs.positions is None and "position_ids" in self._parameters:
+            # Or a model may count each piece from 0, or shift what follows a hit by another request's images.
+            columns = torch.arange(real.shape[1] - width, real.shape[1], device=self._device)
+            inputs.named["position_ids"] = columns.expand(inputs.rows, -1)
         is_cut = has_states and self._can_cut(inputs, real, is_shared)
         if has_states and not is_cut and not real.all():  # the padding passes through the states
             is_shared = False
@@ -269,8 +273,6 @@ class PagedCache(RoutedCache):
             return output, hits
 
         outputs: list[tuple[Piece, Any]] = []
-        if inputs.positions is None and "position_ids" in self._parameters:  # or a model may count each piece from 0
-            inputs.named["position_ids"] = torch.arange(real.shape[1] - width, real.shape[1], device=self._device)[None]
         next_chunk = functools.partial(sequences.next_chunk, longest_continuation=self._kept.longest_continuation)
         for piece in pieces(real, fed, drafts, next_chunk):
             rows, begin, end = piece
@@ -372,6 +374,7 @@ class PagedCache(RoutedCache):
             and self._scope(inputs) == self._sequences.scope
             and not self._has_encoder
             and not (self._kept.counts_columns and not real.all())
+            and not (self._kept.has_own_positions and inputs.positions is None)
             and inputs.are_plain(real, self._sequences.shifts)
         )
 

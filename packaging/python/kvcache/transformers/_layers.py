@@ -72,6 +72,8 @@ class Description:
     """The modules that attend to something else than tokens, such as earlier layers' outputs, and keep nothing."""
     counts_columns: bool = False
     """The model counts a row's padding, which may therefore change its keys."""
+    has_own_positions: bool = False
+    """Given no positions, the model does not count from 0, as `generate` does."""
     longest_continuation: int | None = None
     """Set if the model scans several tokens from zero, whatever its state: the most that it can take one by one."""
 

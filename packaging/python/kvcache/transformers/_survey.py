@@ -44,12 +44,13 @@ _LEAST_ROTARY = 8  # A latent without a rotary part is stored with so many zeros
 class Trial(Pass):
     """A pass over a few tokens of text, in which each attends only to itself."""
 
-    def run(self, positions: list[list[int]]) -> torch.Tensor:
+    def run(self, positions: list[list[int]] | None) -> torch.Tensor:
+        """With None, the model numbers one row itself."""
         model, cache = self.model, RoutedCache()
         ids = model.config.get_text_config(decoder=True).vocab_size // 2 + torch.arange(self.width)
-        ids = ids.repeat(len(positions), 1).to(model.device)
+        ids = ids.repeat(len(positions) if positions else 1, 1).to(model.device)
         inputs = {"input_ids": ids, cache_keyword(model): cache, "use_cache": True}
-        if "position_ids" in inspect.signature(model.forward).parameters:
+        if positions and _takes_positions(model):
             inputs["position_ids"] = torch.tensor(positions, device=model.device)
         try:
             if model.config.is_encoder_decoder:
@@ -79,7 +80,7 @@ class Trial(Pass):
 class Survey(Trial):
     """A trial that notes the layers."""
 
-    def __init__(self, model: Any, positions: list[list[int]]) -> None:
+    def __init__(self, model: Any, positions: list[list[int]], gives_them: bool = True) -> None:
         super().__init__(model, 0, len(positions[0]))
         self.kept = Description(model.device, model.dtype)
         self.layers = self.kept.layers
@@ -88,7 +89,7 @@ class Survey(Trial):
         self.updates: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.crossing: tuple[int, torch.Tensor, torch.Tensor] | None = None
         self.attributes = _tensor_attributes(model)
-        self.check(self.run(positions))
+        self.check(self.run(positions if gives_them else None))
         self.kept.states = {name: State(tuple(each.shape[1:]), each.dtype) for name, each in self.states.latest.items()}
         first = [*self.queries, *self.states.latest.values()][0]
         self.kept.device, self.kept.dtype = first.device, first.dtype
@@ -307,7 +308,11 @@ def describe(model: Any, stamp: Any) -> Description:
     """It runs the model only if that has changed, as its config or `stamp` shows."""
     state = (stamp, model.training, repr(model.config.to_dict()))
     if model not in _described or _described[model][0] != state:
-        kept = Survey(model, [[0, 1, 2]]).kept
+        survey = Survey(model, positions := [[0, 1, 2]])
+        kept = survey.kept
+        if kept.layers and _takes_positions(model) and not model.config.is_encoder_decoder:
+            pairs = zip(Survey(model, positions, gives_them=False).queries, survey.queries, strict=True)
+            kept.has_own_positions = any(relative_error(*pair) > 1e-2 for pair in pairs)
         if any(name.kind == "recurrent" for name in kept.states) and not _goes_on_from_states(model, kept, 0):
             kept.longest_continuation = _LONGEST_STEPWISE if _goes_on_from_states(model, kept, 2) else 1
         _described[model] = (state, kept)
@@ -353,6 +358,10 @@ def _goes_on_from_states(model: Any, kept: Description, stepwise: int) -> bool:
     trial = Trial(model, 0, 2)
     trial.states.read, trial.states.stepwise = read, stepwise
     return bool(trial.run([[0, 1]]).isnan().any())
+
+
+def _takes_positions(model: Any) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
 
 
 def _tensor_attributes(model: Any) -> dict[tuple[str, str], torch.Tensor]:
