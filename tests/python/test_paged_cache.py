@@ -143,6 +143,30 @@ def test_new_weights_forget_the_old_keys(model, cache):
     assert reused(model, prompts(40), cache) == [39]
 
 
+def test_a_buffer_is_a_weight_too():
+    model = small("deepseek_v3", n_routed_experts=4, num_hidden_layers=3)
+    cache = PagedCache(model, "f32", pool_mib=4)
+    assert reused(model, prompts(40), cache) == [0]
+    model.model.layers[1].mlp.gate.e_score_correction_bias[::2] = 9
+    assert [reused(model, prompts(40), cache) for _ in range(2)] == [[0], [39]]
+
+
+def test_invalidate_names_the_weights_in_cache_dir_again(model, tmp_path):
+    cache = PagedCache(model, "f32", pool_mib=4, cache_dir=tmp_path)
+    assert reused(model, prompts(40), cache) == [0]
+    model.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
+    cache.pool.invalidate()
+    assert reused(model, prompts(40), cache) == [0]
+    assert reused(model, prompts(40), PagedCache(model, "f32", pool_mib=4, cache_dir=tmp_path)) == [32]
+
+
+def test_keys_from_training_mode_serve_no_evaluation():
+    model = small("gpt2", attn_pdrop=0.0)
+    cache = PagedCache(model, "f32", pool_mib=4)
+    generate(model.train(), prompts(40), cache)
+    assert reused(model.eval(), prompts(40), cache) == [0]
+
+
 @pytest.mark.parametrize(
     ("storage", "least", "most"),
     [("f16", 1e-5, 5e-3), ("bf16", 1e-3, 5e-2), ("int8", 1e-3, 0.1), ("fp8", 1e-2, 0.3), ("int4", 2e-2, 0.5)],

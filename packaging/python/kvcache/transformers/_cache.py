@@ -358,14 +358,15 @@ class PagedCache(RoutedCache):
     def _start_request(self, inputs: Inputs) -> None:
         self._sequences.release()
         self._sequences.scope, self.cached_tokens, self._open_span = self._scope(inputs), [], None
-        if (stamp := _weights.stamp(self._model)) != self._stamp:
+        if (stamp := _weights.stamp(self._model)) != self._stamp or self._sequences.has_stale_tiers():
             self.pool.invalidate()
             self._open_folder()
             self._stamp = stamp
 
     def _scope(self, inputs: Inputs) -> dict[str, Any]:
         precision = [str(torch.get_autocast_dtype(self._device.type))] * torch.is_autocast_enabled(self._device.type)
-        return {"salt": self.salt, "adapter": " ".join(inputs.token_types + precision)}
+        dropout = ["training"] * self._model.training
+        return {"salt": self.salt, "adapter": " ".join(inputs.token_types + precision + dropout)}
 
     def _is_shared(self, inputs: Inputs, real: torch.Tensor) -> bool:
         return (

@@ -145,7 +145,7 @@ class Sequences:
         """Until this, any part of the latest step can be taken back, whatever the windows and the format."""
         for row in self.rows:
             self.pool.commit(row.id, row.tokens[self.pool.length(row.id) :])
-        if self.tiers is not None and self._is_unstored:
+        if self.tiers is not None and self._is_unstored and not self.has_stale_tiers():
             for row in self.rows:
                 self.tiers.store(row.tokens, **self.scope)
             self.tiers.wait()
@@ -197,6 +197,15 @@ class Sequences:
                 self.release()
                 self._fail([each.tokens for each in chosen])
 
+    def has_stale_tiers(self) -> bool:
+        """Whether the pool was invalidated after they were made. They then refuse even to store nothing."""
+        try:
+            if self.tiers is not None:
+                self.tiers.store([])
+        except kvcache.UsageError:
+            return True
+        return False
+
     def _end_all(self) -> None:
         while self.rows:
             self.pool.release(self.rows.pop().id)
@@ -211,7 +220,7 @@ class Sequences:
             raise ValueError(f"the batch has {rows} rows{more}, but limits.sequences is {self.limits.sequences}")
 
     def _load(self, prompt: list[int], options: dict[str, Any]) -> None:
-        if self.tiers is not None and prompt:
+        if self.tiers is not None and prompt and not self.has_stale_tiers():
             load = self.tiers.fetch(prompt, **self.scope, **options)
             while not load.is_done():
                 self.tiers.wait()

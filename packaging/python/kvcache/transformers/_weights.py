@@ -8,11 +8,11 @@ import torch
 
 
 def stamp(model: Any) -> list[Any]:
-    """Changes when PyTorch moves or edits a parameter, or a module or an adapter is switched. It reads no weights."""
+    """Changes when PyTorch moves or edits a weight, or a module or an adapter is switched. It reads none of them."""
     marks: list[Any] = []
     for module in model.modules():
         marks.append(type(module))
-        marks += [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in _parameters(module)]
+        marks += [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in _saved(module)]
         if "_active_adapter" in vars(module):  # a layer of PEFT's
             marks.append(_adapters(module))
     return marks
@@ -31,8 +31,10 @@ def digest(model: Any) -> str:
     return fields.hexdigest()
 
 
-def _parameters(module: Any) -> list[torch.Tensor]:
-    return [each for each in module._parameters.values() if each is not None]
+def _saved(module: Any) -> list[torch.Tensor]:
+    """Its part of a `state_dict`. A router's bias and quantized weights may be buffers."""
+    buffers = (each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set)
+    return [each for each in (*module._parameters.values(), *buffers) if each is not None]
 
 
 def _adapters(module: Any) -> str:
