@@ -225,6 +225,34 @@ def test_a_failed_pass_leaves_the_model_and_the_cache_as_they_were(model, cache,
     assert reused(model, prompts(60, seed=1), cache) == [0]
 
 
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
+def test_an_interrupt_at_any_line_of_the_bookkeeping_spares_later_requests(options):
+    model, inputs = small("llama", num_hidden_layers=1), prompts(20)
+    inputs["input_ids"][:, -2:] = inputs["input_ids"][:, 3:5]
+    expected, struck = model(**inputs).logits[:, -1], set()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith("_sequences.py"):
+            return None
+        if event == "line" and (place := (frame.f_lineno, frame.f_back.f_lineno)) not in struck:
+            struck.add(place)
+            raise KeyboardInterrupt
+        return trace
+
+    cache, is_done, usual = PagedCache(model, "f32", pool_mib=4), False, sys.gettrace()
+    generate(model, inputs, cache, max_new_tokens=1)
+    while not is_done:
+        sys.settrace(trace)
+        try:
+            is_done = bool(generate(model, inputs, cache, max_new_tokens=2, **options))
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(usual)
+        assert error(generate(model, inputs, cache, max_new_tokens=1).logits[0], expected) < CLOSE
+    assert len(struck) > 50
+
+
 def test_nothing_stays_on_the_model_or_its_copies(model):
     before = set(vars(model))
     caches = [PagedCache(model, "f32", pool_mib=1) for _ in range(2)]

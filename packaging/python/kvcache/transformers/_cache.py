@@ -207,9 +207,7 @@ class PagedCache(RoutedCache):
         with self._kernels.current():
             is_new = may_be_new and not inputs.follow(sequences.real.shape[1])
             if sequences.are_lost and not is_new:
-                raise ValueError(
-                    "a pass failed after it had begun to change the states: reset the cache, and start again"
-                )
+                raise ValueError("a call failed in a change that cannot be undone: reset the cache, and start again")
             if is_new or not sequences.rows:
                 self._start_request(inputs)
             real = inputs.real(sequences.real)
@@ -222,11 +220,11 @@ class PagedCache(RoutedCache):
                 if self._has_encoder:
                     forward = self._with_encoder(forward, named)
                 output, hits = self._run(forward, inputs, real)
+                sequences.finish(hits, real)
             except BaseException:
                 sequences.undo()
                 self._open_span = None
                 raise
-            sequences.finish(hits, real)
             sequences.shifts = inputs.shifts
             if any(hits) or not self.cached_tokens:
                 self.cached_tokens = [row.cached_tokens for row in sequences.rows]

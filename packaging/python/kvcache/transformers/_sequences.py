@@ -1,14 +1,32 @@
 """The pool's sequences behind the rows of a batch. Transformers counts columns, and the pool each row's real tokens."""
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
 import kvcache
 from kvcache.transformers._inputs import NO_SHIFTS
+
+_Edit = TypeVar("_Edit", bound=Callable[..., None])
+
+
+def _whole_or_lost(edit: _Edit) -> _Edit:
+    """An interrupt would leave the rows and the pool at odds, so it ends the request."""
+
+    @functools.wraps(edit)
+    def guarded(sequences: "Sequences", *arguments: Any) -> None:
+        try:
+            edit(sequences, *arguments)
+        except KeyboardInterrupt:
+            sequences._end_all(are_lost=True)
+            raise
+
+    return cast(_Edit, guarded)
 
 
 @dataclass
@@ -35,9 +53,11 @@ class Sequences:
         self.shifts = NO_SHIFTS
         """Of each row's next token."""
         self.are_lost = False
-        """A pass failed after it had begun to change their states."""
+        """A call failed after it had begun a change that cannot be undone, as of their states."""
         self.encoders: list[kvcache.SequenceId] = []
         """For each row of the first pass."""
+        self._live: dict[kvcache.SequenceId, None] = {}
+        """All that must be released, oldest first."""
         self._staged: list[Row] = []
         self._new: list[list[int]] = []
         self._has_reserved = self._is_unstored = False
@@ -99,34 +119,35 @@ class Sequences:
             done = self.pool.length(row.id) - len(row.tokens)
             self.pool.commit(row.id, self._new[index][done : done + count])
 
+    @_whole_or_lost
     def finish(self, hits: list[int], real: torch.Tensor) -> None:
         is_prompt = not self.rows or max(map(len, self._new)) > self.limits.rewind
         for old, row in zip(self.rows, self._staged, strict=False):
             if old is not row:
-                self.pool.release(old.id)
+                self._release(old.id)
         self.rows, self._staged, self.real, self._has_reserved = self._staged, [], real, False
         for row, new, hit in zip(self.rows, self._new, hits, strict=True):
             row.tokens += new
             row.cached_tokens += hit
         self._is_unstored = is_prompt and self.are_shared
 
+    @_whole_or_lost
     def undo(self) -> None:
-        are_lost = bool(self.rows) and self.has_states and self._has_reserved
+        are_lost = self.are_lost or (bool(self.rows) and self.has_states and self._has_reserved)
         for old, row in itertools.zip_longest(self.rows[: len(self._staged)], self._staged):
             if old is not row:
-                self.pool.release(row.id)
+                self._release(row.id)
             elif not are_lost:
                 self.pool.truncate(row.id, len(row.tokens))
         self._staged, self._has_reserved = [], False
         if are_lost or not self.rows:
-            self._end_all()
-            self.are_lost = are_lost
+            self._end_all(are_lost)
 
     def admit_encoder(self, prompt: list[int], options: dict[str, Any]) -> kvcache.Admission:
         """Adds one to `encoders`, and reserves the tokens that are not cached."""
         self._check_rows(1)
         self._load(prompt, options)
-        found = self.pool.admit(prompt, **self.scope, **options)
+        found = self._admit(prompt, **options)
         if found is None:
             self._fail([prompt])
         self.encoders.append(found.id)
@@ -151,10 +172,12 @@ class Sequences:
             self.tiers.wait()
         self._is_unstored = False
 
+    @_whole_or_lost
     def release(self) -> None:
         self.commit()
         self._end_all()
 
+    @_whole_or_lost
     def crop(self, columns: int) -> None:
         """Keeps that many."""
         lengths = self.real[:, :columns].sum(1).tolist()
@@ -174,6 +197,7 @@ class Sequences:
         self.real = self.real[:, :columns]
         self.commit()
 
+    @_whole_or_lost
     def select(self, indices: list[int]) -> None:
         """Makes these rows the batch. One that is named again is forked."""
         self.commit()
@@ -182,7 +206,7 @@ class Sequences:
         unclaimed = {id(row) for row in chosen}
         for row in self.rows:
             if id(row) not in unclaimed:
-                self.pool.release(row.id)
+                self._release(row.id)
         self.rows, self.real = [], self.real[indices]
         self.shifts = self.shifts[:, indices] if self.shifts.shape[1] > 1 else self.shifts
         for row in chosen:
@@ -190,11 +214,10 @@ class Sequences:
                 unclaimed.remove(id(row))
                 self.rows.append(row)
             elif (child := self.pool.fork(row.id)) is not None:
+                self._live[child] = None
                 self.rows.append(replace(row, id=child, tokens=row.tokens.copy()))
             else:
-                for orphan in {id(each): each for each in chosen if id(each) in unclaimed}.values():
-                    self.rows.append(orphan)
-                self.release()
+                self._end_all()
                 self._fail([each.tokens for each in chosen])
 
     def has_stale_tiers(self) -> bool:
@@ -206,13 +229,21 @@ class Sequences:
             return True
         return False
 
-    def _end_all(self) -> None:
-        while self.rows:
-            self.pool.release(self.rows.pop().id)
-        for id in dict.fromkeys(self.encoders):
-            self.pool.release(id)
+    def _admit(self, prompt: list[int], **options: Any) -> kvcache.Admission | None:
+        if (found := self.pool.admit(prompt, **self.scope, **options)) is not None:
+            self._live[found.id] = None
+        return found
+
+    def _release(self, id: kvcache.SequenceId) -> None:
+        del self._live[id]
+        self.pool.release(id)
+
+    def _end_all(self, are_lost: bool = False) -> None:
+        self.rows, self._staged, self._has_reserved = [], [], False
+        for id in [*reversed(self._live)]:  # so an encoder goes after its readers
+            self._release(id)
         self.encoders, self._encoder_requests, self.shifts = [], [], NO_SHIFTS
-        self.real, self.are_shared, self.are_lost, self._longest_step = self.real[:0, :0], True, False, 1
+        self.real, self.are_shared, self.are_lost, self._longest_step = self.real[:0, :0], True, are_lost, 1
 
     def _check_rows(self, rows: int) -> None:
         if (encoders := len(self._encoder_requests)) + rows > self.limits.sequences:
@@ -238,13 +269,13 @@ class Sequences:
                 end -= 1
             prompt = prompt[: end + 1]
         if row is None:
-            found = self.pool.admit(prompt, **self.scope, is_deferred=True, do_not_cache=not self.are_shared)
+            found = self._admit(prompt, is_deferred=True, do_not_cache=not self.are_shared)
             return None if found is None else Row(found.id, [], len(prompt))
         if self.pool.probe(prompt, **self.scope) <= len(held):
             return row
-        found = self.pool.admit(prompt, **self.scope, is_deferred=True, is_resumed=True)
+        found = self._admit(prompt, is_deferred=True, is_resumed=True)
         if found is not None and found.cached_tokens <= len(held):  # a hit shrinks if the pool is short
-            self.pool.release(found.id)
+            self._release(found.id)
             return row
         return row if found is None else replace(row, id=found.id, prompt_tokens=len(prompt))
 
