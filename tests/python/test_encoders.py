@@ -64,6 +64,12 @@ def test_an_input_that_does_not_fit_fails_alone(model):
     assert reused(model, prompts(20), cache) == [0]
 
 
+def test_each_row_of_the_decoder_needs_one_of_the_encoder(model):
+    cache, ids = PagedCache(model, "f32", pool_mib=4), prompts(4, 4)["input_ids"]
+    with pytest.raises(ValueError, match=r"rows \(1\) must be as many as the decoder's \(2\)"):
+        model(**prompts(9), decoder_input_ids=ids, **using(model, cache))
+
+
 def test_int4_is_as_close_from_a_hit(model):
     cache, inputs = PagedCache(model, "int4", pool_mib=4), prompts(128)
     expected = generate(model, inputs, max_new_tokens=1).logits[0]

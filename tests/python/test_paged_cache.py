@@ -290,10 +290,16 @@ def test_bad_input_names_its_cause(model, cache):
             PagedCache(model, **options)
     with pytest.raises(ValueError, match=r"attention_mask of \[row\]\[column\]"):
         model(ids, attention_mask=torch.zeros(1, 1, 8, 8), **using(model, cache))
+    for odd in (ids[0], ids[:, :0]):
+        with pytest.raises(ValueError, match=r"must be \[row\]\[column\], with at least one of each"):
+            model(odd, **using(model, cache))
     with pytest.raises(ValueError, match="output_attentions"):
         generate(model, prompts(8), cache, output_attentions=True)
     with pytest.raises(ValueError, match="3 rows, but limits.sequences is 2"):
         generate(model, prompts(4, 4, 4), PagedCache(model, limits=kvcache.SequenceLimits(sequences=2), pool_mib=1))
+    cache.salt = None
+    with pytest.raises(TypeError, match="salt must be str or bytes, and not NoneType"):
+        generate(model, prompts(8), cache)
 
 
 def test_padding_between_tokens_is_exact_or_refused(model, cache):

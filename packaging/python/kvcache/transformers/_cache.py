@@ -218,7 +218,7 @@ class PagedCache(RoutedCache):
                 raise ValueError("a window counts padding between tokens, and PagedCache does not: pad on the left")
             try:
                 if self._has_encoder:
-                    forward = self._with_encoder(forward, named)
+                    forward = self._with_encoder(forward, named, inputs.rows)
                 output, hits = self._run(forward, inputs, real)
                 sequences.finish(hits, real)
             except BaseException:
@@ -316,10 +316,12 @@ class PagedCache(RoutedCache):
         knows_positions = inputs.positions is not None or "position_ids" not in self._parameters
         return is_shared or (knows_positions and real.shape[1] <= self._steady_length and inputs.are_text)
 
-    def _with_encoder(self, forward: Callable[..., Any], named: dict[str, Any]) -> Callable[..., Any]:
+    def _with_encoder(self, forward: Callable[..., Any], named: dict[str, Any], rows: int) -> Callable[..., Any]:
         """Stores the encoder's keys if the request is new. Returns a forward pass that takes them for cached."""
         encoded = _encoder.encoded(self._model, named)
         if not self._sequences.rows:
+            if len(encoded[0]) != rows:
+                raise ValueError(f"the encoder's rows ({len(encoded[0])}) must be as many as the decoder's ({rows})")
             self._store_encoder_keys(encoded[0])
         pair = transformers.EncoderDecoderCache(self, _encoder.StandIn(self._kept.layers, *encoded[0].shape[:2]))
         changes = {name: pair for name in CACHE_KEYWORDS if named.get(name) is self}
@@ -362,6 +364,8 @@ class PagedCache(RoutedCache):
             self._stamp = stamp
 
     def _scope(self, inputs: Inputs) -> dict[str, Any]:
+        if not isinstance(self.salt, str | bytes):
+            raise TypeError(f"salt must be str or bytes, and not {type(self.salt).__name__}")
         precision = [str(torch.get_autocast_dtype(self._device.type))] * torch.is_autocast_enabled(self._device.type)
         dropout = ["training"] * self._model.training
         return {"salt": self.salt, "adapter": " ".join(inputs.token_types + precision + dropout)}

@@ -31,6 +31,8 @@ class Inputs:
         given = self.ids if embeds is None else embeds
         if given is None:
             raise ValueError(f"PagedCache needs {prefix}input_ids or {prefix}inputs_embeds")
+        if given.ndim < 2 or 0 in given.shape:
+            raise ValueError(f"the input is {list(given.shape)}, but must be [row][column], with at least one of each")
         self.rows, self.width = given.shape[:2]
         mask = named.get(prefix + "attention_mask")
         if mask is not None and getattr(mask, "ndim", 0) != 2:
