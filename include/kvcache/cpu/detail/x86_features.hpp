@@ -14,6 +14,8 @@ struct x86_features {
   bool avx512 = false;
   bool avx512_vnni = false;  ///< With BW.
   bool avx512_bf16 = false;
+
+  bool is_intel = false;  ///< Not an extension: it only tunes prefetching.
 };
 
 #ifdef KVCACHE_X86_64
@@ -53,6 +55,7 @@ struct cpuid_answer {
   found.avx512 = found.avx2 && has(saved_registers(), 5, 6, 7) && has(extended.ebx, 16);
   found.avx512_vnni = found.avx512 && has(extended.ebx, 30) && has(extended.ecx, 11);
   found.avx512_bf16 = found.avx512_vnni && extended.eax >= 1 && has(cpuid(7, 1).eax, 5);
+  found.is_intel = cpuid(0, 0).ebx == 0x756E6547;  // the "Genu" of "GenuineIntel"
   return found;
 }
 

@@ -10,6 +10,7 @@
 #include "kvcache/core/detail/compiler.hpp"
 #include "kvcache/cpu/detail/kernel/key_tile.hpp"
 #include "kvcache/cpu/detail/simd/x86_intrinsics.hpp"
+#include "kvcache/cpu/detail/x86_features.hpp"
 #include "kvcache/view/plane_view.hpp"
 #include "kvcache/view/tensor.hpp"
 
@@ -233,10 +234,11 @@ class prefetcher {
     if (spread_ == key_spread::short_runs) shuffle_steps();
   }
 
-  /// The pieces take turns, unless they are listed: those come faster one after another.
+  /// The pieces take turns, but AMD's CPUs fetch listed pieces faster one after another.
   void list_steps_by_row(std::int64_t run_bytes, std::int64_t bytes) noexcept {
     const int steps = product_steps_;
-    const bool take_turns = spread_ == key_spread::whole_blocks || steps % pieces_ != 0;
+    const bool take_turns = spread_ == key_spread::whole_blocks || (spread_ == key_spread::listed && x86().is_intel) ||
+                            steps % pieces_ != 0;
     const std::int64_t gap = order_ == row_order::apart ? token_size_ * code_bytes - run_bytes : 0;
     std::int64_t offset = 0;
     std::int64_t run_end = run_bytes;
