@@ -12,7 +12,7 @@ from support.skips import IS_QUICK
 
 PROGRAM = sys.argv.pop(1)
 TUNED = re.compile("(decode|prefill)_attention|write_tokens(?!.*(formats|backwards))")  # not with a user's format
-# Every attention kernel of int4; and of the other formats, decoding at a width of 128, latent attention in f16, and write.
+# All attention of int4, latent attention in f16, and in each format write and decoding at a width of 128.
 SAMPLE = re.compile(r"(?=.*flat_table).*(2kvINS_4int4ES|decode_tuningELi128E|6latentINS_3f16|write_tokens)")
 
 
