@@ -1,5 +1,5 @@
-add_executable(test_tiers ../docs/tier_samples.cpp chain.cpp contention.cpp disk.cpp hybrid.cpp prometheus.cpp remote.cpp
-  saved.cpp system_calls.cpp tls.cpp windows.cpp)
+add_executable(test_tiers ../docs/tier_samples.cpp chain.cpp contention.cpp disk.cpp hybrid.cpp hybrid_saved.cpp
+  prometheus.cpp remote.cpp saved.cpp slow_memory.cpp system_calls.cpp tls.cpp windows.cpp)
 set_target_properties(test_tiers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # each cache is compiled once
 target_link_libraries(test_tiers PRIVATE test_settings kvcache::remote)
 target_compile_definitions(test_tiers PRIVATE KVCACHE_TESTS="${PROJECT_SOURCE_DIR}/tests")
