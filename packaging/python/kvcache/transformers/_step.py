@@ -6,6 +6,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 import kvcache
+from kvcache.transformers._attention import attend_by_model, choice_of, refuse_dropout, says_causal
 from kvcache.transformers._columns import Columns
 from kvcache.transformers._latent import Expansion
 from kvcache.transformers._layers import Layer, Views
@@ -14,7 +15,6 @@ from kvcache.transformers._rotary import Rotation
 from kvcache.transformers._routing import Pass, refuse
 from kvcache.transformers._softmax import grouped_product, with_more_keys
 from kvcache.transformers._states import StateName, States
-from kvcache.transformers._survey import attend_by_model, choice_of, refuse_dropout, says_causal
 
 
 class Step(Pass):

@@ -5,7 +5,6 @@ those are watched in a pass over a few tokens.
 """
 
 import inspect
-import sys
 import weakref
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ import torch
 from transformers import DynamicCache
 from transformers.masking_utils import bidirectional_mask_function
 
+from kvcache.transformers._attention import attend_by_model, choice_of, own_attention, refuse_dropout, says_causal
 from kvcache.transformers._encoder import encoder_width, first_pass_inputs
 from kvcache.transformers._latent import Expansion, relative_error
 from kvcache.transformers._layers import Description, Layer, State, Stream
@@ -168,7 +168,7 @@ class Survey(Trial):
     def is_aside(self, module: Any, mask: Any, options: Any) -> bool:
         has_new_keys = self.crossing is not None or self.slots != {layer.slot for layer in self.layers}
         is_causal = says_causal(module, options)
-        return mask is None and not has_new_keys and not is_causal and _own_attention(module) is not None
+        return mask is None and not has_new_keys and not is_causal and own_attention(module) is not None
 
     def own_layer(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, options: Any
@@ -211,7 +211,7 @@ class Survey(Trial):
         new_slots = self.slots - {each.slot for each in own}
         sources = [each for each in own if each.is_gathered and each.keys_from is None]
         is_plain = choice_of(module, options) is None and not hasattr(module, "kv_b_proj")
-        if not (is_plain and _own_attention(module) and (len(new_slots) == 1 or (sources and not new_slots))):
+        if not (is_plain and own_attention(module) and (len(new_slots) == 1 or (sources and not new_slots))):
             reason = "attends to keys or values that are not those in its cache"
             self.refuse_layer(reason if layer is None else "makes or edits its own attention mask")
         if key.shape[2] != self.width or getattr(mask, "shape", ())[2:] != (self.width, self.width):
@@ -267,7 +267,7 @@ class Survey(Trial):
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any
     ) -> None:
         """It must do no more than its options say, with small logits and with large ones."""
-        own_code = _own_attention(module) or refuse(self.model, _OWN_CODE)
+        own_code = own_attention(module) or refuse(self.model, _OWN_CODE)
         bias, sinks = options.get("position_bias"), options.get("sinks")
         for queries in (query, 64 * query):
             logits = grouped_product(queries, key.mT) * (options.get("scaling") or query.shape[3] ** -0.5)
@@ -319,33 +319,6 @@ def describe(model: Any, stamp: Any) -> Description:
     return _described[model][1]
 
 
-def choice_of(module: Any, options: Any) -> tuple[torch.Tensor, int] | None:
-    """The runs of columns that an indexer chose, [row][1 or KV head][column][choice], and their length."""
-    if (indices := options.get("indices")) is not None:
-        return indices[:, None] if indices.ndim == 3 else indices, 1
-    if (indices := options.get("block_indices")) is not None:
-        # Transformers' own kernel for these looks there too.
-        return indices, getattr(getattr(module, "indexer", None), "block_size", 0)
-    return None
-
-
-def says_causal(module: Any, options: Any) -> bool:
-    said = options.get("is_causal")
-    return bool(getattr(module, "is_causal", True) if said is None else said)
-
-
-def attend_by_model(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, options: Any
-) -> torch.Tensor:
-    output: torch.Tensor = _own_attention(module)(module, query, key, value, mask, **options)[0]
-    return output
-
-
-def refuse_dropout(options: Any) -> None:
-    if options.get("dropout"):
-        raise UnsupportedModelError("PagedCache does not train, so it takes no dropout: call model.eval()")
-
-
 def _goes_on_from_states(model: Any, kept: Description, stepwise: int) -> bool:
     """Whether a pass over two tokens takes in the recurrent states that it is given, here NaN."""
 
@@ -386,7 +359,7 @@ def _reaches(model: Any) -> list[Reach]:
         size = getattr(layer, "sliding_window", 0)
         reaches.append(Reach(chunk=size) if kind == "chunked_attention" else Reach(window=size))
     has_attention = not layers or any(hasattr(layer, "keys") for layer in layers)
-    if has_attention and not _shares_attention(model) and _own_attention(model) is None:
+    if has_attention and not _shares_attention(model) and own_attention(model) is None:
         refuse(model, _OWN_CODE)
     return reaches
 
@@ -395,7 +368,3 @@ def _shares_attention(model: Any) -> bool:
     """A model that runs on any shared implementation has told the interface all that its attention does."""
     kinds = ("sdpa", "flash_attn", "flex_attn", "attention_backend")
     return any(getattr(model, f"_supports_{name}", False) for name in kinds)
-
-
-def _own_attention(module: Any) -> Any:
-    return getattr(sys.modules.get(type(module).__module__), "eager_attention_forward", None)
